@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxops LANGUAGES NONE)
+
+set(JAXOPS_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO, ON or OFF")
+include(cmake/ChooseCuda.cmake)
+if(NOT build_cuda)
+  return()
+endif()
+
+enable_language(CXX)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/PythonPackages.cmake)
+enable_language(CUDA)
+find_package(nanobind CONFIG REQUIRED)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the module imports without a driver
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+add_library(jaxops_cuda_kernels STATIC
+  src/cuda/sort.cu
+  src/rows/cuda/dot.cu
+  src/rows/cuda/duplicates.cu
+  src/rows/cuda/grouping.cu
+  src/rows/cuda/map.cu
+  src/rows/cuda/offsets.cu
+  src/rows/cuda/plan.cu
+  src/rows/cuda/tiles.cu)
+foreach(ELEMENT __half __nv_bfloat16 float double int32_t int64_t)
+  configure_file(src/rows/cuda/map_kernels.cu.in map_kernels_${ELEMENT}.cu @ONLY)
+  target_sources(jaxops_cuda_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/map_kernels_${ELEMENT}.cu)
+endforeach()
+target_include_directories(jaxops_cuda_kernels PUBLIC src)
+target_compile_options(jaxops_cuda_kernels PRIVATE -Xfatbin=-compress-all)
+
+nanobind_add_module(_cuda NB_STATIC NOMINSIZE src/ffi/cuda_module.cc)
+target_link_libraries(_cuda PRIVATE jaxops_cuda_kernels)
+# Keeps our CUDA runtime apart from the one that JAX loads.
+target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+target_include_directories(_cuda SYSTEM PRIVATE
+  ${XLA_FFI_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
+target_compile_definitions(_cuda PRIVATE JAXOPS_CUDA="${JAXOPS_CUDA}"
+  JAXOPS_CUDA_ARCHITECTURES="${architectures}")
+
+install(TARGETS _cuda LIBRARY DESTINATION jaxops)

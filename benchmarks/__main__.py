@@ -1,0 +1,45 @@
+"""Runs the benchmarks on the GPU: `python -m benchmarks [pattern]`."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")  # leaves room for PyTorch
+
+import jax
+
+from benchmarks import indexing, lookups, repeat, report
+from benchmarks.measure import describe_machine, measure_all
+from jaxops._src import native
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for row names")
+    parser.add_argument("--no-torch", action="store_true", help="compare with XLA alone")
+    parser.add_argument("--kernels", action="store_true", help="also print our kernels' times")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write the results as JSON")
+    options = parser.parse_args()
+
+    if jax.default_backend() != "gpu":
+        sys.exit("The benchmarks need an NVIDIA GPU and JAX's CUDA plugin.")
+    if problem := native.cuda_problem():
+        sys.exit(f"The benchmarks need the native kernels, but {problem}.")
+    everything = [*lookups.workloads(), *indexing.workloads(), *repeat.workloads()]
+    chosen = [workload for workload in everything if re.match(options.pattern, workload.name)]
+    if not chosen:
+        sys.exit(f"No row matches {options.pattern!r}: {', '.join(w.name for w in everything)}")
+
+    machine = describe_machine(with_torch=not options.no_torch)
+    rows = measure_all(chosen, with_torch=not options.no_torch, with_kernels=options.kernels)
+    results = {**machine, "rows": rows}
+    if options.save:
+        options.save.write_text(json.dumps(results, indent=1) + "\n")
+    print(report.tables(results))
+
+
+if __name__ == "__main__":
+    main()

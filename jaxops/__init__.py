@@ -1,0 +1,39 @@
+"""The operators JAX users miss from PyTorch, MXNet and Paddle, on fast, reproducible kernels."""
+
+from jaxops._src.bags import Bags, pack_bags
+from jaxops._src.native import export_checks
+from jaxops._src.ops.indexing import index_add, index_select, index_update
+from jaxops._src.ops.lookups import embedding, embedding_bag
+from jaxops._src.ops.renorm import renorm_rows
+from jaxops._src.ops.repeat import repeat_interleave
+from jaxops._src.ops.segments import (
+    gather_reduce,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_softmax,
+    segment_sum,
+)
+from jaxops._src.value_checks import debug_checks
+from jaxops._src.version import __version__
+
+__all__ = [
+    "Bags",
+    "__version__",
+    "debug_checks",
+    "embedding",
+    "embedding_bag",
+    "export_checks",
+    "gather_reduce",
+    "index_add",
+    "index_select",
+    "index_update",
+    "pack_bags",
+    "renorm_rows",
+    "repeat_interleave",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_softmax",
+    "segment_sum",
+]

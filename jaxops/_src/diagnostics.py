@@ -1,0 +1,89 @@
+"""The report of `python -m jaxops`."""
+
+import platform
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+
+import jaxops
+from jaxops._src import native
+
+_X = np.array([[1], [10], [100]], np.float32)
+_IDS = [2, 0, 2]
+# For each op: a call on _X, its result, and the gradient of that result's sum.
+_CHECKS: dict[str, tuple[Callable[..., Any], list[float], list[float]]] = {
+    "embedding": (lambda op, x: op(x, _IDS), [100, 1, 100], [1, 0, 2]),
+    "embedding_bag": (lambda op, x: op(x, _IDS, [0, 2]), [50.5, 100], [0.5, 0, 1.5]),
+    "renorm_rows": (lambda op, x: op(x, [0, 1], 5.0), [1, 5, 100], [1, 0, 1]),
+    "index_select": (lambda op, x: op(x, [-1, 0]), [100, 1], [1, 0, 1]),
+    "index_add": (lambda op, x: op(x, _IDS, x), [11, 10, 201], [2, 2, 2]),
+    "index_update": (lambda op, x: op(x, _IDS, x), [10, 10, 100], [0, 2, 1]),
+    "segment_sum": (lambda op, x: op(x, _IDS), [10, 0, 101], [1, 1, 1]),
+    "segment_mean": (lambda op, x: op(x, _IDS), [10, 0, 50.5], [0.5, 1, 0.5]),
+    "segment_max": (lambda op, x: op(x, _IDS, fill_value=0), [10, 0, 100], [0, 1, 1]),
+    "segment_min": (lambda op, x: op(x, _IDS, fill_value=0), [10, 0, 1], [1, 1, 0]),
+    "segment_softmax": (lambda op, x: op(x, _IDS), [0, 1, 1], [0, 0, 0]),
+    "gather_reduce": (lambda op, x: op(x, _IDS, [0, 0, 1], 2), [101, 100], [1, 0, 2]),
+    "repeat_interleave": (lambda op, x: op(x, _IDS), [1, 1, 100, 100], [2, 0, 2]),
+}
+
+
+def _describe_build() -> str:
+    module = native.cuda.module
+    if module is None:
+        return f"none: {native.cuda.problem}"
+    cuda, ffi = (".".join(map(str, v)) for v in (module.cuda_version, module.ffi_version))
+    return (
+        f"JAXOPS_CUDA={module.build_option}, architectures {module.architectures}, "
+        f"CUDA {cuda}, XLA FFI {ffi}"
+    )
+
+
+def _why_not_native() -> str | None:
+    if jax.default_backend() == "gpu":
+        return native.cuda_problem()
+    reason = native.why_no_kernel(jax.default_backend(), None)
+    return f"{reason}. For an NVIDIA GPU, JAX needs its CUDA plugin: the extra `cuda13`"
+
+
+def _check(name: str) -> tuple[str, str | None]:
+    """The implementation in the lowered program, and what went wrong, if anything."""
+    call, *expected = _CHECKS[name]
+
+    def value_and_gradient(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        out, vjp = jax.vjp(lambda x: call(getattr(jaxops, name), x), x)
+        return out.ravel(), vjp(np.ones(out.shape, out.dtype))[0].ravel()
+
+    try:
+        lowered = jax.jit(value_and_gradient).lower(_X)
+        actual = [np.asarray(array) for array in lowered.compile()(_X)]
+    except Exception as error:  # The report is most needed when something is broken.
+        return "?", f"{type(error).__name__}: {error}"
+    is_native = any(target in lowered.as_text() for target in native.TARGETS)
+    is_right = all(np.allclose(a, b, atol=1e-5) for a, b in zip(actual, expected, strict=True))
+    return "native" if is_native else "xla", None if is_right else f"{actual} is not {expected}"
+
+
+def report() -> bool:
+    """Prints the report, and returns whether every check passed."""
+    print(f"jaxops {jaxops.__version__}, in {jaxops.__path__[0]}")
+    print(f"jax {jax.__version__}, jaxlib {jaxlib.__version__}, numpy {np.__version__}, ", end="")
+    print(f"Python {platform.python_version()}")
+    print("Devices:", ", ".join(f"{device} ({device.device_kind})" for device in jax.devices()))
+    print(f"CUDA module: {_describe_build()}")
+    if reason := _why_not_native():
+        print(f"The ops use their XLA forms, because {reason}.")
+    print(f"Native dtypes: {', '.join(map(str, native.NATIVE_DTYPES))}")
+    print(f"\n{'op':20}{'implementation':16}value and gradient, in float32")
+    failures = 0
+    for name in _CHECKS:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # said above
+            implementation, failure = _check(name)
+        print(f"{name:20}{implementation:16}{f'FAILED: {failure}' if failure else 'ok'}")
+        failures += failure is not None
+    print(f"\nSelf-check {f'failed for {failures} ops' if failures else 'passed'}.")
+    return not failures

@@ -1,0 +1,299 @@
+"""Embedding lookups, with PyTorch's keywords."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxops._src import validate
+from jaxops._src.bags import Bags
+from jaxops._src.dtypes import INT32_MAX, accumulation_dtype, has_x64, index_dtype, is_inexact
+from jaxops._src.native import Implementation
+from jaxops._src.ops import reduction
+from jaxops._src.ops.compiled import compiled
+from jaxops._src.primitive import Caller
+from jaxops._src.primitives import rows
+from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
+from jaxops._src.validate import Checkable, Input
+from jaxops._src.value_checks import check_offsets, check_range, checked
+
+
+def as_table(op: str, table: Input) -> Array:
+    array = validate.as_data(op, "table", table)
+    validate.check_rank(op, "table", array, ["rows", "width"])
+    return array
+
+
+def checked_ids(op: str, indices: Checkable, table: Array) -> Checkable:
+    return checked(functools.partial(check_range, op, "indices", 0, table.shape[0]), indices)
+
+
+def _padding_row(op: str, padding_idx: int | None, table: Array) -> int | None:
+    if padding_idx is None:
+        return None
+    size = table.shape[0]
+    if jax.export.is_symbolic_dim(size):
+        return validate.static_size(op, "padding_idx", padding_idx)
+    return validate.static_index(op, "padding_idx", padding_idx, size, f"a table of {size} rows")
+
+
+def _frequency_weights(
+    table: Array, source: Side, caller: Caller, keep: Array | None = None
+) -> Array:
+    """[entries, 1]: one over the number of times that each entry's row is looked up."""
+    counts = rows.count_duplicates(source, table.shape[:1], caller, keep)
+    return 1 / jnp.maximum(counts, 1).astype(accumulation_dtype(table.dtype))[:, None]
+
+
+def _with_table_tangent(
+    lookup: Callable[..., Array], table_tangent: Callable[..., Array], table: Array, *rest: Any
+) -> Array:
+    """`lookup(table, *rest)`, whose tangent in `table` is by convention `table_tangent`."""
+    if not is_inexact(table.dtype):
+        return lookup(table, *rest)
+    function = jax.custom_jvp(lookup)
+
+    @functools.partial(function.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        (table, weights, *others), (d_table, d_weights, *_) = primals, tangents
+        terms = []
+        if not isinstance(d_table, SymbolicZero):
+            terms.append(table_tangent(d_table, weights, *others))
+        if weights is not None and not isinstance(d_weights, SymbolicZero):
+            terms.append(jax.jvp(lambda w: lookup(table, w, *others), [weights], [d_weights])[1])
+        out = function(*primals)
+        return out, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(out)
+
+    return function(table, *rest)
+
+
+def embedding(
+    table: Input,
+    indices: Input,
+    *,
+    padding_idx: int | None = None,
+    scale_grad_by_freq: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """Looks up rows of a table, as `torch.nn.functional.embedding` does.
+
+    Args:
+        table: `[rows, width]`.
+        indices: Integers in `[0, rows)`, of any shape. Any other is invalid, and its row is NaN.
+        padding_idx: A row that is returned but gets no gradient. Negative counts from the end.
+        scale_grad_by_freq: Divides a row's gradient by its count in `indices`.
+        implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
+
+    Returns:
+        `[*indices.shape, width]`, in the table's dtype.
+    """
+    caller = validate.make_caller(op := "embedding", implementation)
+    table = as_table(op, table)
+    ids = checked_ids(op, validate.as_indices(op, "indices", indices), table)
+    padding = _padding_row(op, padding_idx, table)
+    return _embedding(
+        table, ids, padding=padding, by_frequency=bool(scale_grad_by_freq), caller=caller
+    )
+
+
+@compiled
+def _embedding(
+    table: Array, indices: Array, *, padding: int | None, by_frequency: bool, caller: Caller
+) -> Array:
+    shape = (indices.size, 1, table.shape[1])
+
+    def lookup(table: Array, _: None, ids: Array) -> Array:
+        entries = Entries(Side(Addressing.INDICES, (ids,)), BY_POSITION)
+        return rows.sum_rows(table, entries, shape, caller, strict=True)
+
+    def table_tangent(tangent: Array, _: None, ids: Array) -> Array:
+        source = Side(Addressing.INDICES, (ids,), skip=padding)
+        weights = _frequency_weights(tangent, source, caller) if by_frequency else None
+        return rows.sum_rows(tangent, Entries(source, BY_POSITION, weights), shape, caller)
+
+    if padding is not None or by_frequency:
+        out = _with_table_tangent(lookup, table_tangent, table[:, None], None, indices.ravel())
+    else:
+        out = lookup(table[:, None], None, indices.ravel())
+    return out.reshape(*indices.shape, table.shape[1])
+
+
+def _unpack(op: str, bags: Bags, offsets: Any, weights: Any) -> tuple[Any, Any, Any]:
+    if offsets is not None:
+        raise ValueError(f"{op}: offsets must be None when indices is a Bags, which has its own")
+    if weights is not None and bags.weights is not None:
+        raise ValueError(f"{op}: per_sample_weights must be None when the Bags has weights")
+    return bags.indices, bags.offsets, bags.weights if weights is None else weights
+
+
+def _checked_layout(
+    op: str, table: Array, ids: Checkable, offsets: Any, include_last_offset: bool
+) -> tuple[Checkable, Checkable | None]:
+    if offsets is None:
+        if ids.ndim == 0 or include_last_offset:
+            raise ValueError(
+                f"{op}: without offsets, indices must be [..., bag length] and include_last_offset "
+                f"false, got shape {ids.shape} and {include_last_offset}"
+            )
+        return checked_ids(op, ids, table), None
+    offsets = validate.as_indices(op, "offsets", offsets)
+    validate.check_rank(op, "indices, when there are offsets,", ids, ["ids"])
+    validate.check_rank(op, "offsets", offsets, ["bags + 1" if include_last_offset else "bags"])
+    if include_last_offset and offsets.size == 0:
+        raise ValueError(f"{op}: offsets must not be empty when include_last_offset is true")
+    offsets = checked(functools.partial(check_offsets, op, ids.size), offsets)
+    if not include_last_offset:
+        return checked_ids(op, ids, table), offsets
+
+    def check_used_ids(ids: np.ndarray, offsets: np.ndarray) -> None:
+        check_range(op, "indices", 0, table.shape[0], ids[: offsets[-1]])
+
+    return checked(check_used_ids, ids, offsets), offsets
+
+
+def embedding_bag(
+    table: Input,
+    indices: Input | Bags,
+    offsets: Input | None = None,
+    *,
+    mode: str = "mean",
+    per_sample_weights: Input | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    scale_grad_by_freq: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """Reduces bags of a table's rows, as `torch.nn.functional.embedding_bag` does.
+
+    An empty bag is 0. Max and min propagate NaN, and of tied entries the first gets the gradient.
+
+    Args:
+        table: `[rows, width]`.
+        indices: `[N]` with `offsets`; `[..., L]` without, for bags of length L; or a `Bags`. An
+            index outside `[0, rows)` is invalid, and its bag is NaN.
+        offsets: Where each bag starts in `indices`. Offsets that do not start at 0, decrease or
+            pass N are invalid, and all bags are NaN.
+        mode: `"sum"`, `"mean"`, `"max"` or `"min"`.
+        per_sample_weights: Shaped as `indices`, for sum and mean. A mean divides by the count.
+        include_last_offset: The last offset ends the last bag, and later indices are padding.
+        padding_idx: An index that is skipped and not counted. Negative counts from the end.
+        scale_grad_by_freq: Divides a row's gradient by its count in the call, for sum and mean.
+        implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
+
+    Returns:
+        `[bags, width]`, or `[..., width]` without offsets, in the table's dtype.
+    """
+    caller = validate.make_caller(op := "embedding_bag", implementation)
+    table, weights = as_table(op, table), per_sample_weights
+    if isinstance(indices, Bags):
+        indices, offsets, weights = _unpack(op, indices, offsets, weights)
+        include_last_offset = True
+    reduction.check_mode(
+        op,
+        mode,
+        table,
+        per_sample_weights=weights is not None,
+        scale_grad_by_freq=scale_grad_by_freq,
+    )
+    ids = validate.as_indices(op, "indices", indices)
+    if weights is not None:
+        weights = validate.as_data(op, "per_sample_weights", weights)
+        validate.check_shape(op, "per_sample_weights", weights, ids.shape, "like indices")
+    ids, bounds = _checked_layout(op, table, ids, offsets, include_last_offset)
+    return _embedding_bag(
+        table,
+        ids,
+        bounds,
+        weights,
+        mode=mode,
+        include_last_offset=bool(include_last_offset),
+        padding=_padding_row(op, padding_idx, table),
+        by_frequency=bool(scale_grad_by_freq),
+        caller=caller,
+    )
+
+
+def _offset_dtype(count: int) -> np.dtype:
+    if isinstance(count, int) and count >= INT32_MAX and not has_x64():
+        raise ValueError(
+            f"embedding_bag: {INT32_MAX} or more indices need jax_enable_x64, got {count}"
+        )
+    return index_dtype(count)
+
+
+def _bounds(offsets: Array, count: int, include_last: bool) -> Array:
+    """[bags + 1] offsets, all -1 if the given ones are invalid."""
+    dtype = _offset_dtype(count)
+    bounds, end = offsets.astype(dtype), jnp.full(1, count, dtype)
+    # A value that the cast changed is out of range: it is negative now, or differs when cast back.
+    is_exact = bounds.astype(offsets.dtype) == offsets
+    is_ordered = bounds <= jnp.append(bounds, end)[1:]
+    starts_at_zero = (jnp.arange(offsets.size, dtype=dtype) > 0) | (bounds == 0)
+    is_valid = (is_exact & is_ordered & starts_at_zero).all()
+    if not include_last:
+        bounds = jnp.append(bounds, end)
+    # Marking the last alone would do, but XLA would then run the whole check in that one thread.
+    return jnp.where(is_valid & (offsets.size != 0), bounds, -1)
+
+
+@compiled
+def _embedding_bag(
+    table: Array,
+    indices: Array,
+    offsets: Array | None,
+    weights: Array | None,
+    *,
+    mode: str,
+    include_last_offset: bool,
+    padding: int | None,
+    by_frequency: bool,
+    caller: Caller,
+) -> Array:
+    table, weights = reduction.promote(caller.op, table, weights, mode)
+    ids = indices.ravel()
+    if offsets is None:
+        bag_shape = indices.shape[:-1]
+        offsets = jnp.arange(math.prod(bag_shape) + 1, dtype=_offset_dtype(ids.size))
+        offsets *= indices.shape[-1]
+    else:
+        offsets = _bounds(offsets, ids.size, include_last_offset)
+        bag_shape = (offsets.size - 1,)
+    bags = math.prod(bag_shape)
+
+    source, target = (
+        Side(Addressing.INDICES, (ids,), skip=padding),
+        Side(Addressing.OFFSETS, (offsets,)),
+    )
+    if mode == "mean":
+        counts = jnp.diff(offsets)
+        if padding is not None and padding <= jnp.iinfo(ids.dtype).max:
+            counts = reduction.count_per_target(
+                ids != np.array(padding, ids.dtype), target, bags, caller
+            )
+        target = reduction.divided_by(target, counts, table.dtype)
+
+    def lookup(table: Array, weights: Array | None, entries: Entries) -> Array:
+        entries = entries._replace(weights=weights)
+        return reduction.reduce_rows(table, entries, bags, mode, caller, strict=True)
+
+    def table_tangent(tangent: Array, weights: Array | None, entries: Entries) -> Array:
+        (offsets,) = entries.target.index
+        is_used = jnp.arange(ids.size, dtype=offsets.dtype) < offsets[-1]
+        scales = _frequency_weights(tangent, entries.source, caller, is_used)
+        entries = entries._replace(weights=scales if weights is None else scales * weights)
+        return reduction.reduce_rows(tangent, entries, bags, mode, caller)
+
+    weights = None if weights is None else weights.reshape(ids.size, 1)
+    arguments = (table[:, None], weights, Entries(source, target))
+    out = (
+        _with_table_tangent(lookup, table_tangent, *arguments)
+        if by_frequency
+        else lookup(*arguments)
+    )
+    return out.reshape(*bag_shape, table.shape[1])

@@ -1,0 +1,70 @@
+"""What bags, segments and `gather_reduce` share: a reduction of rows in one of four modes."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._src import validate
+from jaxops._src.dtypes import INT32_MAX, accumulation_dtype, inexact_dtype, is_inexact
+from jaxops._src.primitive import Caller
+from jaxops._src.primitives import rows
+from jaxops._src.primitives.rows import Entries, Side
+
+MODES = ("sum", "mean", "max", "min")
+EXTREMA = ("max", "min")
+
+
+def check_mode(op: str, mode: str, x: Array, **only_linear: bool) -> None:
+    """`only_linear` says which of the options that need a sum or a mean are in use."""
+    validate.check_choice(op, "mode", mode, MODES)
+    if mode not in EXTREMA:
+        return
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"{op}: complex numbers have no {mode}, got dtype {x.dtype}")
+    for name, is_used in only_linear.items():
+        if is_used:
+            raise ValueError(f"{op}: {name} needs mode 'sum' or 'mean', got {mode!r}")
+
+
+def promote(op: str, x: Array, weights: Array | None, mode: str) -> tuple[Array, Array | None]:
+    """Data in the dtype of the result, and weights in the dtype that it is summed in."""
+    if weights is not None and jnp.iscomplexobj(weights) and not jnp.iscomplexobj(x):
+        raise TypeError(f"{op}: complex weights need complex data, got dtype {x.dtype}")
+    if mode == "mean" or (weights is not None and is_inexact(weights.dtype)):
+        x = x.astype(inexact_dtype(x.dtype))
+    return x, None if weights is None else weights.astype(accumulation_dtype(x.dtype))
+
+
+def count_per_target(is_counted: Array, target: Side, targets: int, caller: Caller) -> Array:
+    # An int32 is exact and quick to sort. Only a float32 can count past it without x64.
+    is_long = isinstance(is_counted.size, int) and is_counted.size > INT32_MAX
+    ones = is_counted.astype(np.float32 if is_long else np.int32)
+    entries = Entries(rows.BY_POSITION, target)
+    return rows.sum_rows(ones[:, None, None], entries, (targets, 1, 1), caller)[:, 0, 0]
+
+
+def divided_by(target: Side, counts: Array, dtype: np.dtype) -> Side:
+    divisors = jnp.maximum(counts, 1).astype(accumulation_dtype(dtype))
+    return dataclasses.replace(target, divisors=divisors)
+
+
+def reduce_rows(
+    x: Array,
+    entries: Entries,
+    targets: int,
+    mode: str,
+    caller: Caller,
+    *,
+    fill: Array | None = None,
+    strict: bool = False,
+) -> Array:
+    """`x` is [rows, heads, width]. For a mean, the target side carries the counts."""
+    shape = (targets, *x.shape[1:])
+    if mode in EXTREMA:
+        is_min = mode == "min"
+        return rows.extremum_rows(
+            x, entries, shape, caller, is_min=is_min, fill=fill, strict=strict
+        )
+    return rows.sum_rows(x, entries, shape, caller, fill=fill, strict=strict)

@@ -1,0 +1,89 @@
+"""PyTorch's `max_norm`, as a function."""
+
+import functools
+import math
+import numbers
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._src import validate
+from jaxops._src.dtypes import accumulation_dtype, is_inexact
+from jaxops._src.native import Implementation
+from jaxops._src.ops import reduction
+from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.lookups import as_table, checked_ids
+from jaxops._src.primitive import Caller
+from jaxops._src.primitives import rows
+from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
+from jaxops._src.validate import Input
+from jaxops._src.value_checks import check_not_negative, checked
+
+_EPSILON = 1e-7  # PyTorch adds it to the norm
+
+
+def renorm_rows(
+    table: Input,
+    indices: Input,
+    max_norm: float | Array,
+    *,
+    norm_type: float = 2.0,
+    implementation: Implementation = None,
+) -> Array:
+    """Scales down the rows named by `indices` whose norm exceeds `max_norm`.
+
+    Args:
+        table: `[rows, width]`, of floats.
+        indices: Integers in `[0, rows)`, of any shape. Any other is invalid and changes no row.
+        max_norm: A scalar, not negative. A longer row is scaled by `max_norm / (norm + 1e-7)`.
+        norm_type: The p of the p-norm: positive, or infinite.
+        implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
+
+    Returns:
+        A new table, in which all other rows keep their bits.
+    """
+    caller = validate.make_caller(op := "renorm_rows", implementation)
+    table = as_table(op, table)
+    if not is_inexact(table.dtype):
+        raise TypeError(f"{op}: table must be of floats, got dtype {table.dtype}")
+    if not (isinstance(norm_type, numbers.Real) and norm_type > 0):
+        raise ValueError(f"{op}: norm_type must be a positive static number, got {norm_type!r}")
+    limit = validate.as_array(op, "max_norm", max_norm)
+    validate.check_shape(op, "max_norm", limit, (), "a scalar")
+    if isinstance(limit, np.ndarray):
+        checked(functools.partial(check_not_negative, op, "max_norm"), limit)
+    ids = checked_ids(op, validate.as_indices(op, "indices", indices), table)
+    return _renorm_rows(table, ids, limit, p=float(norm_type), caller=caller)
+
+
+def _clip_norms(x: Array, max_norm: Array, p: float) -> Array:
+    wide = x.astype(accumulation_dtype(x.dtype))
+    sizes = jnp.abs(wide)
+    norms = sizes.max(axis=-1, keepdims=True, initial=0)
+    if math.isfinite(p):
+        # In units of the largest element, powers cannot overflow. Zeros are kept out of the
+        # powers, whose derivatives there may be infinite.
+        unit = lax.stop_gradient(jnp.where(norms > 0, norms, 1))
+        powers = jnp.where(sizes > 0, jnp.where(sizes > 0, sizes / unit, 1) ** p, 0)
+        norms = unit * jnp.where(norms > 0, powers.sum(axis=-1, keepdims=True), 1) ** (1 / p)
+    max_norm = max_norm.astype(norms.dtype)
+    is_long = norms > max_norm
+    scales = jnp.where(is_long, max_norm, 1) / (jnp.where(is_long, norms, 1) + _EPSILON)
+    return jnp.where(is_long, (wide * scales.astype(wide.dtype)).astype(x.dtype), x)
+
+
+@compiled
+def _renorm_rows(
+    table: Array, indices: Array, max_norm: Array, *, p: float, caller: Caller
+) -> Array:
+    (size, width), count = table.shape, indices.size
+    named = Side(Addressing.INDICES, (indices.ravel(),))
+    # Works on the named rows or on the whole table, whichever is smaller.
+    if isinstance(count, int) and isinstance(size, int) and count < size:
+        x = table[:, None]
+        selected = rows.sum_rows(x, Entries(named, BY_POSITION), (count, 1, width), caller)
+        entries = Entries(BY_POSITION, named, keep=rows.is_last_duplicate(named, (size,), caller))
+        return rows.overwrite_rows(x, _clip_norms(selected, max_norm, p), entries, caller)[:, 0]
+    is_named = reduction.count_per_target(jnp.ones(count, bool), named, size, caller) > 0
+    return jnp.where(is_named[:, None], _clip_norms(table, max_norm, p), table)

@@ -1,0 +1,174 @@
+"""What every primitive shares.
+
+A primitive takes one pytree of operands and returns a list of arrays. Its rules see that pytree,
+with abstract values, tangents or undefined primals for leaves.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxops._src import native
+from jaxops._src.dtypes import has_x64
+from jaxops._src.native import Implementation
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    """The public function that bound a primitive, and the implementation it was asked for."""
+
+    op: str
+    implementation: Implementation
+
+
+def _vary_together(arrays: Sequence[Array]) -> list[Array]:
+    """Gives all operands the same varying axes, as `shard_map` expects of any operation.
+
+    The transpose of that cast is the `psum` that a replicated operand's gradient needs.
+    """
+    varying = [jax.typeof(array).mat.varying for array in arrays]
+    everywhere = frozenset().union(*varying)
+    return [
+        array if own == everywhere else lax.pcast(array, tuple(everywhere - own), to="varying")
+        for array, own in zip(arrays, varying, strict=True)
+    ]
+
+
+def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA may split this call among devices. It would gather a custom call's operands."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        return any(size > 1 for axis, size in sizes if axis not in context.manual_axes)
+    return context.num_devices > 1
+
+
+def _uses_native(caller: Caller, platform: str, dtype: np.dtype | None, partitioned: bool) -> bool:
+    if caller.implementation == "xla":
+        return False
+    no_kernel = native.why_no_kernel(platform, dtype)
+    if caller.implementation == "native":
+        if reason := no_kernel or native.cuda_problem():
+            raise ValueError(
+                f"{caller.op}: implementation='native' is not available: {reason}. "
+                "Pass implementation=None to fall back to the XLA form."
+            )
+        return True
+    if no_kernel or partitioned:
+        return False
+    if problem := native.cuda_problem():
+        native.warn_of_fallback(problem)
+    return not problem
+
+
+class Primitive:
+    """Subclasses give the rules. All but `dtype` also receive the call's keywords."""
+
+    name: str
+    # (operands): the results' shapes and dtypes.
+    results: Callable[..., list[jax.ShapeDtypeStruct]]
+    # (operands, native=): the lowering, as JAX code. For static shapes it may use 64-bit types.
+    compute: Callable[..., list[Array]]
+    # (operands, size): operands have a new first axis, of `size` or 1. Results get one of `size`.
+    batch: Callable[..., list[Array]]
+    # (operands, tangents), where a zero tangent is None: the results, and the first one's tangent.
+    jvp: Callable[..., tuple[list[Array], list[Array]]]
+    # (operands, the first result's cotangent): yields (undefined operand, its cotangent).
+    transpose: Callable[..., Iterable[tuple[Any, Array]]]
+
+    def dtype(self, operands: Any) -> np.dtype | None:
+        """The dtype that decides whether there is a native kernel."""
+        return None
+
+    def __init__(self) -> None:
+        self.primitive = primitive = jax.extend.core.Primitive(self.name)
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(primitive, functools.partial(self._lower, None))
+        mlir.register_lowering(primitive, functools.partial(self._lower, "cuda"), platform="cuda")
+        batching.fancy_primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+        ad.primitive_transposes[primitive] = self._transpose
+
+    def __call__(self, operands: Any, *, caller: Caller, **params: Any) -> list[Array]:
+        leaves, tree = jax.tree.flatten(operands)
+        return self.primitive.bind(*_vary_together(leaves), tree=tree, caller=caller, **params)
+
+    def _abstract_eval(self, *avals: Any, tree: Any, caller: Caller, **params: Any) -> list[Any]:
+        # The first operand has the mesh and the varying axes, which all operands share.
+        whole = avals[0].sharding.update(spec=jax.P())
+        return [
+            avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
+            for result in self.results(tree.unflatten(avals), **params)
+        ]
+
+    def _lower(
+        self,
+        platform: str | None,
+        ctx: mlir.LoweringRuleContext,
+        *values: Any,
+        tree: Any,
+        caller: Caller,
+        **params: Any,
+    ) -> Any:
+        platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
+        dtype = self.dtype(tree.unflatten(ctx.avals_in))
+        is_native = _uses_native(caller, platform, dtype, _is_partitioned(ctx))
+
+        def compute(*leaves: Array) -> list[Array]:
+            return self.compute(tree.unflatten(leaves), native=is_native, **params)
+
+        # Row numbers may need 64 bits even where the user's arrays cannot have them.
+        # Symbolic sizes have the width that the rest of the program gave them.
+        is_symbolic = bool(ctx.module_context.shape_poly_state.dim_vars)
+        with jax.enable_x64(has_x64() or not is_symbolic):
+            return mlir.lower_fun(compute, multiple_results=True)(ctx, *values)
+
+    def _batch(
+        self, axis: Any, leaves: Any, dims: Any, *, tree: Any, **params: Any
+    ) -> tuple[list[Array], list[int | None]]:
+        if all(dim is None for dim in dims):
+            results = self(tree.unflatten(leaves), **params)
+            return results, [None] * len(results)
+        leaves = [
+            lax.expand_dims(leaf, [0])
+            if dim is None
+            else batching.bdim_at_front(leaf, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+            for leaf, dim in zip(leaves, dims, strict=True)
+        ]
+        results = self.batch(tree.unflatten(leaves), axis.size, **params)
+        return results, [0] * len(results)
+
+    def _jvp(self, primals: Any, tangents: Any, *, tree: Any, **params: Any) -> Any:
+        nonzero = [
+            None if isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0 else tangent
+            for tangent in tangents
+        ]
+        operands = tree.unflatten(primals)
+        derivatives: list[Any] = []
+        if all(tangent is None for tangent in nonzero):
+            results = self(operands, **params)
+        else:
+            results, derivatives = self.jvp(operands, tree.unflatten(nonzero), **params)
+        zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+        return results, derivatives + zeros[len(derivatives) :]
+
+    def _transpose(self, cotangents: Any, *leaves: Any, tree: Any, **params: Any) -> list[Any]:
+        if isinstance(cotangents[0], ad.Zero):
+            return [None] * len(leaves)
+        pairs = self.transpose(tree.unflatten(leaves), cotangents[0], **params)
+        found = {id(leaf): cotangent for leaf, cotangent in pairs}
+        return [found.get(id(leaf)) for leaf in leaves]
+
+
+def shape_of(operand: Any) -> tuple[int, ...]:
+    """Also of the undefined primals that a transpose rule sees."""
+    return operand.aval.shape if ad.is_undefined_primal(operand) else operand.shape

@@ -1,0 +1,19 @@
+"""The row engine: `out[target[e]] += weight[e] * x[source[e]]`, and what keeps it closed."""
+
+from jaxops._src.primitives.rows.duplicates import count_duplicates, is_last_duplicate
+from jaxops._src.primitives.rows.entries import BY_POSITION, Addressing, Entries, Side
+from jaxops._src.primitives.rows.extremum import extremum_rows
+from jaxops._src.primitives.rows.linear import add_rows, overwrite_rows, sum_rows
+
+__all__ = [
+    "BY_POSITION",
+    "Addressing",
+    "Entries",
+    "Side",
+    "add_rows",
+    "count_duplicates",
+    "extremum_rows",
+    "is_last_duplicate",
+    "overwrite_rows",
+    "sum_rows",
+]

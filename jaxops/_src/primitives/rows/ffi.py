@@ -1,0 +1,134 @@
+"""The row primitives as custom calls. They take flat entries; the other end is src/ffi/rows.h.
+
+Workspace sizes are formulas, so that they work for symbolic shapes. An exported program keeps the
+size it was given, so later kernels have to make do with what these formulas grant.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jaxops._src.dtypes import accumulation_dtype, index_dtype
+from jaxops._src.primitives.rows.entries import Addressing, Operation, Side
+from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide
+
+_NO_SKIP = np.iinfo(np.int64).min
+_SLACK = 4096  # for rounding each piece up to the alignment
+
+
+def _optional(array: Array | None) -> Array:
+    return jnp.zeros(0, np.int32) if array is None else array
+
+
+def _index(side: Side) -> Array:
+    return _optional(side.index[0] if side.index else None)
+
+
+def _size(size: int) -> Array:
+    """Passes a size that may be symbolic, as the shape of an empty array."""
+    return jnp.zeros((size, 0), np.int32)
+
+
+def _attributes(side: Side) -> dict[str, Any]:
+    return {
+        "addressing": np.int32(side.addressing),
+        "skip": np.int64(_NO_SKIP if side.skip is None else side.skip),
+        "wrap": side.wrap,
+    }
+
+
+def _workspace(size: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct((size,), np.uint8)
+
+
+def _sort_bytes(entries: int, *rows: int, lists: int = 4) -> int:
+    """Keys and payloads, twice each, and CUB's counters: under a byte a key, and its histograms."""
+    return entries * (lists * index_dtype(entries, *rows).itemsize + 1) + 32768 + _SLACK
+
+
+def _tile_bytes(steps: int, bytes_per_edge: int) -> int:
+    """Room for tiles of 512 steps, and in small calls for the smaller ones that fill a GPU."""
+    spare = jax.core.min_dim(steps // 32 * bytes_per_edge, 4 << 20)
+    return steps // 512 * bytes_per_edge + spare + _SLACK
+
+
+def _map_workspace(
+    entries: FlatEntries, dtype: np.dtype, operation: Operation, keep_winners: bool
+) -> int:
+    source, target, edge = entries.source, entries.target, 24
+    by_offsets = source.side.addressing is Addressing.OFFSETS
+    if target.side.addressing is Addressing.POSITION or operation is Operation.OVERWRITE:
+        return _tile_bytes(entries.count + source.rows, edge) if by_offsets else 0
+    _, outer, _, heads, width = target.shape
+    # Two partial rows at each edge: an element is a value, its share of flags, and its winner.
+    element = accumulation_dtype(dtype).itemsize + 2 + 4 * keep_winners
+    steps = entries.count + (0 if operation is Operation.ADD_TO else target.rows)
+    size = _tile_bytes(steps, edge + 2 * outer * heads * width * element)
+    if target.side.addressing is Addressing.INDICES or target.side.wrap:
+        is_sorted = target.side.addressing is Addressing.SORTED_INDICES
+        lists = (2 if is_sorted else 4) + by_offsets
+        size += _sort_bytes(entries.count, source.rows, target.rows, lists=lists)
+    return size
+
+
+def map_rows(
+    x: Array,
+    entries: FlatEntries,
+    base: Array | None,
+    *,
+    operation: Operation,
+    strict: bool,
+    keep_winners: bool,
+) -> tuple[Array, Array | None]:
+    source, target = entries.source.side, entries.target.side
+    operands = [
+        x,
+        *(_index(source), _optional(source.divisors), _optional(source.winners)),
+        *(_index(target), _optional(target.divisors), _optional(target.winners)),
+        *map(_optional, (entries.weights, entries.fill, base)),
+    ]
+    results = [
+        ShapeDtypeStruct(entries.target.shape, x.dtype),
+        ShapeDtypeStruct(entries.target.shape if keep_winners else (0,), np.int32),
+        _workspace(_map_workspace(entries, x.dtype, operation, keep_winners)),
+    ]
+    aliases = {} if base is None else {len(operands) - 1: 0}
+    out, winners, _ = jax.ffi.ffi_call("jaxops_rows_map", results, input_output_aliases=aliases)(
+        *operands,
+        source=_attributes(source),
+        target=_attributes(target),
+        operation=np.int32(operation),
+        strict=strict,
+    )
+    return out, winners if keep_winners else None
+
+
+def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
+    source, target = entries.source.side, entries.target.side
+    _, outer, _, heads, _ = x.shape
+    result = ShapeDtypeStruct((outer, entries.count, heads), accumulation_dtype(x.dtype))
+    return jax.ffi.ffi_call("jaxops_rows_dot", result)(
+        *(x, _index(source), _optional(source.divisors)),
+        *(y, _index(target), _optional(target.divisors)),
+        source=_attributes(source),
+        target=_attributes(target),
+    )
+
+
+def describe_duplicates(side: FlatSide, count: int, dtype: np.dtype) -> Array:
+    results = [ShapeDtypeStruct((count,), dtype), _workspace(_sort_bytes(count, side.rows))]
+    call = jax.ffi.ffi_call("jaxops_rows_duplicates", results)
+    return call(_index(side.side), _size(side.rows), side=_attributes(side.side))[0]
+
+
+def sum_counts(counts: Array, entries: int) -> Array:
+    """For one example."""
+    rows = counts.shape[-1]
+    results = [
+        ShapeDtypeStruct((*counts.shape[:-1], rows + 1), index_dtype(entries)),
+        _workspace(rows // 8 + _SLACK),  # CUB keeps up to 40 bytes for each tile of 768 or more
+    ]
+    return jax.ffi.ffi_call("jaxops_rows_offsets", results)(counts, _size(entries))[0]

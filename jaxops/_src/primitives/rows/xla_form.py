@@ -1,0 +1,205 @@
+"""The row primitives in plain JAX, for any platform and dtype. They take flat entries."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._src.dtypes import accumulation_dtype, extreme_value, index_dtype, invalid_value
+from jaxops._src.primitives.rows.entries import Addressing, Operation
+from jaxops._src.primitives.rows.flatten import (
+    OUT_OF_RANGE,
+    FlatEntries,
+    FlatSide,
+    rows_of_entries,
+)
+
+
+def _by_row(array: Array) -> Array:
+    """[examples, outer, example_rows, heads, width] as [outer, rows, heads, width]."""
+    examples, outer, rows, heads, width = array.shape
+    return array.swapaxes(0, 1).reshape(outer, examples * rows, heads, width)
+
+
+def _by_example(array: Array, side: FlatSide) -> Array:
+    examples, outer, rows, heads, width = side.shape
+    return array.reshape(outer, examples, rows, heads, width).swapaxes(0, 1)
+
+
+def _rows(side: FlatSide, count: int) -> Array:
+    return rows_of_entries(side.side, (side.rows,), count).ravel()
+
+
+def _take(array: Array, rows: Array) -> Array:
+    """Along axis 1. What an absent entry reads is unspecified."""
+    if array.shape[1] == 0:
+        return jnp.zeros((array.shape[0], rows.size, *array.shape[2:]), array.dtype)
+    return array.at[:, rows].get(mode="clip", wrap_negative_indices=False)
+
+
+def _scatter(
+    method: str, array: Array, rows: Array, values: Array, is_sorted: bool = False
+) -> Array:
+    """Along axis 1, dropping rows out of range."""
+    update = getattr(array.at[:, rows], method)
+    return update(values, mode="drop", wrap_negative_indices=False, indices_are_sorted=is_sorted)
+
+
+def _column(per_row: Array) -> Array:
+    return per_row[None, :, None, None]
+
+
+class _Resolved:
+    """Each entry's two rows, and what follows from them."""
+
+    def __init__(self, entries: FlatEntries) -> None:
+        self.entries = entries
+        self.sources = _rows(entries.source, entries.count)
+        self.all_targets = _rows(entries.target, entries.count)
+        self.is_present = (self.sources >= 0) & (self.all_targets >= 0)
+        self.targets = jnp.where(self.is_present, self.all_targets, -1)
+        self.is_gather = entries.target.side.addressing is Addressing.POSITION
+
+    def numbers(self) -> Array:
+        """Each entry's number within its example."""
+        shape = (self.entries.examples, self.entries.example_entries)
+        return _column(lax.broadcasted_iota(np.int32, shape, 1).ravel())
+
+    def read(self, x: Array, side: FlatSide, rows: Array) -> Array:
+        x = _by_row(x)
+        return x if side.side.addressing is Addressing.POSITION else _take(x, rows)
+
+    def values(self, x: Array) -> Array:
+        """What each entry contributes. Rows that are only moved keep their dtype and bits."""
+        source, target, weights = self.entries.source, self.entries.target, self.entries.weights
+        values, dtype = self.read(x, source, self.sources), accumulation_dtype(x.dtype)
+        if weights is not None:
+            values = values.astype(dtype) * weights[..., None]
+        if source.side.divisors is not None:
+            values = values.astype(dtype) / _take(_column(source.side.divisors), self.sources)
+        for side, rows in ((source.side, self.sources), (target.side, self.targets)):
+            if side.winners is not None:
+                has_won = _take(_by_row(side.winners), rows) == self.numbers()
+                values = jnp.where(has_won, values, jnp.zeros((), values.dtype))
+        return values
+
+    def reduce(self, method: str, values: Array, identity: np.ndarray) -> Array:
+        """Into the targets. On a GPU, XLA is much faster if it knows that they are sorted."""
+        target = self.entries.target
+        start = jnp.full((values.shape[0], target.rows, *values.shape[2:]), identity)
+        if target.side.addressing is Addressing.OFFSETS:
+            ordered = jnp.where(self.all_targets < 0, target.rows, self.all_targets)
+        elif target.side.addressing is Addressing.SORTED_INDICES and not target.side.wrap:
+            ordered = target.side.index[0].ravel()
+        else:
+            return _scatter(method, start, self.targets, values)
+        values = jnp.where(_column(self.is_present), values, identity)
+        return _scatter(method, start, ordered, values, is_sorted=True)
+
+    def has_entry(self, selected: Array) -> Array:
+        """For each target, whether one of the `selected` entries names it."""
+        if self.is_gather:
+            return _column(selected)
+        rows = jnp.where(selected, self.all_targets, -1)
+        marks = jnp.zeros((1, self.entries.target.rows), np.int32)
+        return _column(_scatter("set", marks, rows, jnp.ones((), np.int32))[0] > 0)
+
+    def filled(self, out: Array) -> Array:
+        fill, (examples, _, rows, _, _) = self.entries.fill, self.entries.target.shape
+        fill = jnp.zeros(examples, out.dtype) if fill is None else fill
+        fills = jnp.broadcast_to(fill[:, None], (examples, rows)).ravel()
+        return jnp.where(self.has_entry(self.is_present), out, _column(fills))
+
+    def invalidated(self, out: Array) -> Array:
+        is_invalid = self.has_entry(self.sources == OUT_OF_RANGE)
+        return jnp.where(is_invalid, invalid_value(out.dtype), out)
+
+
+def _add_to(base: Array, targets: Array, values: Array) -> Array:
+    """Rounds each row once, at a cost that follows the smaller of the entries and the rows."""
+    if base.dtype == values.dtype:
+        return _scatter("add", base, targets, values)
+    count, rows = targets.size, base.shape[1]
+    if not (isinstance(count, int) and isinstance(rows, int) and 0 < count < rows):
+        return _scatter("add", base.astype(values.dtype), targets, values).astype(base.dtype)
+    # The entries of a row are summed in the slot of its first place in sorted order.
+    ordered = jnp.sort(targets)
+    slots = jnp.searchsorted(ordered, targets)
+    sums = _take(base, ordered).astype(values.dtype).at[:, slots].add(values)
+    is_first = jnp.diff(ordered, prepend=ordered[:1] - 1) != 0
+    return _scatter("set", base, jnp.where(is_first, ordered, -1), sums.astype(base.dtype))
+
+
+def _sum(resolved: _Resolved, values: Array, dtype: np.dtype) -> Array:
+    target = resolved.entries.target
+    if resolved.is_gather:
+        return resolved.filled(values.astype(dtype))
+    values = values.astype(accumulation_dtype(dtype))
+    out = resolved.reduce("add", values, np.zeros((), values.dtype))
+    if target.side.divisors is not None:
+        out /= _column(target.side.divisors)
+    out = out.astype(dtype)
+    return out if resolved.entries.fill is None else resolved.filled(out)
+
+
+def _extremum(
+    resolved: _Resolved, values: Array, is_min: bool, keep_winners: bool
+) -> tuple[Array, Array | None]:
+    targets, dtype = resolved.targets, values.dtype
+    values = values.astype(accumulation_dtype(dtype))
+    identity = extreme_value(values.dtype, highest=is_min)
+    out = resolved.reduce("min" if is_min else "max", values, identity)
+    winners = None
+    if keep_winners:
+        is_best = (values == _take(out, targets)) | jnp.isnan(values)
+        none = extreme_value(np.int32, highest=True)
+        candidates = jnp.where(is_best, resolved.numbers(), none)
+        winners = resolved.reduce("min", candidates, none)
+        winners = _by_example(jnp.where(winners == none, -1, winners), resolved.entries.target)
+    return resolved.filled(out.astype(dtype)), winners
+
+
+def map_rows(
+    x: Array,
+    entries: FlatEntries,
+    base: Array | None,
+    *,
+    operation: Operation,
+    strict: bool,
+    keep_winners: bool,
+) -> tuple[Array, Array | None]:
+    resolved = _Resolved(entries)
+    values, winners = resolved.values(x), None
+    if base is not None and operation is Operation.OVERWRITE:
+        out = _scatter("set", _by_row(base), resolved.targets, values.astype(x.dtype))
+    elif base is not None:
+        out = _add_to(_by_row(base), resolved.targets, values.astype(accumulation_dtype(x.dtype)))
+    elif operation is Operation.SUM:
+        out = _sum(resolved, values, x.dtype)
+    else:
+        out, winners = _extremum(resolved, values, operation is Operation.MIN, keep_winners)
+    return _by_example(resolved.invalidated(out) if strict else out, entries.target), winners
+
+
+def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
+    resolved, dtype = _Resolved(entries), accumulation_dtype(x.dtype)
+    values = resolved.values(x).astype(dtype)
+    others = resolved.read(y, entries.target, resolved.targets).astype(dtype)
+    products = (values * others).sum(axis=-1, keepdims=True)
+    if (divisors := entries.target.side.divisors) is not None:
+        products /= _take(_column(divisors), resolved.targets)
+    return jnp.where(_column(resolved.is_present), products, 0)[..., 0]
+
+
+def describe_duplicates(side: FlatSide, count: int, dtype: np.dtype) -> Array:
+    rows = _rows(side, count)
+    places = lax.iota(index_dtype(count), count)
+    ordered, entries = lax.sort((rows, places), num_keys=1, is_stable=True)
+    is_last = ordered != jnp.append(ordered[1:], jnp.full(1, -1, rows.dtype))
+    described = is_last
+    if dtype != np.bool_:
+        is_first = jnp.append(jnp.ones(1, bool), is_last[:-1])
+        first = lax.cummax(jnp.where(is_first, places, 0))
+        last = lax.cummin(jnp.where(is_last, places, count), reverse=True)
+        described = (last - first + 1).astype(dtype)
+    described = jnp.where(ordered >= 0, described, jnp.zeros((), dtype))
+    return jnp.zeros_like(described).at[entries].set(described, unique_indices=True)

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+#include "core/status.h"
+
+namespace jaxops::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+constexpr int kBlockSize = 256;
+// 48 KiB and the 99 KiB that every GPU from sm_80 on allows, less room for static variables.
+constexpr int kSharedBytesWithoutOptIn = 38 * 1024;
+constexpr int kMaxSharedBytes = 89 * 1024;
+
+inline Status Check(cudaError_t error) {
+  if (error == cudaSuccess) return Status::Ok();
+  return Status::Error(std::string("CUDA failed: ") + cudaGetErrorString(error));
+}
+
+// Grids are one-dimensional, since only x may pass 65,535.
+struct Grid {
+  int64_t blocks;
+  int shared_bytes = 0;
+  int block_size = kBlockSize;
+};
+
+template <typename... Parameters, typename... Arguments>
+Status Launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+              const Arguments&... arguments) {
+  if (grid.blocks == 0) return Status::Ok();
+  if (grid.blocks > INT32_MAX) return Status::Error("the call needs more than 2^31 CUDA blocks");
+  if (grid.shared_bytes > kSharedBytesWithoutOptIn) {
+    // Always the same limit, so that calls from several threads cannot lower it for each other.
+    JAXOPS_TRY(Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          kMaxSharedBytes)));
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(grid.blocks);
+  config.blockDim = dim3(grid.block_size);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = stream;
+  return Check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+__device__ inline int64_t GlobalThread() {
+  return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+// `value` as lane `from` of the warp holds it. The whole warp must call it.
+template <typename T>
+__device__ T Shuffle(T value, int from) {
+  uint32_t words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_sync(kAllLanes, word, from);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+__device__ inline void Prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+__device__ inline char* DynamicSharedMemory() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+}  // namespace jaxops::cuda

@@ -1,0 +1,87 @@
+// Several elements moved by one instruction.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <type_traits>
+
+#include "cuda/numeric.cuh"
+
+namespace jaxops::cuda {
+
+constexpr int kMaxAccessBytes = 16;
+
+template <int kBytes>
+using Word = std::conditional_t<
+    kBytes == 2, uint16_t,
+    std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>>;
+
+// Holds machine words, not elements: the compiler gives each half in an array a whole register.
+template <typename T, int kSize>
+struct Vector {
+  using Storage = Word<sizeof(T) * kSize>;
+  static constexpr int kWords = sizeof(T) * kSize / sizeof(Storage);
+  Storage words[kWords];
+
+  __device__ T operator[](int i) const {
+    T value;
+    memcpy(&value, reinterpret_cast<const char*>(words) + i * sizeof(T), sizeof(T));
+    return value;
+  }
+
+  template <typename Element>
+  __device__ static Vector Of(Element element) {
+    T values[kSize];
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] = element(i);
+    Vector vector;
+    memcpy(vector.words, values, sizeof(values));
+    return vector;
+  }
+
+  __device__ static Vector Filled(T value) {
+    return Of([&](int) { return value; });
+  }
+
+  // For memory that this kernel does not write.
+  __device__ static Vector Load(const void* address) {
+    Vector vector;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      vector.words[i] = __ldg(static_cast<const Storage*>(address) + i);
+    }
+    return vector;
+  }
+
+  __device__ static Vector LoadForUpdate(const void* address) {
+    return *static_cast<const Vector*>(address);
+  }
+
+  // Results are written once, so they should not push looked-up rows out of the cache.
+  __device__ void Store(void* address) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      __stcs(static_cast<Storage*>(address) + i, words[i]);
+    }
+  }
+};
+
+// Calls `function` with the longest vector, of 16 bytes, two elements or one, that divides `width`
+// and at which all of `arrays` are aligned.
+template <typename T, typename Function>
+Status DispatchVectorSize(int64_t width, std::initializer_list<const void*> arrays,
+                          Function function) {
+  uintptr_t addresses = 0;
+  for (const void* array : arrays) addresses |= reinterpret_cast<uintptr_t>(array);
+  if (addresses % kMaxAccessBytes == 0) {
+    constexpr int kLongest = kMaxAccessBytes / sizeof(T);
+    if (width % kLongest == 0) return function(std::integral_constant<int, kLongest>{});
+    if (width % 2 == 0) return function(std::integral_constant<int, 2>{});
+  }
+  return function(std::integral_constant<int, 1>{});
+}
+
+}  // namespace jaxops::cuda

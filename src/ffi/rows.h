@@ -1,0 +1,167 @@
+// The row engine's FFI handlers. The other end is jaxops/_src/primitives/rows/ffi.py.
+//
+// Target names, operands and attributes are stored in exported programs: to change one, add a
+// target and keep the old. Sizes come from the buffers, so that symbolic shapes can be exported.
+#pragma once
+
+#include <vector>
+
+#include "ffi/buffers.h"
+#include "ffi/target.h"
+#include "rows/contract.h"
+
+namespace jaxops::rows {
+
+struct SideAttributes {
+  int32_t addressing;
+  int64_t skip;
+  bool wrap;
+};
+
+}  // namespace jaxops::rows
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::rows::SideAttributes,
+                                      xla::ffi::StructMember<int32_t>("addressing"),
+                                      xla::ffi::StructMember<int64_t>("skip"),
+                                      xla::ffi::StructMember<bool>("wrap"));
+
+namespace jaxops::rows {
+
+using Buffer = ffi::AnyBuffer;
+using Result = ffi::Result<ffi::AnyBuffer>;
+
+// `array` is [examples, outer, example_rows, heads, width].
+inline Status ToSide(const SideAttributes& attributes, const Buffer& array, const Buffer& index,
+                     const Buffer& divisors, Side& side) {
+  JAXOPS_TRY(CheckRank(array, 5));
+  const auto sizes = array.dimensions();
+  side = {.addressing = static_cast<Addressing>(attributes.addressing),
+          .rows = sizes[0] * sizes[2],
+          .example_rows = sizes[2],
+          .example_of_row = FastDivisor(sizes[2]),
+          .example_gap = sizes[0] > 1 ? (sizes[1] - 1) * sizes[2] : 0,
+          .row_size = sizes[3] * sizes[4],
+          .skip = attributes.skip,
+          .wrap = attributes.wrap,
+          .divisors = DataOrNull(divisors)};
+  return ToIndexArray(index, side.index);
+}
+
+// Ids are [examples, example_entries]. Without any, one side has a row for each entry.
+inline Shape ToShape(const Buffer& x, const Side& source, const Buffer& source_index,
+                     const Side& target, const Buffer& target_index) {
+  const auto shape = [&](int64_t entries, int64_t example_entries) {
+    return Shape{entries,           example_entries,   FastDivisor(example_entries),
+                 x.dimensions()[1], x.dimensions()[3], x.dimensions()[4]};
+  };
+  for (const Buffer* ids : {&source_index, &target_index}) {
+    if (ids->dimensions().size() == 2) return shape(ids->element_count(), ids->dimensions()[1]);
+  }
+  const Side& side = source.addressing == Addressing::kPosition ? source : target;
+  return shape(side.rows, side.example_rows);
+}
+
+// `Backend` has a Context, which XLA supplies, and a Run for each of the contract's structs.
+template <typename Backend>
+struct Handlers {
+  using Context = typename Backend::Context;
+
+  static Status Map(Context context, Buffer x, Buffer source_index, Buffer source_divisors,
+                    Buffer source_winners, Buffer target_index, Buffer target_divisors,
+                    Buffer target_winners, Buffer weights, Buffer fill, Buffer /*base, in out*/,
+                    Result out, Result out_winners, Result workspace, SideAttributes source,
+                    SideAttributes target, int32_t operation, bool strict) {
+    MapArgs args = {.operation = static_cast<Operation>(operation),
+                    .x = x.untyped_data(),
+                    .weights = DataOrNull(weights),
+                    .fill = DataOrNull(fill),
+                    .strict = strict,
+                    .out = out->untyped_data(),
+                    .out_winners = DataOrNull<int32_t>(*out_winners)};
+    JAXOPS_TRY(ToDType(x, args.dtype));
+    JAXOPS_TRY(ToSide(source, x, source_index, source_divisors, args.source));
+    JAXOPS_TRY(ToSide(target, *out, target_index, target_divisors, args.target));
+    args.source.winners = DataOrNull<int32_t>(source_winners);
+    args.target.winners = DataOrNull<int32_t>(target_winners);
+    args.shape = ToShape(x, args.source, source_index, args.target, target_index);
+    args.weights_vary_by_outer = args.weights && weights.dimensions()[0] > 1;
+    for (const Side& side : {args.source, args.target}) {
+      if (strict && side.addressing == Addressing::kOffsets) {
+        args.last_offset_sign = side.index.LowHalf(side.rows) + side.index.is_64_bit;
+      }
+    }
+    return Backend::Run(args, ToWorkspace(*workspace), context);
+  }
+
+  static Status Dot(Context context, Buffer x, Buffer source_index, Buffer source_divisors,
+                    Buffer y, Buffer target_index, Buffer target_divisors, Result out,
+                    SideAttributes source, SideAttributes target) {
+    DotArgs args = {.x = x.untyped_data(), .y = y.untyped_data(), .out = out->untyped_data()};
+    JAXOPS_TRY(ToDType(x, args.dtype));
+    JAXOPS_TRY(ToSide(source, x, source_index, source_divisors, args.source));
+    JAXOPS_TRY(ToSide(target, y, target_index, target_divisors, args.target));
+    args.shape = ToShape(x, args.source, source_index, args.target, target_index);
+    return Backend::Run(args, context);
+  }
+
+  // `rows` is [rows, 0]: a size that may be symbolic. The dtype of `out` says what it asks for.
+  static Status Duplicates(Context context, Buffer ids, Buffer rows, Result out, Result workspace,
+                           SideAttributes side) {
+    JAXOPS_TRY(CheckRank(rows, 2));
+    DuplicatesArgs args = {.entries = static_cast<int64_t>(ids.element_count()),
+                           .side = {.addressing = Addressing::kIndices,
+                                    .rows = rows.dimensions()[0],
+                                    .skip = side.skip,
+                                    .wrap = side.wrap}};
+    JAXOPS_TRY(ToIndexArray(ids, args.side.index));
+    if (out->element_type() == ffi::PRED) {
+      args.is_last = DataOrNull<bool>(*out);
+    } else {
+      args.counts = DataOrNull<int32_t>(*out);
+    }
+    return Backend::Run(args, ToWorkspace(*workspace), context);
+  }
+
+  // `entries` is [entries, 0].
+  static Status CountsToOffsets(Context context, Buffer counts, Buffer entries, Result offsets,
+                                Result workspace) {
+    JAXOPS_TRY(CheckRank(entries, 2));
+    OffsetsArgs args = {.rows = static_cast<int64_t>(counts.element_count()),
+                        .entries = entries.dimensions()[0],
+                        .offsets = offsets->untyped_data(),
+                        .offsets_are_64_bit = offsets->element_type() == ffi::S64};
+    JAXOPS_TRY(ToIndexArray(counts, args.counts));
+    return Backend::Run(args, ToWorkspace(*workspace), context);
+  }
+};
+
+template <typename Backend>
+std::vector<Target> Targets() {
+  using Rows = Handlers<Backend>;
+  const auto bind = [] { return ffi::Ffi::Bind().Ctx<typename Backend::ContextTag>(); };
+  // clang-format off
+  return {
+      MakeTarget<Rows::Map>("jaxops_rows_map", bind()
+          .template Arg<Buffer>()
+          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
+          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
+          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
+          .template Ret<Buffer>().template Ret<Buffer>().template Ret<Buffer>()
+          .template Attr<SideAttributes>("source").template Attr<SideAttributes>("target")
+          .template Attr<int32_t>("operation").template Attr<bool>("strict")),
+      MakeTarget<Rows::Dot>("jaxops_rows_dot", bind()
+          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
+          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
+          .template Ret<Buffer>()
+          .template Attr<SideAttributes>("source").template Attr<SideAttributes>("target")),
+      MakeTarget<Rows::Duplicates>("jaxops_rows_duplicates", bind()
+          .template Arg<Buffer>().template Arg<Buffer>()
+          .template Ret<Buffer>().template Ret<Buffer>()
+          .template Attr<SideAttributes>("side")),
+      MakeTarget<Rows::CountsToOffsets>("jaxops_rows_offsets", bind()
+          .template Arg<Buffer>().template Arg<Buffer>()
+          .template Ret<Buffer>().template Ret<Buffer>())};
+  // clang-format on
+}
+
+}  // namespace jaxops::rows

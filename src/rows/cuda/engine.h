@@ -1,0 +1,17 @@
+// The row engine's CUDA entry points. They only enqueue work on `stream`.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/status.h"
+#include "core/workspace.h"
+#include "rows/contract.h"
+
+namespace jaxops::rows {
+
+Status Run(const MapArgs& args, Workspace workspace, cudaStream_t stream);
+Status Run(const DotArgs& args, cudaStream_t stream);
+Status Run(const DuplicatesArgs& args, Workspace workspace, cudaStream_t stream);
+Status Run(const OffsetsArgs& args, Workspace workspace, cudaStream_t stream);
+
+}  // namespace jaxops::rows

@@ -1,0 +1,69 @@
+import os
+
+# Parallel workers share one GPU, and the sharding tests want several CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # compiles sooner
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+from jaxops._src import native
+from tests.cases import CASES, Ops
+
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile(
+    "jaxops",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("jaxops")
+
+
+@pytest.fixture
+def gpu():
+    """Skips without a GPU. With one, a missing CUDA module is a failure, not a skip."""
+    if native.why_no_kernel("cuda" if jax.default_backend() == "gpu" else "cpu", None):
+        pytest.skip("the native kernels need a GPU")
+
+
+@pytest.fixture
+def cuda_module():
+    if native.cuda.module is None:
+        pytest.skip("lowering for CUDA needs the CUDA module: install with JAXOPS_CUDA=ON")
+
+
+@pytest.fixture(params=["xla", "native"])
+def implementation(request):
+    if request.param == "native":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture
+def ops(implementation):
+    return Ops(implementation)
+
+
+@pytest.fixture(params=CASES, ids=lambda case: case.name)
+def case(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
