@@ -19,6 +19,9 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the module imports without a d
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
+include_directories(src)
+add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
+
 add_library(jaxops_cuda_kernels STATIC
   src/cuda/sort.cu
   src/rows/cuda/dot.cu
@@ -28,12 +31,11 @@ add_library(jaxops_cuda_kernels STATIC
   src/rows/cuda/offsets.cu
   src/rows/cuda/plan.cu
   src/rows/cuda/tiles.cu)
-foreach(ELEMENT __half __nv_bfloat16 float double int32_t int64_t)
-  configure_file(src/rows/cuda/map_kernels.cu.in map_kernels_${ELEMENT}.cu @ONLY)
-  target_sources(jaxops_cuda_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/map_kernels_${ELEMENT}.cu)
+foreach(element __half __nv_bfloat16 float double int32_t int64_t)
+  add_library(rows_${element} OBJECT src/rows/cuda/kernels.cu)
+  target_compile_definitions(rows_${element} PRIVATE JAXOPS_ELEMENT=${element})
+  target_sources(jaxops_cuda_kernels PRIVATE $<TARGET_OBJECTS:rows_${element}>)
 endforeach()
-target_include_directories(jaxops_cuda_kernels PUBLIC src)
-target_compile_options(jaxops_cuda_kernels PRIVATE -Xfatbin=-compress-all)
 
 nanobind_add_module(_cuda NB_STATIC NOMINSIZE src/ffi/cuda_module.cc)
 target_link_libraries(_cuda PRIVATE jaxops_cuda_kernels)

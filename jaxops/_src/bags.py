@@ -78,6 +78,9 @@ def pack_bags(
     ids = [
         _on_host(name, validate.as_indices(_OP, name, bag)) for name, bag in _lists("bags", bags)
     ]
+    for position, bag in enumerate(ids):
+        if bag.dtype == np.uint64:
+            validate.check_fits(_OP, f"bags[{position}]", bag, np.dtype(np.int64))
     offsets = np.cumsum([0, *(bag.size for bag in ids)])
     count = int(offsets[-1])
     capacity = (

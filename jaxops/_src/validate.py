@@ -1,5 +1,6 @@
 """Checks of shapes, dtypes and options, and the conversion of arguments to arrays."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -39,12 +40,21 @@ def check_shape(op: str, name: str, array: Checkable, shape: tuple[int, ...], wh
         raise ValueError(f"{op}: {name} must have shape {shape}, {why}, got {array.shape}")
 
 
-def static_int(op: str, name: str, value: Any) -> int:
+def _check_static(op: str, name: str, value: Any) -> None:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
-            f"{op}: {name} must be a static integer, got a traced value. "
+            f"{op}: {name} must be static, got a traced value. "
             "Under jit, close over it or list it in static_argnames."
         )
+
+
+def static_flag(op: str, name: str, value: Any) -> bool:
+    _check_static(op, name, value)
+    return bool(value)
+
+
+def static_int(op: str, name: str, value: Any) -> int:
+    _check_static(op, name, value)
     try:
         if not isinstance(value, bool | np.bool_):
             return operator.index(value)
@@ -65,7 +75,7 @@ def static_size(op: str, name: str, value: Any) -> Any:
 def static_index(op: str, name: str, value: Any, size: int, of: str) -> int:
     """An index in [-size, size), counted from the start."""
     index = static_int(op, name, value)
-    if not -size <= index < size:
+    if not jax.export.is_symbolic_dim(size) and not -size <= index < size:
         raise ValueError(f"{op}: {name} must be in [{-size}, {size}) for {of}, got {index}")
     return index + size if index < 0 else index
 
@@ -115,7 +125,7 @@ def as_array(op: str, name: str, value: Any) -> Checkable:
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
     if isinstance(value, list | tuple) and _holds_tracer(value):
-        return jnp.asarray(value)
+        return jnp.asarray(jax.tree.map(functools.partial(as_array, op, name), value))
     return _narrow(op, name, _to_host(op, name, value))
 
 
@@ -136,18 +146,21 @@ def as_data(op: str, name: str, value: Any) -> Array:
 def as_indices(op: str, name: str, value: Any) -> Checkable:
     """Of at least 32 bits, so that sizes can be compared with them."""
     array = as_array(op, name, value)
-    if array.size == 0 and isinstance(value, list | tuple):
+    if array.size == 0 and isinstance(value, list | tuple | range):
         return array.astype(np.int32)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{op}: {name} must be integers, got dtype {array.dtype}")
-    return array if array.dtype.itemsize >= 4 else array.astype(np.int32)
+    if array.dtype.itemsize >= 4:
+        return array
+    with jax.ensure_compile_time_eval():  # Under jit, a concrete array must stay one.
+        return array.astype(np.int32)
 
 
 def as_fill(op: str, value: Any, dtype: np.dtype) -> Checkable:
     """A scalar of `dtype`. It is a constant to differentiation."""
     if isinstance(value, Array):
         check_shape(op, "fill_value", value, (), "a scalar")
-        return jax.lax.stop_gradient(value).astype(dtype)
+        return jax.lax.stop_gradient(jnp.asarray(value, dtype))
     given = _to_host(op, "fill_value", value)
     check_shape(op, "fill_value", given, (), "a scalar")
     number = given.item()
@@ -163,8 +176,12 @@ def as_fill(op: str, value: Any, dtype: np.dtype) -> Checkable:
 
 def check_fits(op: str, name: str, array: Checkable, dtype: np.dtype, why: str = "") -> None:
     """Refuses integers on the host that a cast to `dtype` would wrap."""
-    if isinstance(array, np.ndarray) and dtype.kind in "iu" and array.dtype not in (dtype, bool):
-        limits = np.iinfo(dtype)
+    if (
+        isinstance(array, np.ndarray)
+        and jnp.issubdtype(dtype, jnp.integer)
+        and array.dtype not in (dtype, bool)
+    ):
+        limits = jnp.iinfo(dtype)
         is_bad = np.asarray((array < limits.min) | (array > limits.max))
         if is_bad.any():
             bad = describe(name, array, first_true(is_bad))

@@ -41,7 +41,9 @@ def checked(check: Callable[..., None], array: Checkable, *others: Checkable) ->
         return array
     # Adding the callback's zero makes the op wait for it, so that the error reaches the result.
     zero = jax.ShapeDtypeStruct((), array.dtype)
-    return array + jax.pure_callback(run, zero, *arrays, vmap_method="sequential")
+    return array + jax.pure_callback(
+        run, zero, *jax.lax.stop_gradient(arrays), vmap_method="sequential"
+    )
 
 
 def _refuse(op: str, name: str, array: np.ndarray, is_bad: np.ndarray, rule: str) -> None:
@@ -54,9 +56,10 @@ def _refuse(op: str, name: str, array: np.ndarray, is_bad: np.ndarray, rule: str
 def check_range(
     op: str, name: str, low: int, high: int, ids: np.ndarray, used: np.ndarray | bool = True
 ) -> None:
-    if jax.export.is_symbolic_dim(high):
-        return
-    is_bad = np.asarray(((ids < low) | (ids >= high)) & used)
+    # Symbolic bounds are known only when the program runs.
+    is_low = not jax.export.is_symbolic_dim(low) and ids < low
+    is_high = not jax.export.is_symbolic_dim(high) and ids >= high
+    is_bad = np.asarray((is_low | is_high) & used)
     _refuse(op, name, ids, is_bad, f"be in [{low}, {high})")
 
 

@@ -14,6 +14,7 @@ namespace jaxops::rows {
 
 struct SideAttributes {
   int32_t addressing;
+  bool skips;
   int64_t skip;
   bool wrap;
 };
@@ -22,6 +23,7 @@ struct SideAttributes {
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::rows::SideAttributes,
                                       xla::ffi::StructMember<int32_t>("addressing"),
+                                      xla::ffi::StructMember<bool>("skips"),
                                       xla::ffi::StructMember<int64_t>("skip"),
                                       xla::ffi::StructMember<bool>("wrap"));
 
@@ -41,6 +43,7 @@ inline Status ToSide(const SideAttributes& attributes, const Buffer& array, cons
           .example_of_row = FastDivisor(sizes[2]),
           .example_gap = sizes[0] > 1 ? (sizes[1] - 1) * sizes[2] : 0,
           .row_size = sizes[3] * sizes[4],
+          .skips = attributes.skips,
           .skip = attributes.skip,
           .wrap = attributes.wrap,
           .divisors = DataOrNull(divisors)};
@@ -111,6 +114,7 @@ struct Handlers {
     DuplicatesArgs args = {.entries = static_cast<int64_t>(ids.element_count()),
                            .side = {.addressing = Addressing::kIndices,
                                     .rows = rows.dimensions()[0],
+                                    .skips = side.skips,
                                     .skip = side.skip,
                                     .wrap = side.wrap}};
     JAXOPS_TRY(ToIndexArray(ids, args.side.index));

@@ -67,15 +67,16 @@ struct Side {
   int64_t rows;
   int64_t example_rows;
   FastDivisor example_of_row;
-  int64_t example_gap;     // rows of other outer slices between one example and the next
-  int64_t row_size;        // heads * width
-  int64_t skip;            // an id that is absent without being out of range
+  int64_t example_gap;  // rows of other outer slices between one example and the next
+  int64_t row_size;     // heads * width
+  bool skips;
+  int64_t skip;            // if so, the id that is absent without being out of range
   bool wrap;               // negative ids count from the end
   const void* divisors;    // [rows] in the accumulation type, or none
   const int32_t* winners;  // shaped as the array: the one entry that each element admits, or none
 
   JAXOPS_HOST_DEVICE int64_t RowOfId(int64_t id) const {
-    if (id == skip) return kSkipped;
+    if (skips && id == skip) return kSkipped;
     if (wrap && id < 0) id += rows;
     return InRange(id, rows) ? id : kOutOfRange;
   }

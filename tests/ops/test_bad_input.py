@@ -168,6 +168,21 @@ def test_a_false_promise_is_caught(name):
         jax.block_until_ready(jax.jit(FALSE_PROMISES[name])(jnp.array([0, 2, 1])))
 
 
+def test_the_lowest_int64_is_invalid_like_any_other_index(ops, x64):
+    assert_equal(ops.embedding(W, jnp.array([-(2**63), 1])), [[NAN], [10]])
+
+
+def test_pack_bags_does_not_wrap_ids(x64):
+    with pytest.raises(ValueError, match=r"bags\[0\] must fit in int64"):
+        jaxops.pack_bags([np.array([2**64 - 1], np.uint64)])
+
+
+def test_a_negative_max_norm_on_the_device(ops):
+    assert_equal(ops.renorm_rows(W, [1], jnp.array(-1.0)), [[1], [NAN], [100], [1000]])
+    with jaxops.debug_checks(), pytest.raises(ValueError, match="max_norm must not be negative"):
+        ops.renorm_rows(W, [1], jnp.array(-1.0))
+
+
 def traced(call):
     return lambda: jax.jit(call)(jnp.array([0, 1, 1]))
 
@@ -180,6 +195,11 @@ MISTAKES = [
     (lambda: jaxops.index_add(X, [2**70], 1), r"index_add: indices must fit in int32"),
     (lambda: jaxops.segment_sum(np.array([2**40]), [0]), r"data must fit in int32"),
     (lambda: jaxops.index_update(np.zeros(1, np.int8), [0], [300]), r"values must fit in int8"),
+    (traced(lambda ids: jaxops.embedding(W, [ids[0], np.int64(2**32 + 1)])), r"must fit in int32"),
+    (
+        traced(lambda ids: jaxops.index_add(X, ids, 1, indices_are_sorted=ids[0])),
+        r"indices_are_sorted must be static",
+    ),
     (lambda: jaxops.embedding(X, [0]), r"table must be \[rows, width\], got shape \(3,\)"),
     (lambda: jaxops.embedding(W, [0.0]), r"indices must be integers, got dtype float"),
     (lambda: jaxops.embedding(W, [True]), r"indices must be integers, got dtype bool"),

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxops
 from tests.tolerance import assert_equal, assert_value_and_gradient
 
 X = np.array([1, 2, 3], np.float32)
@@ -92,3 +93,13 @@ def test_a_fill_has_no_gradient(ops):
     assert_value_and_gradient(lambda f: ops.index_select(X, [9, 0], fill_value=f), 7.0, [7, 1], [0])
     fills = jax.vmap(lambda f: ops.index_select(X, [9, 0], fill_value=f))(jnp.array([5.0, 6]))
     assert_equal(fills, [[5, 1], [6, 1]])
+
+
+def test_a_python_float_as_the_differentiated_fill(ops):
+    assert jax.grad(lambda fill: ops.index_select(X, [7], fill_value=fill).sum())(1.0) == 0
+
+
+def test_eight_bit_floats_meet_wider_values():
+    out = jaxops.index_add(X.astype(jnp.float8_e4m3fn), [0, 0], [17.0, -16.0])
+    assert out.dtype == jnp.float8_e4m3fn
+    assert_equal(out, [2, 2, 3])

@@ -296,3 +296,8 @@ def test_tables_on_both_sides_of_the_cache_size(ops, rng, rows):
     expected = reduce_entries(x, sources[::200], targets[::200], 50, "sum", cotangent)
     reduce = lambda x, sources, targets: ops.gather_reduce(x, sources, targets, 50)  # noqa: E731
     check(ops, reduce, [x], [sources, targets], expected, cotangent, len(targets[::200]))
+
+
+@pytest.mark.parametrize(("outer", "width"), [(1, 2), (2, 1)])
+def test_four_bytes_travel_through_the_sort_only_if_they_are_one_row(ops, rng, outer, width):
+    check_index_add(ops, rng, "float16", outer, width, 500, 40)

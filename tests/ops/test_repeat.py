@@ -55,3 +55,9 @@ def test_half_precision_gradients_are_summed_in_float32(ops, count):
     assert_value_and_gradient(
         lambda x: ops.repeat_interleave(x, count), x, np.ones(20_000), [9984] * 2
     )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+def test_concrete_counts_need_no_output_size_under_jit(ops, dtype):
+    counts = jnp.array([1, 0, 2], dtype)
+    assert_equal(jax.jit(lambda x: ops.repeat_interleave(x, counts))(X), [1, 3, 3])

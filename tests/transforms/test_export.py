@@ -52,6 +52,8 @@ def test_bags_with_symbolic_sizes(implementation, rng):
     "call",
     [
         lambda o, x, i: o.embedding(x, i),
+        lambda o, x, i: o.embedding_bag(x, i[None], padding_idx=-1),
+        lambda o, x, i: o.repeat_interleave(x, x.shape[0]),
         lambda o, x, i: o.index_select(x, i),
         lambda o, x, i: o.index_add(x, i, x),
         lambda o, x, i: o.index_update(x, i, x),

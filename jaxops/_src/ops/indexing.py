@@ -187,19 +187,17 @@ def index_add(
     """
     caller = validate.make_caller(op := "index_add", implementation)
     x, coordinates, values, axis = _prepare_write(op, x, indices, values, axis)
-    if indices_are_sorted:
+    if is_sorted := validate.static_flag(op, "indices_are_sorted", indices_are_sorted):
         coordinates = (check_promise(op, "indices", *coordinates), *coordinates[1:])
-    return _index_add(
-        x, coordinates, values, axis=axis, is_sorted=bool(indices_are_sorted), caller=caller
-    )
+    return _index_add(x, coordinates, values, axis=axis, is_sorted=is_sorted, caller=caller)
 
 
 def _sum_dtype(x: Array, values: Array) -> np.dtype:
     """Floats that `x`'s dtype would round are summed first and rounded afterwards."""
-    if jax.typeof(values).weak_type or not is_inexact(values.dtype):
+    if jax.typeof(values).weak_type or not is_inexact(values.dtype) or values.dtype == x.dtype:
         return x.dtype
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.promote_types(x.dtype, values.dtype)
+        return jnp.promote_types(accumulation_dtype(x.dtype), accumulation_dtype(values.dtype))
 
 
 @compiled

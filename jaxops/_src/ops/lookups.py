@@ -38,8 +38,6 @@ def _padding_row(op: str, padding_idx: int | None, table: Array) -> int | None:
     if padding_idx is None:
         return None
     size = table.shape[0]
-    if jax.export.is_symbolic_dim(size):
-        return validate.static_size(op, "padding_idx", padding_idx)
     return validate.static_index(op, "padding_idx", padding_idx, size, f"a table of {size} rows")
 
 
@@ -97,9 +95,8 @@ def embedding(
     table = as_table(op, table)
     ids = checked_ids(op, validate.as_indices(op, "indices", indices), table)
     padding = _padding_row(op, padding_idx, table)
-    return _embedding(
-        table, ids, padding=padding, by_frequency=bool(scale_grad_by_freq), caller=caller
-    )
+    by_frequency = validate.static_flag(op, "scale_grad_by_freq", scale_grad_by_freq)
+    return _embedding(table, ids, padding=padding, by_frequency=by_frequency, caller=caller)
 
 
 @compiled
@@ -191,6 +188,8 @@ def embedding_bag(
     """
     caller = validate.make_caller(op := "embedding_bag", implementation)
     table, weights = as_table(op, table), per_sample_weights
+    by_frequency = validate.static_flag(op, "scale_grad_by_freq", scale_grad_by_freq)
+    include_last_offset = validate.static_flag(op, "include_last_offset", include_last_offset)
     if isinstance(indices, Bags):
         indices, offsets, weights = _unpack(op, indices, offsets, weights)
         include_last_offset = True
@@ -199,7 +198,7 @@ def embedding_bag(
         mode,
         table,
         per_sample_weights=weights is not None,
-        scale_grad_by_freq=scale_grad_by_freq,
+        scale_grad_by_freq=by_frequency,
     )
     ids = validate.as_indices(op, "indices", indices)
     if weights is not None:
@@ -212,9 +211,9 @@ def embedding_bag(
         bounds,
         weights,
         mode=mode,
-        include_last_offset=bool(include_last_offset),
+        include_last_offset=include_last_offset,
         padding=_padding_row(op, padding_idx, table),
-        by_frequency=bool(scale_grad_by_freq),
+        by_frequency=by_frequency,
         caller=caller,
     )
 
@@ -272,9 +271,11 @@ def _embedding_bag(
     )
     if mode == "mean":
         counts = jnp.diff(offsets)
-        if padding is not None and padding <= jnp.iinfo(ids.dtype).max:
+        if padding is not None and not (
+            isinstance(padding, int) and padding > jnp.iinfo(ids.dtype).max
+        ):
             counts = reduction.count_per_target(
-                ids != np.array(padding, ids.dtype), target, bags, caller
+                ids != jnp.asarray(padding, ids.dtype), target, bags, caller
             )
         target = reduction.divided_by(target, counts, table.dtype)
 

@@ -5,7 +5,6 @@ import math
 import numbers
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxops._src import validate
@@ -51,8 +50,7 @@ def renorm_rows(
         raise ValueError(f"{op}: norm_type must be a positive static number, got {norm_type!r}")
     limit = validate.as_array(op, "max_norm", max_norm)
     validate.check_shape(op, "max_norm", limit, (), "a scalar")
-    if isinstance(limit, np.ndarray):
-        checked(functools.partial(check_not_negative, op, "max_norm"), limit)
+    limit = checked(functools.partial(check_not_negative, op, "max_norm"), limit)
     ids = checked_ids(op, validate.as_indices(op, "indices", indices), table)
     return _renorm_rows(table, ids, limit, p=float(norm_type), caller=caller)
 
@@ -64,13 +62,15 @@ def _clip_norms(x: Array, max_norm: Array, p: float) -> Array:
     if math.isfinite(p):
         # In units of the largest element, powers cannot overflow. Zeros are kept out of the
         # powers, whose derivatives there may be infinite.
-        unit = lax.stop_gradient(jnp.where(norms > 0, norms, 1))
+        unit = lax.stop_gradient(jnp.where((norms > 0) & (norms < math.inf), norms, 1))
         powers = jnp.where(sizes > 0, jnp.where(sizes > 0, sizes / unit, 1) ** p, 0)
         norms = unit * jnp.where(norms > 0, powers.sum(axis=-1, keepdims=True), 1) ** (1 / p)
     max_norm = max_norm.astype(norms.dtype)
     is_long = norms > max_norm
-    scales = jnp.where(is_long, max_norm, 1) / (jnp.where(is_long, norms, 1) + _EPSILON)
-    return jnp.where(is_long, (wide * scales.astype(wide.dtype)).astype(x.dtype), x)
+    directions = wide / (jnp.where(is_long, norms, 1) + _EPSILON).astype(wide.dtype)
+    clipped = directions * jnp.where(is_long, max_norm, 1).astype(wide.dtype)
+    clipped = jnp.where(max_norm >= 0, clipped, math.nan)
+    return jnp.where(is_long, clipped.astype(x.dtype), x)
 
 
 @compiled

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +63,8 @@ def repeat_interleave(
     x = validate.as_data(_OP, "x", x)
     axis = None if axis is None else validate.static_axis(_OP, axis, x)
     slices = x.size if axis is None else x.shape[axis]
+    if jax.export.is_symbolic_dim(cast(int, repeats)) and output_size is None:
+        return _repeat_evenly(x, count=repeats, axis=axis)
     counts = validate.as_indices(_OP, "repeats", repeats)
     if counts.shape not in ((), (1,), (slices,)):
         raise ValueError(

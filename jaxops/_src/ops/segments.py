@@ -41,7 +41,9 @@ def _prepare(
             )
         num_segments = max(int(np.asarray(ids).max()) + 1, 0) if ids.size else 0
     num_segments = validate.static_size(op, "num_segments", num_segments)
-    return data, check_promise(op, "segment_ids", ids) if is_sorted else ids, num_segments
+    if validate.static_flag(op, "indices_are_sorted", is_sorted):
+        ids = check_promise(op, "segment_ids", ids)
+    return data, ids, num_segments
 
 
 def _side(ids: Array, is_sorted: bool) -> Side:
@@ -223,7 +225,7 @@ def _softmax(logits: Array, entries: Entries, segments: int, caller: Caller) -> 
     powers = jnp.exp(logits - spread(jnp.where(largest == -np.inf, 0, largest)))
     totals = spread(reduction.reduce_rows(powers, entries, segments, "sum", caller))
     # The total of a dropped row is 0 too.
-    return jnp.where(totals == 0, 0, powers / totals)
+    return jnp.where(totals == 0, 0, powers) / jnp.where(totals == 0, 1, totals)
 
 
 @_softmax.defjvp
@@ -282,7 +284,7 @@ def gather_reduce(
                 op, "sources", 0, x.shape[0], sources, (targets >= 0) & (targets < segments)
             )
 
-    if indices_are_sorted:
+    if validate.static_flag(op, "indices_are_sorted", indices_are_sorted):
         targets = check_promise(op, "targets", targets)
     return _reduce(
         x,

@@ -1,4 +1,4 @@
-// The kernels behind a map. map_kernels.cu.in instantiates them, a translation unit to a dtype.
+// The kernels behind a map.
 #pragma once
 
 #include "rows/cuda/engine.h"

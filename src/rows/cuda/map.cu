@@ -9,6 +9,7 @@ namespace {
 void AddressByRows(Side& side, Addressing addressing, IndexArray rows) {
   side.addressing = addressing;
   side.index = rows;
+  side.skips = true;
   side.skip = kSkipped;
   side.wrap = false;
 }
@@ -18,7 +19,8 @@ Payload ChoosePayload(const MapArgs& args) {
   if (args.weights || args.source.winners || args.target.winners || args.out_winners) {
     return Payload::kEntry;
   }
-  const bool row_fits = args.shape.outer * args.shape.row_size() * ByteWidth(args.dtype) == 4 &&
+  const bool row_fits = args.shape.outer == 1 &&
+                        args.shape.row_size() * ByteWidth(args.dtype) == 4 &&
                         reinterpret_cast<uintptr_t>(args.x) % 4 == 0 &&
                         !NeedsWideGrouping(args.shape.entries, args.target.rows, args.source.rows);
   return row_fits && args.source.addressing == Addressing::kPosition && !args.source.divisors

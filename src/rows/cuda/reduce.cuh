@@ -31,6 +31,7 @@ __device__ inline void StageTargets(const MapArgs& args, const Tile& tile, int64
 template <typename T, Note kNote>
 __device__ void StageSources(const MapArgs& args, IndexArray order, const Tile& tile,
                              const Lane& lane, const Stage<T, kNote>& stage, bool* is_empty) {
+  const bool has_ids = args.target.addressing != Addressing::kOffsets;
   ForEachSource<T, kNote == Note::kScale>(
       args, kNote == Note::kNone ? IndexArray() : order, lane, tile.begin.entry, tile.entries,
       [&](int64_t, int i) { return stage.targets[i]; },
@@ -38,8 +39,10 @@ __device__ void StageSources(const MapArgs& args, IndexArray order, const Tile& 
         const bool is_last =
             i + 1 < tile.entries ? stage.targets[i + 1] != target : !tile.end.splits_row;
         const bool ends_row = is_last && target >= 0;
-        if (ends_row && InRange(target - tile.begin.row, tile.rows)) {
-          is_empty[target - tile.begin.row] = false;
+        if (const int64_t j = target - tile.begin.row;
+            has_ids && ends_row && InRange(j, tile.rows)) {
+          // Atomic, since a row can end twice if the ids are not in fact sorted.
+          atomicAnd(reinterpret_cast<uint32_t*>(is_empty) + j / 4, ~(0xffu << j % 4 * 8));
         }
         if (target < 0) source.row = kSkipped;
         stage.Set(args, i, source, target, ends_row ? kEndsRow : 0);
@@ -170,7 +173,7 @@ Status LaunchReduction(const MapArgs& args, IndexArray order, Workspace workspac
   JAXOPS_TRY(StoreEdges(args.target, args.shape.entries, plan.tiles, stream));
   auto* kernel = ReduceTiles<Partial, Reader>;
   int shared_bytes =
-      kBlockSize * sizeof(Partial) + (TileStage::kBytesPerEntry + 1) * plan.tiles.size + 2;
+      kBlockSize * sizeof(Partial) + (TileStage::kBytesPerEntry + 1) * plan.tiles.size + 4;
   if constexpr (Partial::kSize == 1 && !Partial::kHasWinners) {
     if (plan.is_scalar) {
       kernel = ReduceScalars<Partial>;

@@ -110,8 +110,10 @@ __device__ inline void StageRanges(const MapArgs& args, const Tile& tile, int ro
   for (int i = threadIdx.x; i < tile.entries; i += kBlockSize) {
     const int j = local_rows[i];
     if (j < 0 || j == rows) continue;
-    if (i == 0 || local_rows[i - 1] != j) ranges[j].begin = i;
-    if (i + 1 == tile.entries || local_rows[i + 1] != j) ranges[j].end = i + 1;
+    const uint32_t begin = i == 0 || local_rows[i - 1] != j ? i : 0;
+    const uint32_t end = i + 1 == tile.entries || local_rows[i + 1] != j ? i + 1 : 0;
+    // If the ids are not in fact sorted, a row has several runs, and its range means nothing.
+    if (begin | end) atomicOr(reinterpret_cast<uint32_t*>(ranges + j), end << 16 | begin);
   }
 }
 
@@ -170,7 +172,8 @@ __global__ __launch_bounds__(kBlockSize, 5) void ReduceScalars(const __grid_cons
   const int in_warp = threadIdx.x % kWarpSize;
 #pragma unroll 1
   for (int j = threadIdx.x; j - in_warp < rows; j += kBlockSize) {
-    const EntryRange range = j < rows ? ranges[j] : EntryRange{};
+    EntryRange range = j < rows ? ranges[j] : EntryRange{};
+    range.end = Min<int>(range.end, tile.entries);
     const bool is_long = range.end - range.begin >= 2 * kLongRow;
     Partial total = ReduceRange(staged, range.begin, is_long ? range.begin : range.end);
     for (unsigned owners = __ballot_sync(kAllLanes, is_long); owners; owners &= owners - 1) {

@@ -15,7 +15,6 @@ from jaxops._src.dtypes import accumulation_dtype, index_dtype
 from jaxops._src.primitives.rows.entries import Addressing, Operation, Side
 from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide
 
-_NO_SKIP = np.iinfo(np.int64).min
 _SLACK = 4096  # for rounding each piece up to the alignment
 
 
@@ -35,7 +34,8 @@ def _size(size: int) -> Array:
 def _attributes(side: Side) -> dict[str, Any]:
     return {
         "addressing": np.int32(side.addressing),
-        "skip": np.int64(_NO_SKIP if side.skip is None else side.skip),
+        "skips": side.skip is not None,
+        "skip": np.int64(side.skip or 0),
         "wrap": side.wrap,
     }
 

@@ -244,6 +244,9 @@ class _SideFlattener:
     def flatten(self, keep: Array | None) -> FlatSide:
         is_position = self.side.addressing is Addressing.POSITION and not self.is_shared
         is_simple = self.batch.examples == 1 and self.side.row_axes == 1
+        is_simple &= isinstance(
+            self.side.skip, int | None
+        )  # A symbolic one cannot be an attribute.
         return self.as_given() if keep is None and (is_position or is_simple) else self.as_ids(keep)
 
 
