@@ -64,8 +64,11 @@ def _time_on_host(workload: Workload, prepared: Prepared, with_torch: bool) -> R
 def measure_all(workloads: list[Workload], *, with_torch: bool, with_kernels: bool) -> list[Row]:
     rows: dict[str, Row] = {}
     for workload, prepared in _prepared(workloads):
-        print(f"[{len(rows) + 1}/{len(workloads)}] {workload.name}", file=sys.stderr, flush=True)
-        rows[workload.name] = _time_on_host(workload, prepared, with_torch)
+        row = rows[workload.name] = _time_on_host(workload, prepared, with_torch)
+        times = [f"{who} {row[who]:.0f}" for who in ("ours", "xla", "torch") if who in row]
+        print(
+            f"[{len(rows)}/{len(workloads)}] {workload.name}:", *times, file=sys.stderr, flush=True
+        )
 
     def is_short(workload: Workload) -> bool:
         return (

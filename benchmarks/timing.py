@@ -29,7 +29,9 @@ def wall_time(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
         return (time.perf_counter() - start) / calls * 1e6
 
     one_round(1)
-    calls = int(np.clip(60_000 / one_round(1), 2, 400))
+    if (once := one_round(1)) > 200_000:  # Repeats would only make the run long.
+        return once
+    calls = int(np.clip(60_000 / once, 2, 400))
     return statistics.median(one_round(calls) for _ in range(ROUNDS))
 
 

@@ -12,6 +12,11 @@ from tests.tolerance import assert_equal
 pytestmark = [pytest.mark.large, pytest.mark.usefixtures("gpu")]
 
 
+def last(array, count):
+    """Eager slicing passes its start as an int32."""
+    return jax.jit(lambda array: lax.slice_in_dim(array, len(array) - count, None))(array)
+
+
 def test_the_last_row_of_a_huge_table(ops):
     table, ids = jnp.ones((2**21 + 1, 1024), jnp.bfloat16), jnp.array([[2**21]])
     gradient = jax.jit(jax.grad(lambda t: ops.embedding_bag(t, ids, mode="max").sum()))(table)
@@ -23,7 +28,7 @@ def test_a_table_with_more_rows_than_32_bits_count():
     table, ids = jnp.ones((2**31 + 2, 1), jnp.bfloat16), jnp.full(9000, 2**31 + 1, np.uint32)
     out, vjp = jax.vjp(lambda t: Ops("native").embedding_bag(t, ids, [0, 1000]), table)
     assert_equal(out, [[1], [1]])
-    assert_equal(lax.slice(vjp(out)[0], [2**31, 0], [2**31 + 2, 1]), [[0], [2]])
+    assert_equal(last(vjp(out)[0], 2), [[0], [2]])
 
 
 def test_one_huge_row(ops):
@@ -49,5 +54,5 @@ def test_repeat_past_32_bits():
     out, vjp = jax.vjp(
         lambda x: Ops("native").repeat_interleave(x, counts, output_size=2**31 + 5), x
     )
-    assert_equal(lax.slice(out, [2**31 - 1], [2**31 + 5]), [2, 3, 3, 3, 3, 0])
+    assert_equal(last(out, 6), [2, 3, 3, 3, 3, 0])
     assert_equal(vjp(out)[0], [2**30, 2**31, 12])

@@ -2,21 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
 from jaxops._src import validate
 from jaxops._src.bags import Bags
-from jaxops._src.dtypes import INT32_MAX, accumulation_dtype, has_x64, index_dtype, is_inexact
+from jaxops._src.dtypes import INT32_MAX, has_x64, index_dtype
 from jaxops._src.native import Implementation
 from jaxops._src.ops import reduction
 from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.conventions import look_up
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
@@ -39,36 +37,6 @@ def _padding_row(op: str, padding_idx: int | None, table: Array) -> int | None:
         return None
     size = table.shape[0]
     return validate.static_index(op, "padding_idx", padding_idx, size, f"a table of {size} rows")
-
-
-def _frequency_weights(
-    table: Array, source: Side, caller: Caller, keep: Array | None = None
-) -> Array:
-    """[entries, 1]: one over the number of times that each entry's row is looked up."""
-    counts = rows.count_duplicates(source, table.shape[:1], caller, keep)
-    return 1 / jnp.maximum(counts, 1).astype(accumulation_dtype(table.dtype))[:, None]
-
-
-def _with_table_tangent(
-    lookup: Callable[..., Array], table_tangent: Callable[..., Array], table: Array, *rest: Any
-) -> Array:
-    """`lookup(table, *rest)`, whose tangent in `table` is by convention `table_tangent`."""
-    if not is_inexact(table.dtype):
-        return lookup(table, *rest)
-    function = jax.custom_jvp(lookup)
-
-    @functools.partial(function.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        (table, weights, *others), (d_table, d_weights, *_) = primals, tangents
-        terms = []
-        if not isinstance(d_table, SymbolicZero):
-            terms.append(table_tangent(d_table, weights, *others))
-        if weights is not None and not isinstance(d_weights, SymbolicZero):
-            terms.append(jax.jvp(lambda w: lookup(table, w, *others), [weights], [d_weights])[1])
-        out = function(*primals)
-        return out, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(out)
-
-    return function(table, *rest)
 
 
 def embedding(
@@ -105,19 +73,13 @@ def _embedding(
 ) -> Array:
     shape = (indices.size, 1, table.shape[1])
 
-    def lookup(table: Array, _: None, ids: Array) -> Array:
-        entries = Entries(Side(Addressing.INDICES, (ids,)), BY_POSITION)
+    def lookup(table: Array, entries: Entries) -> Array:
         return rows.sum_rows(table, entries, shape, caller, strict=True)
 
-    def table_tangent(tangent: Array, _: None, ids: Array) -> Array:
-        source = Side(Addressing.INDICES, (ids,), skip=padding)
-        weights = _frequency_weights(tangent, source, caller) if by_frequency else None
-        return rows.sum_rows(tangent, Entries(source, BY_POSITION, weights), shape, caller)
-
-    if padding is not None or by_frequency:
-        out = _with_table_tangent(lookup, table_tangent, table[:, None], None, indices.ravel())
-    else:
-        out = lookup(table[:, None], None, indices.ravel())
+    entries = Entries(Side(Addressing.INDICES, (indices.ravel(),)), BY_POSITION)
+    out = look_up(
+        lookup, table[:, None], entries, caller, by_frequency=by_frequency, frozen_row=padding
+    )
     return out.reshape(*indices.shape, table.shape[1])
 
 
@@ -241,6 +203,15 @@ def _bounds(offsets: Array, count: int, include_last: bool) -> Array:
     return jnp.where(is_valid & (offsets.size != 0), bounds, -1)
 
 
+def _bag_sizes(source: Side, target: Side, caller: Caller) -> Array:
+    """Without the padding index."""
+    (ids,), (offsets,), padding = source.index, target.index, source.skip
+    if padding is None or (isinstance(padding, int) and padding > jnp.iinfo(ids.dtype).max):
+        return jnp.diff(offsets)
+    is_counted = ids != jnp.asarray(padding, ids.dtype)
+    return reduction.count_per_target(is_counted, target, offsets.size - 1, caller)
+
+
 @compiled
 def _embedding_bag(
     table: Array,
@@ -265,36 +236,14 @@ def _embedding_bag(
         bag_shape = (offsets.size - 1,)
     bags = math.prod(bag_shape)
 
-    source, target = (
-        Side(Addressing.INDICES, (ids,), skip=padding),
-        Side(Addressing.OFFSETS, (offsets,)),
-    )
+    source = Side(Addressing.INDICES, (ids,), skip=padding)
+    target = Side(Addressing.OFFSETS, (offsets,))
     if mode == "mean":
-        counts = jnp.diff(offsets)
-        if padding is not None and not (
-            isinstance(padding, int) and padding > jnp.iinfo(ids.dtype).max
-        ):
-            counts = reduction.count_per_target(
-                ids != jnp.asarray(padding, ids.dtype), target, bags, caller
-            )
-        target = reduction.divided_by(target, counts, table.dtype)
+        target = reduction.divided_by(target, _bag_sizes(source, target, caller), table.dtype)
 
-    def lookup(table: Array, weights: Array | None, entries: Entries) -> Array:
-        entries = entries._replace(weights=weights)
+    def lookup(table: Array, entries: Entries) -> Array:
         return reduction.reduce_rows(table, entries, bags, mode, caller, strict=True)
 
-    def table_tangent(tangent: Array, weights: Array | None, entries: Entries) -> Array:
-        (offsets,) = entries.target.index
-        is_used = jnp.arange(ids.size, dtype=offsets.dtype) < offsets[-1]
-        scales = _frequency_weights(tangent, entries.source, caller, is_used)
-        entries = entries._replace(weights=scales if weights is None else scales * weights)
-        return reduction.reduce_rows(tangent, entries, bags, mode, caller)
-
-    weights = None if weights is None else weights.reshape(ids.size, 1)
-    arguments = (table[:, None], weights, Entries(source, target))
-    out = (
-        _with_table_tangent(lookup, table_tangent, *arguments)
-        if by_frequency
-        else lookup(*arguments)
-    )
+    entries = Entries(source, target, None if weights is None else weights.reshape(ids.size, 1))
+    out = look_up(lookup, table[:, None], entries, caller, by_frequency=by_frequency)
     return out.reshape(*bag_shape, table.shape[1])
