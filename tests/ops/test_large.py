@@ -49,8 +49,9 @@ def test_coordinates_whose_flat_row_passes_32_bits(ops, count):
     assert_equal(ops.index_select(x, (-1, jnp.arange(-5, 0))), expected)
 
 
-def test_repeat_past_32_bits():
-    x, counts = jnp.array([1, 2, 3], jnp.bfloat16), jnp.array([2**30, 2**30, 4])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])  # which the kernels read as 32 and 64 bits
+def test_repeat_past_32_bits(dtype):
+    x, counts = jnp.array([1, 2, 3], jnp.bfloat16), jnp.array([2**30, 2**30, 4], dtype)
     out, vjp = jax.vjp(
         lambda x: Ops("native").repeat_interleave(x, counts, output_size=2**31 + 5), x
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src import validate
 from jaxops._src.bags import Bags
@@ -189,18 +189,24 @@ def _offset_dtype(count: int) -> np.dtype:
 
 
 def _bounds(offsets: Array, count: int, include_last: bool) -> Array:
-    """[bags + 1] offsets, all -1 if the given ones are invalid."""
+    """[bags + 1] offsets, whose last is -1 if the given ones are invalid."""
     dtype = _offset_dtype(count)
     bounds, end = offsets.astype(dtype), jnp.full(1, count, dtype)
     # A value that the cast changed is out of range: it is negative now, or differs when cast back.
     is_exact = bounds.astype(offsets.dtype) == offsets
     is_ordered = bounds <= jnp.append(bounds, end)[1:]
     starts_at_zero = (jnp.arange(offsets.size, dtype=dtype) > 0) | (bounds == 0)
-    is_valid = (is_exact & is_ordered & starts_at_zero).all()
-    if not include_last:
-        bounds = jnp.append(bounds, end)
-    # Marking the last alone would do, but XLA would then run the whole check in that one thread.
-    return jnp.where(is_valid & (offsets.size != 0), bounds, -1)
+    is_valid = _all(is_exact & is_ordered & starts_at_zero) & (offsets.size != 0)
+    if include_last:
+        bounds, end = bounds[:-1], bounds[-1:]
+    return jnp.append(bounds, jnp.where(is_valid, end, -1))
+
+
+def _all(flags: Array, pieces: int = 16) -> Array:
+    """In two steps, the second so short that XLA can fuse it into the thread that needs it. Left
+    to itself it spends two more launches on the whole, or fuses the whole into that one thread."""
+    padded = jnp.pad(flags, (0, -flags.size % pieces), constant_values=True)
+    return lax.optimization_barrier(padded.reshape(pieces, padded.size // pieces).all(axis=1)).all()
 
 
 def _bag_sizes(source: Side, target: Side, caller: Caller) -> Array:

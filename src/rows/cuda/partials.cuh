@@ -127,13 +127,16 @@ __device__ void Finish(const MapArgs& args, const Lane& lane, int64_t row, Parti
   using Row = Vector<T, Partial::kSize>;
   const int64_t offset = args.target.Locate(row) + lane.target_offset;
   T* out = static_cast<T*>(args.out) + offset;
-  if (partial.flags & kInvalid) {
-    Row::Filled(Invalid<T>()).Store(out);
-  } else if (partial.flags & kPresent) {
-    partial.Result(args, row, out).Store(out);
-  } else if (args.operation != Operation::kAddTo) {
-    Row::Filled(FillOf<T>(args, row)).Store(out);
+  Row result;
+  if (partial.flags & kPresent) {
+    result = partial.Result(args, row, out);
+  } else if (args.operation == Operation::kAddTo) {
+    return;
+  } else {
+    result = Row::Filled(FillOf<T>(args, row));
   }
+  if (partial.flags & kInvalid) result = Row::Filled(Invalid<T>());
+  result.Store(out);
   if constexpr (Partial::kHasWinners) {
     Vector<int32_t, Partial::kSize>::Of([&](int i) {
       return partial.winners[i];

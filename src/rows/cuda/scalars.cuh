@@ -94,8 +94,11 @@ __device__ inline void StageRanges(const MapArgs& args, const Tile& tile, int ro
   if (target.addressing == Addressing::kOffsets) {
     const TileOffsets offsets(target, tile);
     ForEachInTile<4>(
-        rows, [&](int j) { return EntryRange{int16_t(offsets[j]), int16_t(offsets[j + 1])}; },
-        [&](int j, EntryRange range) { ranges[j] = range; });
+        rows + 1, [&](int j) { return offsets[j]; },
+        [&](int j, int start) {
+          ranges[j].begin = start;
+          if (j > 0) ranges[j - 1].end = start;
+        });
     return;
   }
   // Ids outside the tile's rows become -1 or `rows`, which keeps them in order.
