@@ -263,3 +263,11 @@ MISTAKES = [
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_sizes_that_cannot_be_served_are_refused_while_tracing():
+    ids, data = (jax.ShapeDtypeStruct((2**31,), dtype) for dtype in (np.int32, np.float32))
+    with pytest.raises(ValueError, match="2147483647 or more indices need jax_enable_x64"):
+        jax.eval_shape(lambda ids: jaxops.embedding_bag(W, ids, [0]), ids)
+    with pytest.raises(ValueError, match=r"segment_max: .* at most 2147483647 entries"):
+        jax.eval_shape(jax.grad(lambda x, ids: jaxops.segment_max(x, ids, 1)[0]), data, ids)
