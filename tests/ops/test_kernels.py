@@ -137,7 +137,8 @@ def check_index_add(
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
 def test_every_kernel_of_every_dtype(ops, rng, dtype, width, x64):
     index = np.int64 if width == 6 else np.int32
-    sizes = {"dtype": dtype, "width": width, "count": 989, "rows": 111, "index": index}
+    count = 2311  # more than one tile, even with one lane to a row
+    sizes = {"dtype": dtype, "width": width, "count": count, "rows": 111, "index": index}
     is_float = dtype in FLOATS
     check_bags(ops, rng, bags=19, mode="mean" if is_float else "sum", weighted=True, **sizes)
     check_bags(ops, rng, bags=19, mode="max", **sizes)
@@ -146,6 +147,8 @@ def test_every_kernel_of_every_dtype(ops, rng, dtype, width, x64):
     check_segments(ops, rng, mode="sum", **sizes)
     check_repeat(ops, rng, **sizes)
     check_index_add(ops, rng, outer=1, **sizes)
+    table, ids = draw(rng, (111, width), dtype), draw_ids(rng, count, 111, dtype=index)
+    assert_equal(ops.index_select(table, ids), table[ids])
 
 
 @pytest.mark.parametrize("width", [1, 2, 10, 31, 33, 100, 128, 130, 264, 1030])
