@@ -4,9 +4,9 @@
 
 #include <cstdint>
 #include <cstring>
-#include <string>
 
 #include "core/status.h"
+#include "cuda/check.h"
 
 namespace jaxops::cuda {
 
@@ -16,11 +16,6 @@ constexpr int kBlockSize = 256;
 // 48 KiB and the 99 KiB that every GPU from sm_80 on allows, less room for static variables.
 constexpr int kSharedBytesWithoutOptIn = 38 * 1024;
 constexpr int kMaxSharedBytes = 89 * 1024;
-
-inline Status Check(cudaError_t error) {
-  if (error == cudaSuccess) return Status::Ok();
-  return Status::Error(std::string("CUDA failed: ") + cudaGetErrorString(error));
-}
 
 // Grids are one-dimensional, since only x may pass 65,535.
 struct Grid {

@@ -22,8 +22,9 @@ using Word = std::conditional_t<
 // Holds machine words, not elements: the compiler gives each half in an array a whole register.
 template <typename T, int kSize>
 struct Vector {
-  using Storage = Word<sizeof(T) * kSize>;
-  static constexpr int kWords = sizeof(T) * kSize / sizeof(Storage);
+  static constexpr int kBytes = sizeof(T) * kSize;
+  using Storage = Word<kBytes & -kBytes>;  // the largest that divides the vector
+  static constexpr int kWords = kBytes / sizeof(Storage);
   Storage words[kWords];
 
   __device__ T operator[](int i) const {

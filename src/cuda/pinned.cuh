@@ -1,0 +1,82 @@
+// Values that a latency-bound loop needs at hand.
+//
+// To save registers, the assembler recomputes whatever follows from thread numbers and kernel
+// parameters at each use, at tens of cycles a time. It cannot do that with a shuffle's result.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "cuda/launch.cuh"
+#include "cuda/vector.cuh"
+
+namespace jaxops::cuda {
+
+// The whole warp must call it.
+template <typename T>
+__device__ T Pinned(T value) {
+  return Shuffle(value, threadIdx.x % kWarpSize);
+}
+
+// A pinned place in dynamic shared memory. Offsets are in bytes.
+class SharedPlace {
+ public:
+  __device__ explicit SharedPlace(int offset)
+      : address_(Pinned<uint32_t>(__cvta_generic_to_shared(DynamicSharedMemory()) + offset)) {}
+
+  __device__ uint32_t Address(int offset = 0) const { return address_ + offset; }
+
+  // `Values` is uint4 or a Vector.
+  template <typename Values>
+  __device__ Values Load(int offset = 0) const {
+    Word<alignof(Values)> words[sizeof(Values) / alignof(Values)];
+#pragma unroll
+    for (int i = 0; i * alignof(Values) < sizeof(Values); ++i) {
+      LoadWord(Address(offset + i * alignof(Values)), words[i]);
+    }
+    Values values;
+    memcpy(&values, words, sizeof(values));
+    return values;
+  }
+
+  template <typename Values>
+  __device__ void Store(int offset, const Values& values) const {
+    Word<alignof(Values)> words[sizeof(Values) / alignof(Values)];
+    memcpy(words, &values, sizeof(values));
+#pragma unroll
+    for (int i = 0; i * alignof(Values) < sizeof(Values); ++i) {
+      StoreWord(Address(offset + i * alignof(Values)), words[i]);
+    }
+  }
+
+ private:
+  // In PTX, since nvcc 13.0 can hang on a pointer made with __cvta_shared_to_generic.
+  __device__ static void LoadWord(uint32_t address, uint32_t& word) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));
+  }
+  __device__ static void LoadWord(uint32_t address, uint2& word) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(word.x), "=r"(word.y) : "r"(address));
+  }
+  __device__ static void LoadWord(uint32_t address, uint4& word) {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+                 : "r"(address));
+  }
+  __device__ static void StoreWord(uint32_t address, uint16_t word) {
+    asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(word));
+  }
+  __device__ static void StoreWord(uint32_t address, uint32_t word) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word));
+  }
+  __device__ static void StoreWord(uint32_t address, uint2 word) {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(word.x), "r"(word.y));
+  }
+  __device__ static void StoreWord(uint32_t address, uint4 word) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(word.x),
+                 "r"(word.y), "r"(word.z), "r"(word.w));
+  }
+
+  uint32_t address_;
+};
+
+}  // namespace jaxops::cuda

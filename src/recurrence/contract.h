@@ -1,0 +1,66 @@
+// What the recurrence engine computes: the loop over time of one layer, forward or backward.
+//
+// Both passes are one loop. At each step, every hidden unit of a sequence gets its rows of
+// `weights` times the previous step's message, and its cell turns them into the next message:
+//
+//   pass       a unit's rows   a unit's part of the message
+//   forward    one a gate      h
+//   backward   one             the gradients of its gates
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace jaxops::recurrence {
+
+// The numbers are stored in exported programs.
+enum class Cell : int32_t { kLstm = 0, kGru = 1, kTanh = 2, kRelu = 3 };
+enum class Path : int32_t { kAuto = 0, kCluster = 1, kGrid = 2, kStep = 3 };
+
+// The hidden size is padded to a multiple of this, so that messages are whole 16-byte vectors.
+constexpr int kUnitAlignment = 8;
+
+// Bounds on an LSTM's c, infinite if there are none.
+struct Clip {
+  double low, high;
+  bool nan;  // whether NaN becomes `low`
+};
+
+// "Steps" below stands for [models, time, batch, directions], or without `time_major` for
+// [models, batch, time, directions]. "Wide" is float32, or float64 for float64.
+struct Sweep {
+  Cell cell;
+  bool backward;
+  DType dtype;
+  bool tf32;  // whether float32 products may round their operands
+  Clip clip;
+  Path path;
+
+  int models, time, batch, directions, hidden;
+  bool time_major;
+  bool reverse;  // of direction 0; direction 1 runs the other way
+
+  const int32_t* lengths;  // [models, batch]; clamped to [0, time]
+  // Forward: [models, directions, hidden, gates, hidden]. Backward: [..., hidden, hidden, gates].
+  const void* weights;
+  // Forward: x's projection, [steps, hidden, gates]. Backward: y's gradient, [steps, hidden].
+  const void* inputs;
+  // Forward: y, [steps, hidden]. Backward: the gradient of the recurrent product,
+  // [steps, hidden, gates]. Zero in the padding.
+  void* messages;
+  // The state or its gradient, wide, [models, directions, batch, hidden], updated in place.
+  // Backward, h receives only what bypasses the weights. Only an LSTM has a c.
+  void *h, *c;
+  // A step's derivatives, [steps, hidden, gates] and [steps, hidden, 2]: see cells.h. Forward
+  // writes them unless `slopes` is null, and `slopes` may be `inputs`. An RNN has no links.
+  void *slopes, *links;
+
+  // Forward only.
+  const void* first_message;  // h in `dtype`
+  const void* bias;           // wide, [models, directions, hidden, the cell's kBiases]
+  // Backward, for a GRU only: the gradient of x's projection, shaped like `messages`.
+  void* input_gradients;
+};
+
+}  // namespace jaxops::recurrence

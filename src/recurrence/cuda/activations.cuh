@@ -1,0 +1,41 @@
+// Sigmoid and tanh are on every step's critical path, so each precision gets the quickest form
+// whose error is well under its own rounding.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace jaxops::recurrence {
+
+// For bfloat16: one instruction, good to 11 bits.
+struct CoarseActivations {
+  __device__ static float Tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  __device__ static float Sigmoid(float x) { return fmaf(Tanh(0.5f * x), 0.5f, 0.5f); }
+};
+
+// For float16 and TF32: good to 18 bits.
+struct FineActivations {
+  // 1 / (1 + 2^x)
+  __device__ static float Logistic(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;\n add.f32 %0, %0, 1.0;\n rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  __device__ static float Sigmoid(float x) { return Logistic(-1.44269504f * x); }
+  __device__ static float Tanh(float x) {
+    // Near 0 the general form cancels, and the series has converged.
+    const float series = fmaf(x * x * x, -1.f / 3, x);
+    const float general = fmaf(Logistic(2.88539008f * x), -2, 1);
+    return fabsf(x) < 0.05f ? series : general;
+  }
+};
+
+struct ExactActivations {
+  __device__ static float Sigmoid(float x) { return __frcp_rn(1 + expf(-x)); }
+  __device__ static float Tanh(float x) { return tanhf(x); }
+  __device__ static double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
+  __device__ static double Tanh(double x) { return tanh(x); }
+};
+
+}  // namespace jaxops::recurrence

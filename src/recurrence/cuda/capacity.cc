@@ -1,0 +1,81 @@
+#include "recurrence/cuda/capacity.h"
+
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "cuda/check.h"
+
+namespace jaxops::recurrence {
+namespace {
+
+using cuda::Check;
+
+Status AllowSharedBytes(const void* kernel, int bytes) {
+  return Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
+Status CountClusters(const void* kernel, Capacity& capacity) {
+  cudaFuncAttributes compiled;
+  JAXOPS_TRY(Check(cudaFuncGetAttributes(&compiled, kernel)));
+  if (compiled.ptxVersion < 90) return Status::Ok();  // Built from older PTX, the kernel is empty.
+  JAXOPS_TRY(AllowSharedBytes(kernel, capacity.shared_bytes));
+  JAXOPS_TRY(
+      Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)));
+  for (unsigned blocks = 1; blocks <= kMaxClusterBlocks; ++blocks) {
+    cudaLaunchAttribute size = {.id = cudaLaunchAttributeClusterDimension};
+    size.val.clusterDim = {blocks, 1, 1};
+    const cudaLaunchConfig_t config = {
+        .gridDim = dim3(blocks),
+        .blockDim = dim3(kThreads),
+        .dynamicSmemBytes = static_cast<size_t>(capacity.shared_bytes),
+        .attrs = &size,
+        .numAttrs = 1};
+    // A size that the device does not offer is an error.
+    if (cudaOccupancyMaxActiveClusters(&capacity.clusters[blocks], kernel, &config)) {
+      cudaGetLastError();
+      capacity.clusters[blocks] = 0;
+    }
+  }
+  return Status::Ok();
+}
+
+Status AskDriver(int device, const Kernels& kernels, Capacity& capacity) {
+  const auto ask = [&](cudaDeviceAttr attribute, int& value) {
+    return Check(cudaDeviceGetAttribute(&value, attribute, device));
+  };
+  int has_clusters, has_cooperation;
+  capacity = {};
+  JAXOPS_TRY(ask(cudaDevAttrMaxSharedMemoryPerBlockOptin, capacity.shared_bytes));
+  JAXOPS_TRY(ask(cudaDevAttrMultiProcessorCount, capacity.multiprocessors));
+  JAXOPS_TRY(ask(cudaDevAttrClusterLaunch, has_clusters));
+  JAXOPS_TRY(ask(cudaDevAttrCooperativeLaunch, has_cooperation));
+  JAXOPS_TRY(AllowSharedBytes(kernels.step, capacity.shared_bytes));
+  if (kernels.grid && has_cooperation) {
+    int blocks;
+    JAXOPS_TRY(AllowSharedBytes(kernels.grid, capacity.shared_bytes));
+    JAXOPS_TRY(Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernels.grid, kThreads,
+                                                                   capacity.shared_bytes)));
+    capacity.cooperative_blocks = blocks * capacity.multiprocessors;
+  }
+  return kernels.cluster && has_clusters ? CountClusters(kernels.cluster, capacity) : Status::Ok();
+}
+
+}  // namespace
+
+Status FindCapacity(const Kernels& kernels, Capacity& capacity) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<std::pair<int, const void*>, Capacity>;
+  int device;
+  JAXOPS_TRY(Check(cudaGetDevice(&device)));
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find({device, kernels.step}); found != known.end()) {
+    capacity = found->second;
+    return Status::Ok();
+  }
+  JAXOPS_TRY(AskDriver(device, kernels, capacity));
+  known[{device, kernels.step}] = capacity;
+  return Status::Ok();
+}
+
+}  // namespace jaxops::recurrence

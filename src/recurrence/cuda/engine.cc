@@ -1,0 +1,88 @@
+#include "recurrence/cuda/engine.h"
+
+#include "cuda/check.h"
+#include "recurrence/cuda/kernels.h"
+
+namespace jaxops::recurrence {
+namespace {
+
+Status LaunchGroups(const void* kernel, Sweep sweep, Plan plan, int64_t groups, int argument,
+                    cudaStream_t stream) {
+  if (groups * plan.blocks > INT32_MAX) {
+    return Status::Error("the call needs more than 2^31 CUDA blocks");
+  }
+  cudaLaunchAttribute attribute = {};
+  if (plan.path == Path::kCluster) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {static_cast<unsigned>(plan.blocks), 1, 1};
+  } else {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = plan.path == Path::kGrid;
+  }
+  const cudaLaunchConfig_t config = {.gridDim = dim3(groups * plan.blocks),
+                                     .blockDim = dim3(kThreads),
+                                     .dynamicSmemBytes = static_cast<size_t>(plan.shared_bytes),
+                                     .stream = stream,
+                                     .attrs = &attribute,
+                                     .numAttrs = 1};
+  void* arguments[] = {&sweep, &plan, &argument};
+  return cuda::Check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+}  // namespace
+
+Status KernelsFor(const Sweep& sweep, Kernels& kernels) {
+  Kernels (*find)(Cell, bool);
+  switch (sweep.dtype) {
+    case DType::kFloat16:
+      find = FindKernels<Precision::kFloat16>;
+      break;
+    case DType::kBFloat16:
+      find = FindKernels<Precision::kBFloat16>;
+      break;
+    case DType::kFloat32:
+      find = sweep.tf32 ? FindKernels<Precision::kTf32> : FindKernels<Precision::kFloat32>;
+      break;
+    case DType::kFloat64:
+      find = FindKernels<Precision::kFloat64>;
+      break;
+    default:
+      return Status::Error("there is no kernel for this dtype");
+  }
+  kernels = find(sweep.cell, sweep.backward);
+  return Status::Ok();
+}
+
+Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cudaStream_t stream) {
+  if (plan.path == Path::kCluster) {
+    // Clusters do not wait for each other, so they may run in waves.
+    return LaunchGroups(kernels.cluster, sweep, plan, plan.groups, 0, stream);
+  }
+  if (plan.path == Path::kGrid) {
+    const int64_t rows = int64_t{sweep.models} * sweep.time * sweep.batch * sweep.directions;
+    JAXOPS_TRY(cuda::Check(cudaMemsetAsync(sweep.messages, kUnwrittenByte,
+                                           rows * sweep.hidden * kernels.message_bytes, stream)));
+    for (int64_t first = 0; first < plan.groups; first += plan.resident_groups) {
+      const int64_t groups = Min(plan.resident_groups, plan.groups - first);
+      JAXOPS_TRY(LaunchGroups(kernels.grid, sweep, plan, groups, first, stream));
+    }
+    return Status::Ok();
+  }
+  for (int step = 0; step < sweep.time; ++step) {
+    JAXOPS_TRY(LaunchGroups(kernels.step, sweep, plan, plan.groups, step, stream));
+  }
+  return Status::Ok();
+}
+
+Status Run(const Sweep& sweep, cudaStream_t stream) {
+  if (sweep.models == 0 || sweep.time == 0 || sweep.batch == 0 || sweep.hidden == 0) {
+    return Status::Ok();
+  }
+  Kernels kernels;
+  Plan plan;
+  JAXOPS_TRY(KernelsFor(sweep, kernels));
+  JAXOPS_TRY(ChoosePlan(sweep, kernels, plan));
+  return Launch(sweep, kernels, plan, stream);
+}
+
+}  // namespace jaxops::recurrence

@@ -1,0 +1,67 @@
+// Compiled once for each JAXOPS_PRECISION, so that the build can run them in parallel.
+#include "recurrence/cuda/kernels.h"
+
+#include <tuple>
+
+#include "recurrence/cuda/cluster_exchange.cuh"
+#include "recurrence/cuda/grid_exchange.cuh"
+#include "recurrence/cuda/persistent.cuh"
+#include "recurrence/cuda/step.cuh"
+
+namespace jaxops::recurrence {
+
+template <typename Pass>
+__global__ void __launch_bounds__(kThreads, 1)
+    ClusterKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan,
+                  int first_group) {
+#if __CUDA_ARCH__ >= 900
+  RunPersistent<Pass, ClusterExchange<Pass>>(sweep, plan, first_group);
+#endif
+}
+
+template <typename Pass>
+__global__ void __launch_bounds__(kThreads, 1)
+    GridKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan,
+               int first_group) {
+  RunPersistent<Pass, GridExchange<Pass>>(sweep, plan, first_group);
+}
+
+template <typename Pass>
+__global__ void __launch_bounds__(kThreads, 1)
+    StepKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan, int step) {
+  RunStep<Pass>(sweep, plan, step);
+}
+
+template <typename Pass>
+Kernels KernelsOfPass() {
+  Kernels kernels = {
+      .step = reinterpret_cast<const void*>(StepKernel<Pass>),
+      .rows = Pass::kRows,
+      .message_bytes = sizeof(typename Pass::Message),
+      .sum_bytes = sizeof(typename PartialSums<typename Pass::Real, Pass::kRows>::Slot),
+      .register_chunks = kRegisterChunks<Pass>,
+      .burst = kBurst<Pass>,
+      .step_tiles = kStepTiles<Pass>,
+      .tensor = Pass::Math::kTensor};
+  // Float64's sums would leave no registers for weights.
+  if constexpr (sizeof(typename Pass::Real) == 4) {
+    kernels.cluster = reinterpret_cast<const void*>(ClusterKernel<Pass>);
+    kernels.grid = reinterpret_cast<const void*>(GridKernel<Pass>);
+  }
+  return kernels;
+}
+
+template <Precision kPrecision>
+Kernels FindKernels(Cell cell, bool backward) {
+  using Maths = std::tuple<Float16Math, BFloat16Math, Tf32Math, Float32Math, Float64Math>;
+  using Math = std::tuple_element_t<static_cast<int>(kPrecision), Maths>;
+  const auto of = [&]<typename CellType>(CellType) {
+    return backward ? KernelsOfPass<BackwardPass<CellType, Math>>()
+                    : KernelsOfPass<ForwardPass<CellType, Math>>();
+  };
+  return cell == Cell::kLstm ? of(Lstm{}) : cell == Cell::kGru ? of(Gru{}) : of(Rnn{});
+}
+
+template Kernels FindKernels<Precision::JAXOPS_PRECISION>(Cell, bool);
+
+}  // namespace jaxops::recurrence

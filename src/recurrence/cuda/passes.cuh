@@ -1,0 +1,163 @@
+// What a thread does for one unit of one sequence in one step, in each pass: everything but the
+// product. `at` counts units in the arrays that have a row for each step.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/launch.cuh"
+#include "cuda/pinned.cuh"
+#include "cuda/vector.cuh"
+#include "recurrence/cells.h"
+#include "recurrence/contract.h"
+
+namespace jaxops::recurrence {
+
+template <typename Values>
+__device__ Values* At(const void* array, int64_t at) {
+  return static_cast<Values*>(const_cast<void*>(array)) + at;
+}
+
+template <typename Values, typename Real>
+__device__ Values Rounded(const Real* values) {
+  return Values::Of([&](int i) { return values[i]; });
+}
+
+template <typename CellType, typename MathType>
+struct PassTypes {
+  using Cell = CellType;
+  using Math = MathType;
+  using T = typename Math::Element;
+  using Real = typename Math::Real;
+  using One = cuda::Vector<T, 1>;
+  using Links = cuda::Vector<T, 2>;
+  using Gates = cuda::Vector<T, Cell::kGates>;
+
+  // `at` counts units in the state.
+  __device__ static State<Real> LoadState(const Sweep& sweep, int64_t at) {
+    return {*At<Real>(sweep.h, at), Cell::kHasC ? *At<Real>(sweep.c, at) : 0};
+  }
+
+  __device__ static void StoreState(const Sweep& sweep, int64_t at, State<Real> state) {
+    *At<Real>(sweep.h, at) = state.h;
+    if constexpr (Cell::kHasC) *At<Real>(sweep.c, at) = state.c;
+  }
+};
+
+template <typename Cell, typename Math>
+class ForwardPass : public PassTypes<Cell, Math> {
+  using Types = PassTypes<Cell, Math>;
+  using Gates = typename Types::Gates;
+  using Links = typename Types::Links;
+
+ public:
+  using Real = typename Types::Real;
+  static constexpr int kRows = Cell::kGates;
+  using Message = typename Types::One;
+  using Inputs = Gates;
+  struct Outputs {
+    Message message;
+    Derivatives<Real, Cell::kGates> derivatives;
+  };
+
+  // By the whole warp. `unit` counts over all models and directions.
+  __device__ ForwardPass(const Sweep& sweep, int64_t unit)
+      : options_{cuda::Pinned<Real>(sweep.clip.low), cuda::Pinned<Real>(sweep.clip.high), sweep.clip.nan,
+                 sweep.cell == recurrence::Cell::kRelu} {
+#pragma unroll
+    for (int i = 0; i < Cell::kBiases; ++i) {
+      bias_[i] = *At<Real>(sweep.bias, unit * Cell::kBiases + i);
+    }
+  }
+
+  __device__ static void Prefetch(const Sweep& sweep, int64_t at) {
+    cuda::Prefetch(At<Gates>(sweep.inputs, at));
+  }
+
+  __device__ static Inputs Load(const Sweep& sweep, int64_t at) {
+    return *At<Gates>(sweep.inputs, at);
+  }
+
+  __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& state) const {
+    Real input[Cell::kGates];
+#pragma unroll
+    for (int i = 0; i < Cell::kGates; ++i) input[i] = inputs[i];
+    const auto derivatives =
+        Cell::template Forward<typename Math::Activations>(input, product, bias_, options_, state);
+    return {Rounded<Message>(&state.h), derivatives};
+  }
+
+  // All but the message.
+  __device__ static void Store(const Sweep& sweep, int64_t at, const Outputs& outputs) {
+    if (!sweep.slopes) return;
+    Rounded<Gates>(outputs.derivatives.slopes).Store(At<Gates>(sweep.slopes, at));
+    if constexpr (Cell::kHasLinks) {
+      const Real links[] = {outputs.derivatives.link, EncodeKeep(outputs.derivatives.keep)};
+      Rounded<Links>(links).Store(At<Links>(sweep.links, at));
+    }
+  }
+
+ private:
+  CellOptions<Real> options_;
+  Real bias_[Cell::kBiases];
+};
+
+template <typename Cell, typename Math>
+class BackwardPass : public PassTypes<Cell, Math> {
+  using Types = PassTypes<Cell, Math>;
+  using One = typename Types::One;
+  using Gates = typename Types::Gates;
+  using Links = typename Types::Links;
+
+ public:
+  using Real = typename Types::Real;
+  static constexpr int kRows = 1;
+  using Message = Gates;
+  struct Inputs {
+    Gates slopes;
+    Links links;
+    One dy;
+  };
+  struct Outputs {
+    Message message;
+    Gates input_gradients;
+  };
+
+  __device__ BackwardPass(const Sweep&, int64_t) {}
+
+  __device__ static void Prefetch(const Sweep& sweep, int64_t at) {
+    cuda::Prefetch(At<Gates>(sweep.slopes, at));
+    if constexpr (Cell::kHasLinks) cuda::Prefetch(At<Links>(sweep.links, at));
+    cuda::Prefetch(At<One>(sweep.inputs, at));
+  }
+
+  __device__ static Inputs Load(const Sweep& sweep, int64_t at) {
+    return {*At<Gates>(sweep.slopes, at), Cell::kHasLinks ? *At<Links>(sweep.links, at) : Links{},
+            *At<One>(sweep.inputs, at)};
+  }
+
+  __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& gradient) const {
+    Derivatives<Real, Cell::kGates> derivatives = {.link = inputs.links[0],
+                                                   .keep = DecodeKeep<Real>(inputs.links[1])};
+#pragma unroll
+    for (int i = 0; i < Cell::kGates; ++i) derivatives.slopes[i] = inputs.slopes[i];
+    const Real dh = (gradient.h + Real(inputs.dy[0])) + product[0];
+    const auto gates = Cell::Backward(derivatives, dh, gradient);
+    return {Rounded<Gates>(gates.product), Rounded<Gates>(gates.input)};
+  }
+
+  __device__ static void Store(const Sweep& sweep, int64_t at, const Outputs& outputs) {
+    if constexpr (Cell::kHasInputGradients) {
+      outputs.input_gradients.Store(At<Gates>(sweep.input_gradients, at));
+    }
+  }
+};
+
+// Writes zeros for a step in the padding.
+template <typename Pass>
+__device__ void Clear(const Sweep& sweep, int64_t at) {
+  using Message = typename Pass::Message;
+  Message{}.Store(At<Message>(sweep.messages, at));
+  Pass::Store(sweep, at, {});
+}
+
+}  // namespace jaxops::recurrence

@@ -1,0 +1,74 @@
+// How a sweep is laid out on the GPU.
+//
+// A group of blocks runs some sequences of one direction of one model. Each block owns `units`
+// hidden units. For the product, a warp takes 16 of them and one split of the sum; for the cell,
+// a thread takes one unit of one sequence.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/arithmetic.h"
+#include "core/status.h"
+#include "recurrence/contract.h"
+
+namespace jaxops::recurrence {
+
+// The shape of mma, and the bytes of a row that two of them take.
+constexpr int kWarpUnits = 16;
+constexpr int kTileSequences = 8;
+constexpr int kChunkBytes = 64;
+// With one block to a multiprocessor, this many warps get the most registers a thread can have.
+constexpr int kWarps = 8;
+constexpr int kThreads = 32 * kWarps;
+// A persistent group alternates between two tiles, and works on one while the other's messages
+// travel. More would hide nothing more.
+constexpr int kMaxTiles = 2;
+constexpr int kMaxClusterBlocks = 16;
+// What the grid path fills the messages with before it starts.
+constexpr int kUnwrittenByte = 0xff;
+
+// The kernels for one cell, pass and precision, and the sizes that they were compiled with.
+struct Kernels {
+  const void *cluster, *grid, *step;  // the first two are null for float64
+  int rows;                           // of weights, for each unit
+  int message_bytes;                  // for each unit
+  int sum_bytes;                      // of a unit's partial sums
+  int register_chunks;                // that a warp keeps in registers
+  int burst;                          // chunks that a warp multiplies without a branch
+  int step_tiles;                     // that a block of the step path serves with one read of weights
+  bool tensor;
+};
+
+// In units, between two sequences' partial sums. It spreads a warp's stores over the banks.
+JAXOPS_HOST_DEVICE constexpr int SumsPitch(int units, int rows) {
+  return units + (rows == 1 ? 4 : 1);
+}
+
+// In bytes, between two sequences' messages: an odd number of chunks, for the same reason.
+JAXOPS_HOST_DEVICE constexpr int MessagePitch(int bytes) {
+  return (CeilDiv(bytes, kChunkBytes) | 1) * kChunkBytes;
+}
+
+struct Plan {
+  Path path;
+  int units, blocks;     // of a block, and of a group
+  int splits, chunks;    // of the sum, and of a split
+  int shared_chunks;     // of a split, whose weights are in shared memory
+  int tiles, sequences;  // of a group, and of a tile
+  int parts;             // groups that share the batch
+  int64_t groups;
+  int64_t resident_groups;  // that the device runs at once
+
+  // Offsets in shared memory, which starts with the partial sums.
+  int other_sums, outbox, barriers, inbox, weights, shared_bytes;
+  int inbox_bytes;  // of one tile's message
+};
+
+// Every layout that can run `sweep` on the current device.
+Status ListPlans(const Sweep& sweep, const Kernels& kernels, std::vector<Plan>& plans);
+
+// The quickest of them, on `sweep.path` unless that is kAuto.
+Status ChoosePlan(const Sweep& sweep, const Kernels& kernels, Plan& plan);
+
+}  // namespace jaxops::recurrence

@@ -1,0 +1,100 @@
+// The step path: a launch for each step, which reads the weights again and carries the state in
+// global memory. It serves every size, and needs no two blocks to be resident at once.
+#pragma once
+
+#include "recurrence/cuda/group.cuh"
+#include "recurrence/cuda/partial_sums.cuh"
+#include "recurrence/cuda/passes.cuh"
+#include "recurrence/cuda/weights.cuh"
+
+namespace jaxops::recurrence {
+
+// As many tiles as a lane has registers for the sums of.
+template <typename Pass>
+constexpr int kStepTiles = Pass::Math::kTensor ? 4 : 1;
+
+// The warps take turns along the sum, for the block's 16 units.
+template <typename Pass, typename Partials>
+__device__ void MultiplyStep(const Sweep& sweep, const Group& group, int step,
+                             const Partials& partials) {
+  constexpr int kTiles = kStepTiles<Pass>;
+  const char* messages[kTiles];
+  bool is_needed = false;
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    const int sequence = tile * kTileSequences + Line();
+    const Cursor cursor = group.After(group.Start(sequence), step);
+    messages[tile] = group.Received<typename Pass::Message>(sequence, step, cursor);
+    is_needed |= messages[tile] != nullptr;
+  }
+
+  const GlobalWeights<Pass> weights(sweep, group.layer, group.first_unit);
+  const int warp = threadIdx.x / cuda::kWarpSize;
+  const int bytes = __any_sync(cuda::kAllLanes, is_needed) ? MessageBytes<Pass>(sweep) : 0;
+  typename Pass::Math::template Sums<Pass::kRows> sums[kTiles];
+  // Several chunks' loads are in flight at once.
+  constexpr int kChunks = !Pass::Math::kTensor ? 1 : Pass::kRows == 1 ? 4 : 2;
+#pragma unroll 1
+  for (int first = warp * kChunks; first * kChunkBytes < bytes; first += kWarps * kChunks) {
+    Fragment fragments[kChunks][Pass::kRows];
+    uint4 vectors[kChunks][kTiles] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      weights.Load(first + chunk, fragments[chunk]);
+      const int offset = (first + chunk) * kChunkBytes + Quarter() * sizeof(uint4);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        if (messages[tile] && offset < bytes) {
+          vectors[chunk][tile] = *reinterpret_cast<const uint4*>(messages[tile] + offset);
+        }
+      }
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        sums[tile].Add(0, fragments[chunk], Pass::Math::Round(vectors[chunk][tile]));
+      }
+    }
+  }
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    partials.Write(partials.Bytes(tile * kTileSequences), sums[tile]);
+  }
+}
+
+template <typename Pass>
+__device__ void RunStep(const Sweep& sweep, const Plan& plan, int step) {
+  using Real = typename Pass::Real;
+  using Message = typename Pass::Message;
+  constexpr int kSequences = kStepTiles<Pass> * kTileSequences;
+  const Group group(sweep, plan, 0);
+  const PartialSums<Real, Pass::kRows, kSequences> partials(
+      kWarpUnits, threadIdx.x / cuda::kWarpSize, 0, threadIdx.x % kWarpUnits, 0);
+  MultiplyStep<Pass>(sweep, group, step, partials);
+  __syncthreads();
+
+  const int unit = group.first_unit + threadIdx.x % kWarpUnits;
+  const Pass pass(sweep, group.At(group.layer, Min(unit, sweep.hidden - 1)));
+  if (unit >= sweep.hidden) return;
+#pragma unroll 1
+  for (int sequence = threadIdx.x / kWarpUnits; sequence < kSequences && group.Has(sequence);
+       sequence += kThreads / kWarpUnits) {
+    const Cursor cursor = group.After(group.Start(sequence), step);
+    if (!cursor.active()) {
+      Clear<Pass>(sweep, group.At(group.Row(sequence, step), unit));
+      continue;
+    }
+    const int64_t at = group.At(cursor.row, unit);
+    const int64_t state_at = group.At(group.StateRow(sequence), unit);
+    Real product[Pass::kRows];
+    partials.Read(partials.Bytes(sequence), kWarps, product);
+    State<Real> state = Pass::LoadState(sweep, state_at);
+    const auto outputs = pass.Step(Pass::Load(sweep, at), product, state);
+    *At<Message>(sweep.messages, at) = outputs.message;
+    Pass::Store(sweep, at, outputs);
+    Pass::StoreState(sweep, state_at, state);
+  }
+}
+
+}  // namespace jaxops::recurrence
