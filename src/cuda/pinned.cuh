@@ -18,15 +18,24 @@ __device__ T Pinned(T value) {
   return Shuffle(value, threadIdx.x % kWarpSize);
 }
 
+// For a value that all lanes share. The compiler then also knows that they branch the same way.
+template <typename T>
+__device__ T Uniform(T value) {
+  return Shuffle(value, 0);
+}
+
+__device__ inline int Warp() { return Uniform<int>(threadIdx.x / kWarpSize); }
+
 // A pinned place in dynamic shared memory. Offsets are in bytes.
 class SharedPlace {
  public:
+  SharedPlace() = default;
   __device__ explicit SharedPlace(int offset)
       : address_(Pinned<uint32_t>(__cvta_generic_to_shared(DynamicSharedMemory()) + offset)) {}
 
   __device__ uint32_t Address(int offset = 0) const { return address_ + offset; }
 
-  // `Values` is uint4 or a Vector.
+  // `Values` is a Word or a Vector.
   template <typename Values>
   __device__ Values Load(int offset = 0) const {
     Word<alignof(Values)> words[sizeof(Values) / alignof(Values)];
@@ -47,6 +56,19 @@ class SharedPlace {
     for (int i = 0; i * alignof(Values) < sizeof(Values); ++i) {
       StoreWord(Address(offset + i * alignof(Values)), words[i]);
     }
+  }
+
+  // These need no branch, and leave the words as they are unless `condition` holds.
+  __device__ void LoadIf(bool condition, int offset, uint32_t& x, uint32_t& y) const {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.v2.b32 {%0, %1}, [%3]; }"
+                 : "+r"(x), "+r"(y)
+                 : "r"(int{condition}), "r"(Address(offset)));
+  }
+  __device__ void LoadIf(bool condition, int offset, uint32_t& x, uint32_t& y, uint32_t& z,
+                         uint32_t& w) const {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+                 : "+r"(x), "+r"(y), "+r"(z), "+r"(w)
+                 : "r"(int{condition}), "r"(Address(offset)));
   }
 
  private:

@@ -5,6 +5,8 @@
 // backward step a few multiplications, and in half precision a saturated gate keeps its slope.
 #pragma once
 
+#include <math.h>
+
 #include "core/arithmetic.h"
 
 namespace jaxops::recurrence {
@@ -44,7 +46,7 @@ struct GateGradients {
   Real input[kGates], product[kGates];
 };
 
-// In each cell, `F` gives Sigmoid and Tanh. Backward takes the gradient of the new h, and turns
+// In each cell, `F` gives Sigmoid and Tanh, and `input` is x's projection plus the biases. Backward takes the gradient of the new h, and turns
 // `gradient` from what later steps passed back into what this one does.
 struct Lstm {
   static constexpr int kGates = 4, kBiases = 4;
@@ -52,20 +54,17 @@ struct Lstm {
 
   template <typename F, typename Real>
   JAXOPS_HOST_DEVICE static Derivatives<Real, 4> Forward(const Real* input, const Real* product,
-                                                         const Real* bias,
                                                          const CellOptions<Real>& options,
                                                          State<Real>& state) {
-    const auto gate = [&](int which) { return (input[which] + bias[which]) + product[which]; };
+    const auto gate = [&](int which) { return input[which] + product[which]; };
     const Real i = F::Sigmoid(gate(0)), f = F::Sigmoid(gate(1));
     const Real g = F::Tanh(gate(2)), o = F::Sigmoid(gate(3));
     const Real old = state.c, c = f * old + i * g;
-    const bool is_low = c < options.low || (options.clips_nan && c != c);
-    const bool is_high = c > options.high;
-    state.c = is_low ? options.low : is_high ? options.high : c;
+    state.c = c == c || options.clips_nan ? fmin(fmax(c, options.low), options.high) : c;
     const Real squashed = F::Tanh(state.c);
     state.h = o * squashed;
 
-    const auto unclipped = [&](Real slope) { return is_low || is_high ? 0 : slope; };
+    const auto unclipped = [&](Real slope) { return c < options.low || c > options.high ? 0 : slope; };
     return {{unclipped(g * i * (1 - i)), unclipped(old * f * (1 - f)), unclipped(i * (1 - g * g)),
              state.h * (1 - o)},
             o * (1 - squashed * squashed),
@@ -88,12 +87,12 @@ struct Gru {
 
   template <typename F, typename Real>
   JAXOPS_HOST_DEVICE static Derivatives<Real, 3> Forward(const Real* input, const Real* product,
-                                                         const Real* bias, const CellOptions<Real>&,
+                                                         const CellOptions<Real>&,
                                                          State<Real>& state) {
-    const Real r = F::Sigmoid((input[0] + bias[0]) + product[0]);
-    const Real z = F::Sigmoid((input[1] + bias[1]) + product[1]);
-    const Real recurrent = product[2] + bias[3];
-    const Real n = F::Tanh((input[2] + bias[2]) + r * recurrent), old = state.h;
+    const Real r = F::Sigmoid(input[0] + product[0]);
+    const Real z = F::Sigmoid(input[1] + product[1]);
+    const Real recurrent = product[2] + input[3];
+    const Real n = F::Tanh(input[2] + r * recurrent), old = state.h;
     state.h = (1 - z) * n + z * old;
 
     const Real candidate = (1 - z) * (1 - n * n);
@@ -117,10 +116,9 @@ struct Rnn {
 
   template <typename F, typename Real>
   JAXOPS_HOST_DEVICE static Derivatives<Real, 1> Forward(const Real* input, const Real* product,
-                                                         const Real* bias,
                                                          const CellOptions<Real>& options,
                                                          State<Real>& state) {
-    const Real gate = (input[0] + bias[0]) + product[0];
+    const Real gate = input[0] + product[0];
     state.h = options.is_relu ? (gate <= 0 ? 0 : gate) : F::Tanh(gate);
     return {{options.is_relu ? Real(gate > 0) : 1 - state.h * state.h}};
   }

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
+#include "cuda/launch.cuh"
 #include "recurrence/contract.h"
 #include "recurrence/cuda/plan.h"
 
@@ -41,6 +42,15 @@ class Group {
     return Min(Max(sweep_.lengths[Model() * sweep_.batch + first_sequence_ + sequence], 0),
                sweep_.time);
   }
+
+  // Of the loop: the longest sequence's length. The whole warp must call it.
+  __device__ int Steps(const Plan& plan) const {
+    const int sequence = threadIdx.x % (plan.tiles * plan.sequences);
+    return __reduce_max_sync(cuda::kAllLanes, Length(sequence));
+  }
+
+  // In rows, from one step to the next.
+  __device__ int Stride() const { return stride_; }
 
   __device__ int StateRow(int sequence) const {
     return layer * sweep_.batch + first_sequence_ + sequence;
@@ -83,7 +93,7 @@ class Group {
   const Sweep& sweep_;
   int first_sequence_;
   bool is_reversed_;
-  int stride_;  // rows from one step to the next
+  int stride_;
 };
 
 }  // namespace jaxops::recurrence

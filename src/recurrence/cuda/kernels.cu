@@ -3,19 +3,20 @@
 
 #include <tuple>
 
-#include "recurrence/cuda/cluster_exchange.cuh"
-#include "recurrence/cuda/grid_exchange.cuh"
-#include "recurrence/cuda/persistent.cuh"
+#include "recurrence/cuda/cluster_backward.cuh"
+#include "recurrence/cuda/cluster_forward.cuh"
+#include "recurrence/cuda/grid.cuh"
 #include "recurrence/cuda/step.cuh"
 
 namespace jaxops::recurrence {
 
-template <typename Pass>
+template <typename Loop>
 __global__ void __launch_bounds__(kThreads, 1)
     ClusterKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan,
                   int first_group) {
 #if __CUDA_ARCH__ >= 900
-  RunPersistent<Pass, ClusterExchange<Pass>>(sweep, plan, first_group);
+  const Group group(sweep, plan, first_group);
+  Loop(sweep, plan, group).Run(sweep, plan, group);
 #endif
 }
 
@@ -23,7 +24,7 @@ template <typename Pass>
 __global__ void __launch_bounds__(kThreads, 1)
     GridKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan,
                int first_group) {
-  RunPersistent<Pass, GridExchange<Pass>>(sweep, plan, first_group);
+  RunGrid<Pass>(sweep, plan, first_group);
 }
 
 template <typename Pass>
@@ -32,20 +33,21 @@ __global__ void __launch_bounds__(kThreads, 1)
   RunStep<Pass>(sweep, plan, step);
 }
 
-template <typename Pass>
+template <typename Pass, template <typename> typename ClusterLoop>
 Kernels KernelsOfPass() {
   Kernels kernels = {
       .step = reinterpret_cast<const void*>(StepKernel<Pass>),
       .rows = Pass::kRows,
       .message_bytes = sizeof(typename Pass::Message),
       .sum_bytes = sizeof(typename PartialSums<typename Pass::Real, Pass::kRows>::Slot),
-      .register_chunks = kRegisterChunks<Pass>,
-      .burst = kBurst<Pass>,
+      .register_chunks = GridShape<Pass>::kRegisterChunks,
+      .burst = GridShape<Pass>::kBurst,
       .step_tiles = kStepTiles<Pass>,
       .tensor = Pass::Math::kTensor};
   // Float64's sums would leave no registers for weights.
   if constexpr (sizeof(typename Pass::Real) == 4) {
-    kernels.cluster = reinterpret_cast<const void*>(ClusterKernel<Pass>);
+    kernels.cluster = reinterpret_cast<const void*>(ClusterKernel<ClusterLoop<Pass>>);
+    kernels.cluster_shared_bytes = ClusterLoop<Pass>::kSharedBytes;
     kernels.grid = reinterpret_cast<const void*>(GridKernel<Pass>);
   }
   return kernels;
@@ -56,8 +58,8 @@ Kernels FindKernels(Cell cell, bool backward) {
   using Maths = std::tuple<Float16Math, BFloat16Math, Tf32Math, Float32Math, Float64Math>;
   using Math = std::tuple_element_t<static_cast<int>(kPrecision), Maths>;
   const auto of = [&]<typename CellType>(CellType) {
-    return backward ? KernelsOfPass<BackwardPass<CellType, Math>>()
-                    : KernelsOfPass<ForwardPass<CellType, Math>>();
+    return backward ? KernelsOfPass<BackwardPass<CellType, Math>, ClusterBackward>()
+                    : KernelsOfPass<ForwardPass<CellType, Math>, ClusterForward>();
   };
   return cell == Cell::kLstm ? of(Lstm{}) : cell == Cell::kGru ? of(Gru{}) : of(Rnn{});
 }

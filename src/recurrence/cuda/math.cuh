@@ -32,7 +32,8 @@ struct Fragment {
 
 // Sums for `kRows` fragments, one for each of a unit's rows. In both kinds, Finish gives a lane
 // sums[row][2 * half + i]: that of unit `line + 8 * half` and sequence `2 * quarter + i`.
-template <typename T, int kRows>
+// Several chains of sums hide the latency of mma.
+template <typename T, int kRows, int kChains>
 class TensorSums {
  public:
   // `chunk` is a constant, which only spreads the terms over the chains.
@@ -53,15 +54,13 @@ class TensorSums {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto chain = [&](int which) { return chains_[which % kChains][row][i]; };
-        sums[row][i] = kChains == 1 ? chain(0) : (chain(0) + chain(1)) + (chain(2) + chain(3));
+        const float pair = kChains > 1 ? chain(0) + chain(1) : chain(0);
+        sums[row][i] = kChains > 2 ? pair + (chain(2) + chain(3)) : pair;
       }
     }
   }
 
  private:
-  // Independent sums hide the latency of mma. Several rows are independent already.
-  static constexpr int kChains = kRows == 1 ? 4 : 1;
-
   __device__ static void Mma(float (&d)[4], uint4 a, uint32_t b0, uint32_t b1) {
 #define JAXOPS_MMA(kind)                                                                    \
   asm("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
@@ -132,23 +131,33 @@ struct Math {
   using Real = cuda::Wide<T>;
   using Activations = ActivationsType;
   static constexpr bool kTensor = kUsesTensorCores;
+  static constexpr bool kIsTf32 = kTensor && std::is_same_v<T, float>;
 
-  template <int kRows>
-  using Sums = std::conditional_t<kTensor, TensorSums<T, kRows>, ScalarSums<T, kRows>>;
+  template <int kRows, int kChains>
+  using Sums = std::conditional_t<kTensor, TensorSums<T, kRows, kChains>, ScalarSums<T, kRows>>;
 
   // To an operand of the product. Left to itself, a tensor core would truncate to TF32.
-  __device__ static uint4 Round(uint4 vector) {
-    if constexpr (kTensor && std::is_same_v<T, float>) {
-      const auto round = [](uint32_t& word) {
+  __device__ static T Round(T value) {
+    if constexpr (kIsTf32) {
+      uint32_t bits;
 #if __CUDA_ARCH__ >= 900
-        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+      asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
 #else
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
 #endif
-      };
-      round(vector.x), round(vector.y), round(vector.z), round(vector.w);
+      return __uint_as_float(bits);
+    } else {
+      return value;
     }
-    return vector;
+  }
+
+  __device__ static uint4 Round(uint4 vector) {
+    if constexpr (kIsTf32) {
+      const auto round = [](uint32_t word) { return __float_as_uint(Round(__uint_as_float(word))); };
+      return {round(vector.x), round(vector.y), round(vector.z), round(vector.w)};
+    } else {
+      return vector;
+    }
   }
 };
 

@@ -1,5 +1,6 @@
 // What a thread does for one unit of one sequence in one step, in each pass: everything but the
-// product. `at` counts units in the arrays that have a row for each step.
+// product. Load and Prepare need no product, so a kernel can call them while it waits.
+// `at` counts units in the arrays that have a row for each step.
 #pragma once
 
 #include <cstdint>
@@ -53,7 +54,10 @@ class ForwardPass : public PassTypes<Cell, Math> {
   using Real = typename Types::Real;
   static constexpr int kRows = Cell::kGates;
   using Message = typename Types::One;
-  using Inputs = Gates;
+  using Loaded = Gates;
+  struct Inputs {
+    Real gates[Cell::kBiases];
+  };
   struct Outputs {
     Message message;
     Derivatives<Real, Cell::kGates> derivatives;
@@ -73,16 +77,22 @@ class ForwardPass : public PassTypes<Cell, Math> {
     cuda::Prefetch(At<Gates>(sweep.inputs, at));
   }
 
-  __device__ static Inputs Load(const Sweep& sweep, int64_t at) {
+  __device__ static Loaded Load(const Sweep& sweep, int64_t at) {
     return *At<Gates>(sweep.inputs, at);
   }
 
-  __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& state) const {
-    Real input[Cell::kGates];
+  __device__ Inputs Prepare(const Loaded& loaded) const {
+    Inputs inputs;
 #pragma unroll
-    for (int i = 0; i < Cell::kGates; ++i) input[i] = inputs[i];
+    for (int i = 0; i < Cell::kBiases; ++i) {
+      inputs.gates[i] = i < Cell::kGates ? bias_[i] + Real(loaded[i]) : bias_[i];
+    }
+    return inputs;
+  }
+
+  __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& state) const {
     const auto derivatives =
-        Cell::template Forward<typename Math::Activations>(input, product, bias_, options_, state);
+        Cell::template Forward<typename Math::Activations>(inputs.gates, product, options_, state);
     return {Rounded<Message>(&state.h), derivatives};
   }
 
@@ -112,10 +122,14 @@ class BackwardPass : public PassTypes<Cell, Math> {
   using Real = typename Types::Real;
   static constexpr int kRows = 1;
   using Message = Gates;
-  struct Inputs {
+  struct Loaded {
     Gates slopes;
     Links links;
     One dy;
+  };
+  struct Inputs {
+    Derivatives<Real, Cell::kGates> derivatives;
+    Real dy;
   };
   struct Outputs {
     Message message;
@@ -130,18 +144,21 @@ class BackwardPass : public PassTypes<Cell, Math> {
     cuda::Prefetch(At<One>(sweep.inputs, at));
   }
 
-  __device__ static Inputs Load(const Sweep& sweep, int64_t at) {
+  __device__ static Loaded Load(const Sweep& sweep, int64_t at) {
     return {*At<Gates>(sweep.slopes, at), Cell::kHasLinks ? *At<Links>(sweep.links, at) : Links{},
             *At<One>(sweep.inputs, at)};
   }
 
-  __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& gradient) const {
-    Derivatives<Real, Cell::kGates> derivatives = {.link = inputs.links[0],
-                                                   .keep = DecodeKeep<Real>(inputs.links[1])};
+  __device__ Inputs Prepare(const Loaded& loaded) const {
+    Inputs inputs = {{.link = loaded.links[0], .keep = DecodeKeep<Real>(loaded.links[1])}, loaded.dy[0]};
 #pragma unroll
-    for (int i = 0; i < Cell::kGates; ++i) derivatives.slopes[i] = inputs.slopes[i];
-    const Real dh = (gradient.h + Real(inputs.dy[0])) + product[0];
-    const auto gates = Cell::Backward(derivatives, dh, gradient);
+    for (int i = 0; i < Cell::kGates; ++i) inputs.derivatives.slopes[i] = loaded.slopes[i];
+    return inputs;
+  }
+
+  __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& gradient) const {
+    const Real dh = (gradient.h + inputs.dy) + product[0];
+    const auto gates = Cell::Backward(inputs.derivatives, dh, gradient);
     return {Rounded<Gates>(gates.product), Rounded<Gates>(gates.input)};
   }
 

@@ -17,22 +17,22 @@ Plan Complete(const Sweep& sweep, const Kernels& kernels, Plan plan) {
   plan.parts = CeilDiv(sweep.batch, plan.tiles * plan.sequences);
   plan.groups = Layers(sweep) * plan.parts;
 
+  if (plan.path == Path::kCluster) {
+    plan.shared_bytes = kernels.cluster_shared_bytes;
+    return plan;
+  }
   const int sums_bytes =
       plan.splits * kTileSequences * SumsPitch(plan.units, kernels.rows) * kernels.sum_bytes;
   if (plan.path == Path::kStep) {
     plan.shared_bytes = plan.tiles * sums_bytes;
     return plan;
   }
-  const int inboxes = plan.path == Path::kCluster ? 2 * plan.tiles : 0;
   const int warps = plan.units / kWarpUnits * plan.splits;
   plan.shared_chunks =
       CeilDiv(Max(plan.chunks - kernels.register_chunks, 0), kernels.burst) * kernels.burst;
   plan.other_sums = CeilDiv(sums_bytes, 128) * 128;
   plan.outbox = 2 * plan.other_sums;
-  plan.barriers = plan.outbox + kThreads * kernels.message_bytes;
-  plan.inbox = plan.barriers + 128;
-  plan.inbox_bytes = plan.sequences * MessagePitch(message_bytes);
-  plan.weights = plan.inbox + inboxes * plan.inbox_bytes;
+  plan.weights = plan.outbox + kThreads * kernels.message_bytes;
   plan.shared_bytes =
       plan.weights + warps * plan.shared_chunks * kernels.rows * kWarpUnits * kChunkBytes;
   return plan;
@@ -71,10 +71,12 @@ Status ListPlans(const Sweep& sweep, const Kernels& kernels, std::vector<Plan>& 
   for (int tiles = 1; tiles <= kMaxTiles; ++tiles) {
     for (int units = kWarpUnits; units <= kWarps * kWarpUnits; units += kWarpUnits) {
       for (int splits = 1; units / kWarpUnits * splits <= kWarps; splits *= 2) {
-        for (const Path path : {Path::kCluster, Path::kGrid}) {
-          const Plan plan = {.path = path, .units = units, .splits = splits, .tiles = tiles};
-          AddPersistent(sweep, kernels, capacity, plan, plans);
-        }
+        const Plan plan = {.path = Path::kGrid, .units = units, .splits = splits, .tiles = tiles};
+        AddPersistent(sweep, kernels, capacity, plan, plans);
+      }
+      if (units <= kMaxClusterUnits && sweep.hidden * ByteWidth(sweep.dtype) <= kMaxClusterStateBytes) {
+        const Plan plan = {.path = Path::kCluster, .units = units, .splits = 1, .tiles = tiles};
+        AddPersistent(sweep, kernels, capacity, plan, plans);
       }
     }
   }

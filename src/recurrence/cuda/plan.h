@@ -24,7 +24,10 @@ constexpr int kThreads = 32 * kWarps;
 // A persistent group alternates between two tiles, and works on one while the other's messages
 // travel. More would hide nothing more.
 constexpr int kMaxTiles = 2;
+// On the cluster path a thread has one cell of a tile, and half of its registers hold weights.
 constexpr int kMaxClusterBlocks = 16;
+constexpr int kMaxClusterUnits = kThreads / kTileSequences;
+constexpr int kMaxClusterStateBytes = 1024;  // of one sequence's h
 // What the grid path fills the messages with before it starts.
 constexpr int kUnwrittenByte = 0xff;
 
@@ -37,17 +40,13 @@ struct Kernels {
   int register_chunks;                // that a warp keeps in registers
   int burst;                          // chunks that a warp multiplies without a branch
   int step_tiles;                     // that a block of the step path serves with one read of weights
+  int cluster_shared_bytes;
   bool tensor;
 };
 
 // In units, between two sequences' partial sums. It spreads a warp's stores over the banks.
 JAXOPS_HOST_DEVICE constexpr int SumsPitch(int units, int rows) {
   return units + (rows == 1 ? 4 : 1);
-}
-
-// In bytes, between two sequences' messages: an odd number of chunks, for the same reason.
-JAXOPS_HOST_DEVICE constexpr int MessagePitch(int bytes) {
-  return (CeilDiv(bytes, kChunkBytes) | 1) * kChunkBytes;
 }
 
 struct Plan {
@@ -61,8 +60,7 @@ struct Plan {
   int64_t resident_groups;  // that the device runs at once
 
   // Offsets in shared memory, which starts with the partial sums.
-  int other_sums, outbox, barriers, inbox, weights, shared_bytes;
-  int inbox_bytes;  // of one tile's message
+  int other_sums, outbox, weights, shared_bytes;
 };
 
 // Every layout that can run `sweep` on the current device.

@@ -28,10 +28,9 @@ __device__ void MultiplyStep(const Sweep& sweep, const Group& group, int step,
     is_needed |= messages[tile] != nullptr;
   }
 
-  const GlobalWeights<Pass> weights(sweep, group.layer, group.first_unit);
   const int warp = threadIdx.x / cuda::kWarpSize;
   const int bytes = __any_sync(cuda::kAllLanes, is_needed) ? MessageBytes<Pass>(sweep) : 0;
-  typename Pass::Math::template Sums<Pass::kRows> sums[kTiles];
+  typename Pass::Math::template Sums<Pass::kRows, 1> sums[kTiles];
   // Several chunks' loads are in flight at once.
   constexpr int kChunks = !Pass::Math::kTensor ? 1 : Pass::kRows == 1 ? 4 : 2;
 #pragma unroll 1
@@ -40,8 +39,8 @@ __device__ void MultiplyStep(const Sweep& sweep, const Group& group, int step,
     uint4 vectors[kChunks][kTiles] = {};
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      weights.Load(first + chunk, fragments[chunk]);
-      const int offset = (first + chunk) * kChunkBytes + Quarter() * sizeof(uint4);
+      const int offset = ChunkOffset(first + chunk);
+      LoadFragments<Pass>(sweep, group.layer, group.first_unit, offset, fragments[chunk]);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         if (messages[tile] && offset < bytes) {
@@ -90,7 +89,7 @@ __device__ void RunStep(const Sweep& sweep, const Plan& plan, int step) {
     Real product[Pass::kRows];
     partials.Read(partials.Bytes(sequence), kWarps, product);
     State<Real> state = Pass::LoadState(sweep, state_at);
-    const auto outputs = pass.Step(Pass::Load(sweep, at), product, state);
+    const auto outputs = pass.Step(pass.Prepare(Pass::Load(sweep, at)), product, state);
     *At<Message>(sweep.messages, at) = outputs.message;
     Pass::Store(sweep, at, outputs);
     Pass::StoreState(sweep, state_at, state);

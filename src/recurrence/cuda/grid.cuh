@@ -1,16 +1,15 @@
-// The whole loop over time in one launch, with the weights on chip. The cluster path and the grid
-// path differ only in their Exchange, which takes each step's message to all blocks of the group.
+// The grid path: the whole loop over time in one cooperative launch, with the weights on chip.
+//
+// In a turn, which is one step of one tile, the warps multiply their splits of the message, and
+// then each thread adds up the splits and runs the cell of one unit of one sequence.
 #pragma once
 
-#include "recurrence/cuda/group.cuh"
+#include "recurrence/cuda/grid_messages.cuh"
+#include "recurrence/cuda/grid_weights.cuh"
 #include "recurrence/cuda/partial_sums.cuh"
-#include "recurrence/cuda/passes.cuh"
-#include "recurrence/cuda/weights.cuh"
+#include "recurrence/cuda/runner.cuh"
 
 namespace jaxops::recurrence {
-
-// Steps ahead at which inputs are called into the L2 cache: more than memory's latency.
-constexpr int kPrefetchSteps = 4;
 
 // What a thread carries for one tile.
 template <typename Real>
@@ -20,12 +19,13 @@ struct Track {
   State<Real> state;
 };
 
-template <typename Pass, typename Exchange>
-__device__ void RunPersistent(const Sweep& sweep, const Plan& plan, int first_group) {
+template <typename Pass>
+__device__ void RunGrid(const Sweep& sweep, const Plan& plan, int first_group) {
   using Real = typename Pass::Real;
+  using Message = typename Pass::Message;
   const Group group(sweep, plan, first_group);
   const WarpShare share(plan);
-  const ResidentWeights<Pass> weights(sweep, plan, group, share);
+  const GridWeights<Pass> weights(sweep, plan, group, share);
 
   // Threads without a cell follow their warp on a neighbour's, and write nothing.
   const int own_unit = threadIdx.x % plan.units, own_sequence = threadIdx.x / plan.units;
@@ -49,46 +49,57 @@ __device__ void RunPersistent(const Sweep& sweep, const Plan& plan, int first_gr
     return track;
   };
   Track<Real> now = start(0), waiting = start(1);
-  const int steps =
-      __reduce_max_sync(cuda::kAllLanes, Max(now.source.remaining, waiting.source.remaining));
-  const bool alternates = plan.tiles == 2;
+  const int steps = group.Steps(plan), splits = cuda::Uniform(plan.splits);
+  const bool alternates = cuda::Uniform(plan.tiles) == 2;
 
-  Exchange exchange(sweep, plan, group, share);
-  typename Pass::Inputs inputs = {}, next_inputs = {};
+  const MessageWriter<Message> writer(plan);
+  MessageReader<Pass> reader(sweep, plan, share);
+  const auto request = [&](int step, int tile, Cursor source) {
+    reader.Request(group.Received<Message>(tile * plan.sequences + Line(), step, source), step == 0);
+  };
+  typename Pass::Loaded inputs = {}, next_inputs = {};
+  const auto load_ahead = [&](Cursor next) {
+    if (next.active()) next_inputs = Pass::Load(sweep, group.At(next.row, unit));
+    if (const Cursor later = group.After(now.cell, kPrefetchSteps); later.active()) {
+      Pass::Prefetch(sweep, group.At(later.row, unit));
+      // The fill may have left the cache, and a poll must not wait for memory.
+      cuda::Prefetch(At<Message>(sweep.messages, group.At(later.row, unit)));
+    }
+  };
   if (now.cell.active()) inputs = Pass::Load(sweep, group.At(now.cell.row, unit));
-  if (alternates && share.has_work) exchange.Request(0, 0, now.source);
+  if (alternates && share.has_work) request(0, 0, now.source);
 
   // A turn's sums go to the buffer that the turn before did not use, so one barrier a turn is enough.
   int step = 0, tile = 0, buffer = 0;
 #pragma unroll 1
   while (step < steps) {
     const int next_tile = alternates ? 1 - tile : 0, next_step = step + (next_tile == 0);
-    if (!alternates && share.has_work) exchange.Request(step, 0, now.source);
-    if (warp_has_cells) {
-      const Cursor next = alternates ? waiting.cell : group.After(now.cell);
-      if (next.active()) next_inputs = Pass::Load(sweep, group.At(next.row, unit));
-      if (const Cursor later = group.After(now.cell, kPrefetchSteps); later.active()) {
-        Pass::Prefetch(sweep, group.At(later.row, unit));
-        exchange.Prefetch(group.At(later.row, unit));
-      }
+    // With one tile the message is still on its way, so other work comes before the first poll.
+    // With two it has come, and a load that is still open would hold up the check.
+    if (!alternates) {
+      load_ahead(group.After(now.cell));
+#ifdef DELAY
+      for (const int t0 = clock(); int(clock() - t0) < DELAY;) {}
+#endif
+      if (share.has_work) request(step, 0, now.source);
     }
-
+    if (share.has_work) reader.Await();
+    if (alternates) load_ahead(waiting.cell);
     if (share.has_work) {
-      typename Pass::Math::template Sums<Pass::kRows> sums;
-      exchange.Receive(step, tile);
-      weights.Multiply(exchange, sums);
-      if (alternates) exchange.Request(next_step, next_tile, waiting.source);
+      typename GridWeights<Pass>::Sums sums;
+      weights.Multiply(reader, sums);
+      if (alternates) request(next_step, next_tile, waiting.source);
       partials.Write(buffer, sums);
     }
     __syncthreads();
 
     if (warp_has_cells) {
       Real product[Pass::kRows];
-      partials.Read(buffer, plan.splits, product);
+      partials.Read(buffer, splits, product);
       State<Real> state = now.state;
-      const auto outputs = pass.Step(inputs, product, state);
+      const auto outputs = pass.Step(pass.Prepare(inputs), product, state);
       const int64_t at = group.At(now.cell.row, unit);
-      exchange.Send(step, tile, step + 1 == steps, outputs.message, now.cell.active(), at);
+      writer.Write(outputs.message, now.cell.active(), At<Message>(sweep.messages, at));
       if (now.cell.active()) {
         now.state = state;
         Pass::Store(sweep, at, outputs);
@@ -104,13 +115,8 @@ __device__ void RunPersistent(const Sweep& sweep, const Plan& plan, int first_gr
 
 #pragma unroll 1
   for (int own = sequence; own < plan.tiles * plan.sequences; own += plan.sequences) {
-    if (!has_cell || !group.Has(own)) break;
-    Pass::StoreState(sweep, group.At(group.StateRow(own), unit), now.state);
+    if (has_cell && group.Has(own)) FinishSequence<Pass>(sweep, group, own, unit, now.state);
     now = waiting;
-#pragma unroll 1
-    for (int time = group.Length(own); time < sweep.time; ++time) {
-      Clear<Pass>(sweep, group.At(group.Row(own, time), unit));
-    }
   }
 }
 
