@@ -13,6 +13,12 @@ __device__ inline void SyncCluster() {
   asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
 }
 
+// Among `kWarps` warps of one block. __syncthreads() has `id` 0.
+template <int kWarps>
+__device__ void SyncWarps(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(32 * kWarps) : "memory");
+}
+
 // A phase of the barrier ends when ExpectBytes has been called once, and that many have come.
 __device__ inline void InitBarrier(uint32_t barrier) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");

@@ -26,6 +26,20 @@ __device__ T Uniform(T value) {
 
 __device__ inline int Warp() { return Uniform<int>(threadIdx.x / kWarpSize); }
 
+// `value` or zeros, computed where the call stands. For loaded values that is where the thread waits
+// for them. Otherwise it would wait at their first use, and then for all later loads as well.
+template <typename T>
+__device__ T SettledIf(bool condition, T value) {
+  uint32_t words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) {
+    asm volatile("and.b32 %0, %0, %1;" : "+r"(word) : "r"(-int{condition}) : "memory");
+  }
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
 // A pinned place in dynamic shared memory. Offsets are in bytes.
 class SharedPlace {
  public:
@@ -56,19 +70,6 @@ class SharedPlace {
     for (int i = 0; i * alignof(Values) < sizeof(Values); ++i) {
       StoreWord(Address(offset + i * alignof(Values)), words[i]);
     }
-  }
-
-  // These need no branch, and leave the words as they are unless `condition` holds.
-  __device__ void LoadIf(bool condition, int offset, uint32_t& x, uint32_t& y) const {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.v2.b32 {%0, %1}, [%3]; }"
-                 : "+r"(x), "+r"(y)
-                 : "r"(int{condition}), "r"(Address(offset)));
-  }
-  __device__ void LoadIf(bool condition, int offset, uint32_t& x, uint32_t& y, uint32_t& z,
-                         uint32_t& w) const {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-                 : "+r"(x), "+r"(y), "+r"(z), "+r"(w)
-                 : "r"(int{condition}), "r"(Address(offset)));
   }
 
  private:

@@ -11,7 +11,7 @@
 
 namespace jaxops::recurrence {
 
-template <typename Pass>
+template <typename Pass, ClusterKind kKind>
 class ClusterBackward {
   using Real = typename Pass::Real;
   using Math = typename Pass::Math;
@@ -22,11 +22,13 @@ class ClusterBackward {
   static constexpr int kPitch = (kChunks | 1) * kChunkBytes;
   static constexpr int kGradientsBytes = kTileSequences * kPitch;
   // A slab is 16 units of dh. A warp computes up to this many.
-  static constexpr int kSlabs = kMaxClusterStateBytes / sizeof(typename Pass::T) / kWarpUnits / kWarps;
+  static constexpr int kSlabs = StateBytes(kKind) / sizeof(typename Pass::T) / kWarpUnits / kWarps;
+  // Slabs that are summed side by side, to hide the latency of mma.
+  static constexpr int kBurst = Min(kSlabs, 2);
   // A box has a partial sum from each block for each thread. A warp's threads have one slab of two
   // sequences, in the order that mma yields them.
   static constexpr int kPartialsBytes = kThreads * sizeof(Real);
-  using Boxes = Mailboxes<kMaxClusterBlocks * kPartialsBytes, 1>;
+  using Boxes = Mailboxes<1, kMaxClusterBlocks * kPartialsBytes, 1>;
 
  public:
   static constexpr int kSharedBytes = Boxes::kBytes + Boxes::kBoxes * kGradientsBytes;
@@ -34,8 +36,6 @@ class ClusterBackward {
   __device__ ClusterBackward(const Sweep& sweep, const Plan& plan, const Group& group)
       : slabs_a_block_(plan.units / kWarpUnits),
         blocks_(cuda::Pinned(plan.blocks)),
-        chunks_(cuda::Uniform<int>(CeilDiv(plan.units * sizeof(Message), kChunkBytes))),
-        is_sending_(cuda::Pinned<int>(2 * Quarter() < plan.sequences)),
         pass_(sweep, 0),
         boxes_(kSharedBytes, plan.blocks * OwnSlabs(sweep, group) * CeilDiv(plan.sequences, 2) *
                                  cuda::kWarpSize * sizeof(Real)),
@@ -43,39 +43,50 @@ class ClusterBackward {
         own_(Boxes::kBytes + Sequence() * kPitch + UnitInBlock() * sizeof(Message)),
         gradients_(Boxes::kBytes + Line() * kPitch + ChunkOffset(0)) {
     const int rank = group.first_unit / plan.units, all_slabs = CeilDiv(sweep.hidden, kWarpUnits);
-    slabs_ = CeilDiv(all_slabs - cuda::Warp(), kWarps);
+    const int slabs = CeilDiv(all_slabs - cuda::Warp(), kWarps);
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
       // Blocks start at different slabs, so that they do not all send to the same one at once.
       const int slab = (cuda::Warp() + i * kWarps + (rank + 1) * slabs_a_block_) % all_slabs;
       const int warp = Quarter() * slabs_a_block_ + slab % slabs_a_block_;
-      ranks_[i] = cuda::Pinned(slab / slabs_a_block_);
+      ranks_[i] = cuda::Pinned(i < slabs && 2 * Quarter() < plan.sequences ? slab / slabs_a_block_ : -1);
       destinations_[i] = cuda::SharedPlace(rank * kPartialsBytes +
                                            (warp * cuda::kWarpSize + 4 * Line()) * sizeof(Real));
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const bool is_own = i < slabs_ && ChunkOffset(chunk) < plan.units * sizeof(Message);
-        LoadFragments<Pass>(sweep, group.layer, is_own ? slab * kWarpUnits : sweep.hidden,
-                            group.first_unit * sizeof(Message) + ChunkOffset(chunk),
-                            weights_[i][chunk]);
+        const bool is_own = i < slabs && ChunkOffset(chunk) < plan.units * sizeof(Message);
+        weights_[i / kBurst][chunk][i % kBurst] =
+            LoadFragment<Pass>(sweep, group.layer, is_own ? slab * kWarpUnits : sweep.hidden, 0,
+                               group.first_unit * sizeof(Message) + ChunkOffset(chunk));
       }
     }
   }
 
   __device__ void Run(const Sweep& sweep, const Plan& plan, const Group& group) {
-    const int steps = group.Steps(plan), unit = group.first_unit + UnitInBlock();
-    const bool has_two_tiles = cuda::Uniform(plan.tiles) == 2;
+    const int steps = group.Steps(plan);
     const bool has_cells = __any_sync(cuda::kAllLanes, Sequence() < plan.sequences);
-    Runner<Pass> first(sweep, plan, group, pass_, 0, Sequence(), unit);
-    Runner<Pass> second(sweep, plan, group, pass_, 1, Sequence(), unit);
+    Runner<Pass> runner(sweep, plan, group, pass_, 0, Sequence(), group.first_unit + UnitInBlock());
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      Turn(0, step, has_cells, first);
-      if (has_two_tiles) Turn(1, step, has_cells, second);
+      const int gradients = Boxes::Box(0, step) * kGradientsBytes;
+      typename Pass::Outputs outputs;
+      if (has_cells) {
+        boxes_.Await(0, step);
+        const Real product = AddPartials(Boxes::Offset(0, step));
+        outputs = runner.Step(&product);
+        own_.Store(gradients, Message::Of([&](int i) { return Math::Round(outputs.message[i]); }));
+      }
+      __syncthreads();
+      if (slabs_a_block_ == 1) {
+        MultiplyAndSend<(kChunks + 1) / 2>(step + 1, gradients);
+      } else {
+        MultiplyAndSend<kChunks>(step + 1, gradients);
+      }
+      boxes_.Expect(0, step + 1);
+      runner.Advance(outputs);
     }
-    first.Finish();
-    second.Finish();
-    boxes_.AwaitAll(plan.tiles, steps);
+    runner.Finish();
+    boxes_.AwaitAll(1, steps);
     cuda::SyncCluster();
   }
 
@@ -92,23 +103,6 @@ class ClusterBackward {
     return Min<int>(slabs_a_block_, CeilDiv(sweep.hidden - group.first_unit, kWarpUnits));
   }
 
-  __device__ void Turn(int tile, int step, bool has_cells, Runner<Pass>& runner) {
-    const int gradients = Boxes::Box(tile, step) * kGradientsBytes;
-    typename Pass::Outputs outputs;
-    if (has_cells) {
-      boxes_.Await(tile, step);
-      const Real product = AddPartials(Boxes::Offset(tile, step));
-      outputs = runner.Step(&product);
-      own_.Store(gradients, Message::Of([&](int i) { return Math::Round(outputs.message[i]); }));
-    }
-    __syncthreads();
-    if (slabs_ > 0) MultiplyAndSend(tile, step + 1, gradients);
-    if (has_cells) {
-      boxes_.Expect(tile, step + 1);
-      runner.Advance(outputs);
-    }
-  }
-
   // What no block has written is zero.
   __device__ Real AddPartials(int box) const {
     const auto four = [&](int first) {
@@ -122,40 +116,39 @@ class ClusterBackward {
     return blocks_ > 8 ? sum + (four(8) + four(12)) : sum;
   }
 
-  // Each slab travels while the next is computed.
-  __device__ void MultiplyAndSend(int tile, int step, int gradients) const {
-    uint4 vectors[kChunks];
+  template <int kUsedChunks>
+  __device__ void MultiplyAndSend(int step, int gradients) const {
+    uint4 vectors[kUsedChunks];
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
+    for (int chunk = 0; chunk < kUsedChunks; ++chunk) {
       vectors[chunk] = gradients_.template Load<uint4>(gradients + chunk * kChunkBytes);
     }
 #pragma unroll
-    for (int i = 0; i < kSlabs; ++i) {
-      typename Math::template Sums<1, 2> sums;
+    for (int burst = 0; burst < kSlabs / kBurst; ++burst) {
+      typename Math::template Sums<kBurst, Chains(kKind) / kBurst> sums;
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (chunk == (kChunks + 1) / 2 && chunk >= chunks_) break;  // in a block of 16 units
-        sums.Add(chunk, weights_[i][chunk], vectors[chunk]);
+      for (int chunk = 0; chunk < kUsedChunks; ++chunk) {
+        sums.Add(chunk, weights_[burst][chunk], vectors[chunk]);
       }
-      Real values[1][4];
+      Real values[kBurst][4];
       sums.Finish(values);
-      if (is_sending_) {
-        boxes_.Send(tile, step, ranks_[i], destinations_[i],
-                    Rounded<cuda::Vector<Real, 4>>(values[0]).words[0]);
+#pragma unroll
+      for (int i = 0; i < kBurst; ++i) {
+        const int slab = burst * kBurst + i;
+        const uint4 partial = Rounded<cuda::Vector<Real, 4>>(values[i]).words[0];
+        if (ranks_[slab] >= 0) boxes_.Send(0, step, ranks_[slab], destinations_[slab], partial);
       }
-      if (i + 1 == slabs_) break;
     }
   }
 
-  int slabs_a_block_, blocks_, chunks_;
-  bool is_sending_;
+  int slabs_a_block_, blocks_;
   Pass pass_;
   Boxes boxes_;
   cuda::SharedPlace partials_, own_, gradients_;
-  int slabs_;  // of this warp, with their owners and their places there
+  // For each slab: its owner, or -1 if this lane has nothing to send, and the place there.
   int ranks_[kSlabs];
   cuda::SharedPlace destinations_[kSlabs];
-  Fragment weights_[kSlabs][kChunks][1];
+  Fragment weights_[kSlabs / kBurst][kChunks][kBurst];
 };
 
 }  // namespace jaxops::recurrence

@@ -1,8 +1,8 @@
 // The forward pass on a cluster, with all weights in registers.
 //
-// A warp owns 4 units. Their gates are the 16 rows of one product over all of h, so a step needs
-// no barrier within the block: each warp waits for h, and sends its part of the next h to every
-// block. Cells with fewer than four gates leave rows empty.
+// Two warps share 8 units. Each multiplies half of h, and then they trade partial sums so that each
+// has four of a tile's sequences, a cell to a thread. They send their part of the next h to every
+// block, so a step needs no barrier across the block.
 #pragma once
 
 #include "recurrence/cuda/mailboxes.cuh"
@@ -11,134 +11,125 @@
 
 namespace jaxops::recurrence {
 
-template <typename Pass>
+template <typename Pass, ClusterKind kKind>
 class ClusterForward {
   using T = typename Pass::T;
   using Real = typename Pass::Real;
   using Math = typename Pass::Math;
-  static constexpr int kUnits = 4;
-  static constexpr int kChunks = kMaxClusterStateBytes / kChunkBytes;
-  static constexpr int kBurst = 4;  // chunks between two branches
-  // A piece is a warp's units of one sequence.
-  static constexpr int kPieceBytes = kUnits * sizeof(T), kPieces = sizeof(uint4) / kPieceBytes;
+  static constexpr int kStateBytes = StateBytes(kKind);
+  static constexpr int kUnits = 8, kSequences = kTileSequences / 2;  // of a warp
+  static constexpr int kChunks = kStateBytes / kChunkBytes / 2;      // of a warp
+  static constexpr int kFragments = (Pass::kRows + 1) / 2;           // of a chunk: two gates each
+  static constexpr int kVectorUnits = sizeof(uint4) / sizeof(T);
   static constexpr int kLineBytes = kTileSequences * sizeof(uint4);
-  using Boxes = Mailboxes<kMaxClusterStateBytes * kTileSequences, 0>;
+  static constexpr int kTiles = kKind == kLarge ? kMaxTiles : 1;
+  using Boxes = Mailboxes<kTiles, kStateBytes * kTileSequences, 0>;
+  using Gates = cuda::Vector<Real, 2 * kFragments>;
+  static constexpr int kTradeBytes = kThreads * sizeof(Gates);
+  static constexpr int kOutbox = Boxes::kBytes + Boxes::kBoxes * kTradeBytes;
 
  public:
-  static constexpr int kSharedBytes = Boxes::kBytes + kThreads * sizeof(T);
+  static constexpr int kSharedBytes = kOutbox + kThreads * sizeof(T);
 
   __device__ ClusterForward(const Sweep& sweep, const Plan& plan, const Group& group)
-      : first_unit_(group.first_unit + cuda::Warp() * kUnits),
-        bursts_(cuda::Uniform<int>(CeilDiv(MessageBytes<Pass>(sweep), kBurst * kChunkBytes))),
-        blocks_(cuda::Uniform(plan.blocks)),
-        is_reading_(Line() < plan.sequences),
-        vectors_(CeilDiv(plan.sequences, kPieces)),
-        first_rank_(cuda::Pinned(Lane() < cuda::kWarpSize / vectors_ * vectors_ ? Lane() / vectors_ : blocks_)),
-        ranks_at_once_(cuda::Pinned(cuda::kWarpSize / vectors_)),
-        pass_(sweep, group.At(group.layer, Min(Unit(), sweep.hidden - 1))),
-        boxes_(Boxes::kBytes, sweep.hidden / kUnits * vectors_ * sizeof(uint4)),
-        sources_{cuda::SharedPlace(Place(Quarter() * kPieces * kUnits, Line())),
-                 cuda::SharedPlace(Place((Quarter() * kPieces + 1) * kUnits, Line()))},
-        own_(Outbox() + Sequence() * kPieceBytes + Line() % kUnits * sizeof(T)),
-        collected_(Outbox() + Lane() % vectors_ * sizeof(uint4)),
-        destination_(Place(first_unit_, Lane() % vectors_ * kPieces)) {
+      : pair_(cuda::Warp() / 2),
+        // So the four warps of either half are on the four schedulers.
+        half_((cuda::Warp() ^ cuda::Warp() / 4) % 2),
+        unit_(group.first_unit + pair_ * kUnits + Line()),
+        pass_(sweep, group.At(group.layer, Min(unit_, sweep.hidden - 1))),
+        boxes_(Boxes::kBytes, MessageBytes<Pass>(sweep) * (Sent(plan, 0) + Sent(plan, 1))),
+        // The sequences that this warp keeps are the even columns of its product.
+        source_(Place(half_ * kChunks * 4 + Quarter(), (Line() % 2 ^ half_) * kSequences + Line() / 2)),
+        given_(Boxes::kBytes + threadIdx.x * sizeof(Gates)),
+        taken_(Boxes::kBytes + (threadIdx.x ^ cuda::kWarpSize) * sizeof(Gates)),
+        own_(WarpOutbox() + (Quarter() * kUnits + Line()) * sizeof(T)) {
+    // The lanes share out the sending of the warp's vectors to all blocks.
+    const int sequences = Max(Sent(plan, half_), 1), vectors = sequences * kUnits / kVectorUnits;
+    const int lane = threadIdx.x % cuda::kWarpSize;
+    const int sequence = lane % sequences, unit = lane % vectors / sequences * kVectorUnits;
+    collected_ = cuda::SharedPlace(WarpOutbox() + (sequence * kUnits + unit) * sizeof(T));
+    destination_ = cuda::SharedPlace(
+        Place((unit_ - Line() + unit) / kVectorUnits, half_ * kSequences + sequence));
+    first_rank_ = cuda::Pinned(lane / vectors);
+    ranks_at_once_ = cuda::Pinned(cuda::kWarpSize / vectors);
+    blocks_ = plan.blocks;
+    has_cells_ = half_ * kSequences < plan.sequences;
+
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const auto load = [&](int gate) {
-        return LoadWeights<Pass>(sweep, group.layer, Unit(), gate, ChunkOffset(chunk));
+        return LoadWeights<Pass>(sweep, group.layer, unit_, gate, ChunkOffset(half_ * kChunks + chunk));
       };
-      weights_[chunk][0] = Fragment::OfRows(load(IsUpper()), load(2 + IsUpper()));
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) {
+        weights_[chunk][i] = Fragment::OfRows(load(2 * i), load(2 * i + 1));
+      }
     }
   }
 
   __device__ void Run(const Sweep& sweep, const Plan& plan, const Group& group) {
-    const int steps = group.Steps(plan);
-    const bool has_two_tiles = cuda::Uniform(plan.tiles) == 2;
-    if (first_unit_ < Min(group.first_unit + plan.units, sweep.hidden)) {
-      Runner<Pass> first(sweep, plan, group, pass_, 0, Sequence(), Unit());
-      Runner<Pass> second(sweep, plan, group, pass_, 1, Sequence(), Unit());
-      Send(0, 0, T(first.h()));
-      if (has_two_tiles) Send(1, 0, T(second.h()));
+    const int steps = group.Steps(plan), sequence = half_ * kSequences + Quarter();
+    const bool has_two_tiles = kTiles == 2 && plan.tiles == 2;
+    if (pair_ * kUnits < Min(plan.units, sweep.hidden - group.first_unit)) {
+      Runner<Pass> first(sweep, plan, group, pass_, 0, sequence, unit_);
+      Runner<Pass> second(sweep, plan, group, pass_, 1, sequence, unit_);
+      if (has_cells_) Send(0, 0, T(first.h()));
+      if (has_cells_ && has_two_tiles) Send(1, 0, T(second.h()));
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         Turn(0, step, first);
         if (has_two_tiles) Turn(1, step, second);
       }
       first.Finish();
-      second.Finish();
+      if (has_two_tiles) second.Finish();
       boxes_.AwaitAll(plan.tiles, steps);
     }
     cuda::SyncCluster();
   }
 
  private:
-  __device__ static int Lane() { return threadIdx.x % cuda::kWarpSize; }
-  // Rows 4g to 4g + 3 are gate g, so the upper half of the warp sums gates 1 and 3.
-  __device__ static bool IsUpper() { return Line() >= kUnits; }
-  // Of this thread's cell.
-  __device__ static int Sequence() { return 2 * Quarter() + IsUpper(); }
-  __device__ int Unit() const { return first_unit_ + Line() % kUnits; }
-
-  __device__ static int Outbox() {
-    return Boxes::kBytes + threadIdx.x / cuda::kWarpSize * cuda::kWarpSize * sizeof(T);
+  // How many of its sequences a warp sends. Four fill a 64-byte packet, which is quicker than two
+  // vectors alone. Sequences that have ended are sent too, so a barrier's count never changes.
+  __device__ static int Sent(const Plan& plan, int half) {
+    const int sequences = plan.sequences - half * kSequences;
+    return sequences > 1 ? kSequences : Max(sequences, 0);
   }
 
-  // Of a piece, in a box. A line holds 16 bytes of each sequence, a warp's pieces side by side, and
-  // is shuffled so that the four quarters of a chunk are read from different banks.
-  __device__ static int Place(int unit, int sequence) {
-    const int piece = unit / kUnits, line = piece / kPieces;
-    const int offset = (piece % kPieces * kTileSequences + sequence) * kPieceBytes;
-    return line * kLineBytes + (offset ^ line % 4 * 32);
+  __device__ static int WarpOutbox() {
+    return kOutbox + threadIdx.x / cuda::kWarpSize * cuda::kWarpSize * sizeof(T);
+  }
+
+  // In a box, a line holds one vector of each sequence. Its order differs among the four vectors
+  // of a chunk, so that they are read from different banks.
+  __device__ static int Place(int vector, int sequence) {
+    return vector * kLineBytes + (sequence ^ vector % 4) * sizeof(uint4);
   }
 
   __device__ void Turn(int tile, int step, Runner<Pass>& runner) {
     boxes_.Await(tile, step);
-    Real sums[1][4];
-    Multiply(Boxes::Offset(tile, step), sums);
-    // A lane has two gates of two sequences. It trades one sequence for the other two gates.
-    Real product[4];
+    typename Math::template Sums<kFragments, Chains(kKind) / kFragments> sums;
 #pragma unroll
-    for (int gate = 0; gate < Pass::kRows; gate += 2) {
-      const Real even = sums[0][gate], odd = sums[0][gate + 1];
-      const Real traded = __shfl_xor_sync(cuda::kAllLanes, is_upper_ ? even : odd, 16);
-      product[gate] = is_upper_ ? traded : even;
-      product[gate + 1] = is_upper_ ? odd : traded;
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int offset = Boxes::Offset(tile, step) + chunk * 4 * kLineBytes;
+      sums.Add(chunk, weights_[chunk], source_.template Load<uint4>(offset));
     }
+    Real halves[kFragments][4];
+    sums.Finish(halves);
+    const auto half = [&](int gate, int column) { return halves[gate / 2][gate % 2 * 2 + column]; };
+    const int trade = Boxes::Box(tile, step) * kTradeBytes;
+    given_.Store(trade, Gates::Of([&](int gate) { return half(gate, 1); }));
+    cuda::SyncWarps<2>(1 + pair_);
+    if (!has_cells_) return;
+
+    const auto taken = taken_.template Load<Gates>(trade);
+    Real product[Pass::kRows];
+#pragma unroll
+    for (int gate = 0; gate < Pass::kRows; ++gate) product[gate] = half(gate, 0) + taken[gate];
     const auto outputs = runner.Step(product);
     Send(tile, step + 1, outputs.message[0]);
     runner.Advance(outputs);
   }
 
-  // Each burst of h is read while the one before is multiplied.
-  __device__ void Multiply(int box, Real (&product)[1][4]) {
-    typename Math::template Sums<1, 4> sums;
-    ReadBurst(is_reading_, box, 0);
-#pragma unroll
-    for (int burst = 0; burst < kChunks / kBurst; ++burst) {
-      const bool is_last = burst + 1 == kChunks / kBurst || burst + 1 == bursts_;
-      if (burst + 1 < kChunks / kBurst) ReadBurst(is_reading_ && !is_last, box, burst + 1);
-#pragma unroll
-      for (int i = 0; i < kBurst; ++i) sums.Add(i, weights_[burst * kBurst + i], h_[burst % 2][i]);
-      if (is_last) break;
-    }
-    sums.Finish(product);
-  }
-
-  __device__ void ReadBurst(bool is_wanted, int box, int burst) {
-#pragma unroll
-    for (int i = 0; i < kBurst; ++i) {
-      const int offset = box + (burst * kBurst + i) * 4 * kLineBytes;
-      uint4& h = h_[burst % 2][i];
-      if constexpr (kPieces == 1) {
-        sources_[0].LoadIf(is_wanted, offset, h.x, h.y, h.z, h.w);
-      } else {
-        sources_[0].LoadIf(is_wanted, offset, h.x, h.y);
-        sources_[1].LoadIf(is_wanted, offset, h.z, h.w);
-      }
-    }
-  }
-
-  // Sequences that have ended send too, so that a barrier always waits for the same bytes.
   __device__ void Send(int tile, int step, T h) const {
     __syncwarp();
     own_.Store(0, Pass::One::Filled(Math::Round(h)));
@@ -151,15 +142,13 @@ class ClusterForward {
     boxes_.Expect(tile, step);
   }
 
-  int first_unit_, bursts_, blocks_;
-  bool is_reading_, is_upper_ = cuda::Pinned<int>(IsUpper());
-  // The lanes share out the sending of the warp's vectors to all blocks.
-  int vectors_, first_rank_, ranks_at_once_;
+  int pair_, half_, unit_;
   Pass pass_;
   Boxes boxes_;
-  cuda::SharedPlace sources_[2], own_, collected_, destination_;
-  Fragment weights_[kChunks][1];
-  uint4 h_[2][kBurst] = {};
+  cuda::SharedPlace source_, given_, taken_, own_, collected_, destination_;
+  int first_rank_, ranks_at_once_, blocks_;
+  bool has_cells_;
+  Fragment weights_[kChunks][kFragments];
 };
 
 }  // namespace jaxops::recurrence

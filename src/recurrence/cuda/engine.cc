@@ -6,7 +6,7 @@
 namespace jaxops::recurrence {
 namespace {
 
-Status LaunchGroups(const void* kernel, Sweep sweep, Plan plan, int64_t groups, int argument,
+Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument,
                     cudaStream_t stream) {
   if (groups * plan.blocks > INT32_MAX) {
     return Status::Error("the call needs more than 2^31 CUDA blocks");
@@ -26,7 +26,7 @@ Status LaunchGroups(const void* kernel, Sweep sweep, Plan plan, int64_t groups, 
                                      .attrs = &attribute,
                                      .numAttrs = 1};
   void* arguments[] = {&sweep, &plan, &argument};
-  return cuda::Check(cudaLaunchKernelExC(&config, kernel, arguments));
+  return cuda::Check(cudaLaunchKernelExC(&config, plan.kernel, arguments));
 }
 
 }  // namespace
@@ -56,7 +56,7 @@ Status KernelsFor(const Sweep& sweep, Kernels& kernels) {
 Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cudaStream_t stream) {
   if (plan.path == Path::kCluster) {
     // Clusters do not wait for each other, so they may run in waves.
-    return LaunchGroups(kernels.cluster, sweep, plan, plan.groups, 0, stream);
+    return LaunchGroups(sweep, plan, plan.groups, 0, stream);
   }
   if (plan.path == Path::kGrid) {
     const int64_t rows = int64_t{sweep.models} * sweep.time * sweep.batch * sweep.directions;
@@ -64,12 +64,12 @@ Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cuda
                                            rows * sweep.hidden * kernels.message_bytes, stream)));
     for (int64_t first = 0; first < plan.groups; first += plan.resident_groups) {
       const int64_t groups = Min(plan.resident_groups, plan.groups - first);
-      JAXOPS_TRY(LaunchGroups(kernels.grid, sweep, plan, groups, first, stream));
+      JAXOPS_TRY(LaunchGroups(sweep, plan, groups, first, stream));
     }
     return Status::Ok();
   }
   for (int step = 0; step < sweep.time; ++step) {
-    JAXOPS_TRY(LaunchGroups(kernels.step, sweep, plan, plan.groups, step, stream));
+    JAXOPS_TRY(LaunchGroups(sweep, plan, plan.groups, step, stream));
   }
   return Status::Ok();
 }

@@ -46,6 +46,7 @@ __device__ void RunGrid(const Sweep& sweep, const Plan& plan, int first_group) {
       track.cell = group.Start(first + sequence);
       track.state = Pass::LoadState(sweep, group.At(group.StateRow(first + sequence), unit));
     }
+    track.state = cuda::SettledIf(has_cell, track.state);
     return track;
   };
   Track<Real> now = start(0), waiting = start(1);
@@ -67,6 +68,7 @@ __device__ void RunGrid(const Sweep& sweep, const Plan& plan, int first_group) {
     }
   };
   if (now.cell.active()) inputs = Pass::Load(sweep, group.At(now.cell.row, unit));
+  inputs = cuda::SettledIf(now.cell.active(), inputs);
   if (alternates && share.has_work) request(0, 0, now.source);
 
   // A turn's sums go to the buffer that the turn before did not use, so one barrier a turn is enough.
@@ -78,9 +80,6 @@ __device__ void RunGrid(const Sweep& sweep, const Plan& plan, int first_group) {
     // With two it has come, and a load that is still open would hold up the check.
     if (!alternates) {
       load_ahead(group.After(now.cell));
-#ifdef DELAY
-      for (const int t0 = clock(); int(clock() - t0) < DELAY;) {}
-#endif
       if (share.has_work) request(step, 0, now.source);
     }
     if (share.has_work) reader.Await();

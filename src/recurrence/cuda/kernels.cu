@@ -10,13 +10,16 @@
 
 namespace jaxops::recurrence {
 
-template <typename Loop>
-__global__ void __launch_bounds__(kThreads, 1)
+template <typename Pass, ClusterKind kKind>
+using ClusterLoop = std::conditional_t<Pass::kIsBackward, ClusterBackward<Pass, kKind>, ClusterForward<Pass, kKind>>;
+
+template <typename Pass, ClusterKind kKind>
+__global__ void __launch_bounds__(kThreads, kKind == kSharing ? 2 : 1)
     ClusterKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan,
                   int first_group) {
 #if __CUDA_ARCH__ >= 900
   const Group group(sweep, plan, first_group);
-  Loop(sweep, plan, group).Run(sweep, plan, group);
+  ClusterLoop<Pass, kKind>(sweep, plan, group).Run(sweep, plan, group);
 #endif
 }
 
@@ -33,7 +36,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   RunStep<Pass>(sweep, plan, step);
 }
 
-template <typename Pass, template <typename> typename ClusterLoop>
+template <typename Pass, ClusterKind kKind>
+void AddClusterKernel(Kernels& kernels) {
+  kernels.cluster[kKind] = reinterpret_cast<const void*>(ClusterKernel<Pass, kKind>);
+  kernels.cluster_shared_bytes[kKind] = ClusterLoop<Pass, kKind>::kSharedBytes;
+}
+
+template <typename Pass>
 Kernels KernelsOfPass() {
   Kernels kernels = {
       .step = reinterpret_cast<const void*>(StepKernel<Pass>),
@@ -46,8 +55,10 @@ Kernels KernelsOfPass() {
       .tensor = Pass::Math::kTensor};
   // Float64's sums would leave no registers for weights.
   if constexpr (sizeof(typename Pass::Real) == 4) {
-    kernels.cluster = reinterpret_cast<const void*>(ClusterKernel<ClusterLoop<Pass>>);
-    kernels.cluster_shared_bytes = ClusterLoop<Pass>::kSharedBytes;
+    AddClusterKernel<Pass, kSmall>(kernels);
+    AddClusterKernel<Pass, kLarge>(kernels);
+    // Without tensor cores, one block's arithmetic already fills the time.
+    if constexpr (Pass::Math::kTensor) AddClusterKernel<Pass, kSharing>(kernels);
     kernels.grid = reinterpret_cast<const void*>(GridKernel<Pass>);
   }
   return kernels;
@@ -58,8 +69,8 @@ Kernels FindKernels(Cell cell, bool backward) {
   using Maths = std::tuple<Float16Math, BFloat16Math, Tf32Math, Float32Math, Float64Math>;
   using Math = std::tuple_element_t<static_cast<int>(kPrecision), Maths>;
   const auto of = [&]<typename CellType>(CellType) {
-    return backward ? KernelsOfPass<BackwardPass<CellType, Math>, ClusterBackward>()
-                    : KernelsOfPass<ForwardPass<CellType, Math>, ClusterForward>();
+    return backward ? KernelsOfPass<BackwardPass<CellType, Math>>()
+                    : KernelsOfPass<ForwardPass<CellType, Math>>();
   };
   return cell == Cell::kLstm ? of(Lstm{}) : cell == Cell::kGru ? of(Gru{}) : of(Rnn{});
 }

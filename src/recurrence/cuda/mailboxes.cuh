@@ -12,10 +12,10 @@
 namespace jaxops::recurrence {
 
 // They lie at the start of shared memory. The first data is for `kFirstStep`.
-template <int kBoxBytes, int kFirstStep>
+template <int kTiles, int kBoxBytes, int kFirstStep>
 class Mailboxes {
  public:
-  static constexpr int kBoxes = 2 * kMaxTiles;
+  static constexpr int kBoxes = 2 * kTiles;
   static constexpr int kBytes = kBoxes * kBoxBytes + 128;
 
   __device__ static int Box(int tile, int step) { return 2 * tile + (step & 1); }

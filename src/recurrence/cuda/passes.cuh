@@ -52,6 +52,7 @@ class ForwardPass : public PassTypes<Cell, Math> {
 
  public:
   using Real = typename Types::Real;
+  static constexpr bool kIsBackward = false;
   static constexpr int kRows = Cell::kGates;
   using Message = typename Types::One;
   using Loaded = Gates;
@@ -69,7 +70,7 @@ class ForwardPass : public PassTypes<Cell, Math> {
                  sweep.cell == recurrence::Cell::kRelu} {
 #pragma unroll
     for (int i = 0; i < Cell::kBiases; ++i) {
-      bias_[i] = *At<Real>(sweep.bias, unit * Cell::kBiases + i);
+      bias_[i] = cuda::Pinned(*At<Real>(sweep.bias, unit * Cell::kBiases + i));
     }
   }
 
@@ -120,6 +121,7 @@ class BackwardPass : public PassTypes<Cell, Math> {
 
  public:
   using Real = typename Types::Real;
+  static constexpr bool kIsBackward = true;
   static constexpr int kRows = 1;
   using Message = Gates;
   struct Loaded {

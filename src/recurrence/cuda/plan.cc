@@ -7,55 +7,85 @@
 namespace jaxops::recurrence {
 namespace {
 
-int64_t Layers(const Sweep& sweep) { return int64_t{sweep.models} * sweep.directions; }
-
-// Fills in what follows from the path, units, splits, tiles and sequences.
-Plan Complete(const Sweep& sweep, const Kernels& kernels, Plan plan) {
-  const int message_bytes = sweep.hidden * kernels.message_bytes;
-  plan.blocks = CeilDiv(sweep.hidden, plan.units);
-  plan.chunks = CeilDiv(CeilDiv(message_bytes, kChunkBytes), plan.splits);
-  plan.parts = CeilDiv(sweep.batch, plan.tiles * plan.sequences);
-  plan.groups = Layers(sweep) * plan.parts;
-
-  if (plan.path == Path::kCluster) {
-    plan.shared_bytes = kernels.cluster_shared_bytes;
-    return plan;
-  }
-  const int sums_bytes =
-      plan.splits * kTileSequences * SumsPitch(plan.units, kernels.rows) * kernels.sum_bytes;
-  if (plan.path == Path::kStep) {
-    plan.shared_bytes = plan.tiles * sums_bytes;
-    return plan;
-  }
-  const int warps = plan.units / kWarpUnits * plan.splits;
-  plan.shared_chunks =
-      CeilDiv(Max(plan.chunks - kernels.register_chunks, 0), kernels.burst) * kernels.burst;
-  plan.other_sums = CeilDiv(sums_bytes, 128) * 128;
-  plan.outbox = 2 * plan.other_sums;
-  plan.weights = plan.outbox + kThreads * kernels.message_bytes;
-  plan.shared_bytes =
-      plan.weights + warps * plan.shared_chunks * kernels.rows * kWarpUnits * kChunkBytes;
-  return plan;
-}
-
 int64_t Waves(const Plan& plan) { return CeilDiv(plan.groups, plan.resident_groups); }
 
-// Of the tiles that fit, adds the smallest that takes no more waves than the largest.
-void AddPersistent(const Sweep& sweep, const Kernels& kernels, const Capacity& capacity, Plan plan,
-                   std::vector<Plan>& plans) {
-  const int blocks = CeilDiv(sweep.hidden, plan.units);
-  plan.resident_groups = plan.path == Path::kGrid      ? capacity.cooperative_blocks / blocks
-                         : blocks <= kMaxClusterBlocks ? capacity.clusters[blocks]
-                                                       : 0;
+void Partition(const Sweep& sweep, Plan& plan) {
+  plan.parts = CeilDiv(sweep.batch, plan.tiles * plan.sequences);
+  plan.groups = int64_t{sweep.models} * sweep.directions * plan.parts;
+}
+
+// Adds `plan` with the smallest tiles that take no more waves than the largest do.
+void AddWithTiles(const Sweep& sweep, Plan plan, std::vector<Plan>& plans) {
   if (plan.resident_groups == 0) return;
-  Plan best = {};
-  const int most_sequences = Min(kTileSequences, kThreads / plan.units);
-  for (plan.sequences = 1; plan.sequences <= most_sequences; ++plan.sequences) {
-    plan = Complete(sweep, kernels, plan);
-    if (plan.shared_bytes > capacity.shared_bytes) break;
-    if (best.groups == 0 || Waves(plan) < Waves(best)) best = plan;
+  plan.sequences = Min(kTileSequences, kThreads / plan.units);
+  Partition(sweep, plan);
+  for (Plan smaller = plan; --smaller.sequences > 0; plan = smaller) {
+    Partition(sweep, smaller);
+    if (Waves(smaller) > Waves(plan)) break;
   }
-  if (best.groups > 0) plans.push_back(best);
+  plans.push_back(plan);
+}
+
+void AddClusterPlans(const Sweep& sweep, const Kernels& kernels, const Capacity& capacity,
+                     std::vector<Plan>& plans) {
+  const int64_t state_bytes = int64_t{sweep.hidden} * ByteWidth(sweep.dtype);
+  for (const ClusterKind kind : {kSmall, kSharing, kLarge}) {
+    if (state_bytes > StateBytes(kind) || (kind == kLarge && state_bytes <= StateBytes(kSmall))) continue;
+    for (const int units : {kMaxClusterUnits / 2, kMaxClusterUnits}) {
+      Plan plan = {.path = Path::kCluster,
+                   .kernel = kernels.cluster[kind],
+                   .kind = kind,
+                   .units = units,
+                   .blocks = static_cast<int>(CeilDiv(sweep.hidden, units)),
+                   .shared_bytes = ClusterSharedBytes(kernels, capacity, kind)};
+      if (plan.blocks > kMaxClusterBlocks) continue;
+      plan.resident_groups = capacity.clusters[kind][plan.blocks];
+      const int most_tiles = kind == kLarge && !sweep.backward ? kMaxTiles : 1;
+      for (plan.tiles = 1; plan.tiles <= most_tiles; ++plan.tiles) AddWithTiles(sweep, plan, plans);
+    }
+  }
+}
+
+int SumsBytes(const Kernels& kernels, const Plan& plan) {
+  return plan.splits * kTileSequences * SumsPitch(plan.units, kernels.rows) * kernels.sum_bytes;
+}
+
+void AddGridPlans(const Sweep& sweep, const Kernels& kernels, const Capacity& capacity,
+                  std::vector<Plan>& plans) {
+  const int64_t all_chunks = CeilDiv(int64_t{sweep.hidden} * kernels.message_bytes, kChunkBytes);
+  for (int splits = 1; splits <= kWarps; splits *= 2) {
+    for (int warps = splits; warps <= kWarps; warps += splits) {
+      Plan plan = {.path = Path::kGrid, .kernel = kernels.grid, .units = warps / splits * kWarpUnits};
+      plan.blocks = CeilDiv(sweep.hidden, plan.units);
+      plan.resident_groups = capacity.cooperative_blocks / plan.blocks;
+      if (plan.resident_groups == 0) continue;
+      plan.splits = splits;
+      plan.chunks = CeilDiv(all_chunks, splits);
+      plan.shared_chunks =
+          CeilDiv(Max(plan.chunks - kernels.register_chunks, 0), kernels.burst) * kernels.burst;
+      plan.other_sums = SumsBytes(kernels, plan);
+      plan.outbox = 2 * plan.other_sums;
+      plan.weights = plan.outbox + kThreads * kernels.message_bytes;
+      plan.shared_bytes =
+          plan.weights + warps * plan.shared_chunks * kernels.rows * kWarpUnits * kChunkBytes;
+      if (plan.shared_bytes > capacity.shared_bytes) continue;
+      for (plan.tiles = 1; plan.tiles <= kMaxTiles; ++plan.tiles) AddWithTiles(sweep, plan, plans);
+    }
+  }
+}
+
+Plan StepPlan(const Sweep& sweep, const Kernels& kernels) {
+  Plan plan = {.path = Path::kStep,
+               .kernel = kernels.step,
+               .units = kWarpUnits,
+               .blocks = static_cast<int>(CeilDiv(sweep.hidden, kWarpUnits)),
+               .splits = kWarps,
+               .tiles = kernels.step_tiles,
+               .sequences = kTileSequences};
+  Partition(sweep, plan);
+  plan.resident_groups = plan.groups;
+  plan.shared_bytes = plan.tiles * SumsBytes(kernels, plan);
+  return plan;
 }
 
 // In cycles of an H100, for one step of all sequences.
@@ -68,25 +98,9 @@ double EstimateStep(const Sweep& sweep, const Kernels& kernels, const Plan& plan
 Status ListPlans(const Sweep& sweep, const Kernels& kernels, std::vector<Plan>& plans) {
   Capacity capacity;
   JAXOPS_TRY(FindCapacity(kernels, capacity));
-  for (int tiles = 1; tiles <= kMaxTiles; ++tiles) {
-    for (int units = kWarpUnits; units <= kWarps * kWarpUnits; units += kWarpUnits) {
-      for (int splits = 1; units / kWarpUnits * splits <= kWarps; splits *= 2) {
-        const Plan plan = {.path = Path::kGrid, .units = units, .splits = splits, .tiles = tiles};
-        AddPersistent(sweep, kernels, capacity, plan, plans);
-      }
-      if (units <= kMaxClusterUnits && sweep.hidden * ByteWidth(sweep.dtype) <= kMaxClusterStateBytes) {
-        const Plan plan = {.path = Path::kCluster, .units = units, .splits = 1, .tiles = tiles};
-        AddPersistent(sweep, kernels, capacity, plan, plans);
-      }
-    }
-  }
-  plans.push_back(Complete(sweep, kernels,
-                           {.path = Path::kStep,
-                            .units = kWarpUnits,
-                            .splits = kWarps,
-                            .tiles = kernels.step_tiles,
-                            .sequences = kTileSequences,
-                            .resident_groups = 1}));
+  AddClusterPlans(sweep, kernels, capacity, plans);
+  AddGridPlans(sweep, kernels, capacity, plans);
+  plans.push_back(StepPlan(sweep, kernels));
   return Status::Ok();
 }
 

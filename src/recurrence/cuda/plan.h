@@ -24,23 +24,31 @@ constexpr int kThreads = 32 * kWarps;
 // A persistent group alternates between two tiles, and works on one while the other's messages
 // travel. More would hide nothing more.
 constexpr int kMaxTiles = 2;
-// On the cluster path a thread has one cell of a tile, and half of its registers hold weights.
+// On the cluster path a thread has one cell of a tile.
 constexpr int kMaxClusterBlocks = 16;
 constexpr int kMaxClusterUnits = kThreads / kTileSequences;
-constexpr int kMaxClusterStateBytes = 1024;  // of one sequence's h
+
+// The cluster kernels. The large one's weights take half of a multiprocessor's registers. The small
+// one also comes with few enough registers for two blocks to share a multiprocessor.
+enum ClusterKind { kSmall, kSharing, kLarge, kClusterKinds };
+// The most that one sequence's h may take.
+JAXOPS_HOST_DEVICE constexpr int StateBytes(ClusterKind kind) { return kind == kLarge ? 1024 : 512; }
+// Independent sums that a warp needs to keep the tensor cores busy.
+JAXOPS_HOST_DEVICE constexpr int Chains(ClusterKind kind) { return kind == kSharing ? 2 : 4; }
+
 // What the grid path fills the messages with before it starts.
 constexpr int kUnwrittenByte = 0xff;
 
 // The kernels for one cell, pass and precision, and the sizes that they were compiled with.
 struct Kernels {
-  const void *cluster, *grid, *step;  // the first two are null for float64
+  const void *cluster[kClusterKinds], *grid, *step;  // null where there is none
   int rows;                           // of weights, for each unit
   int message_bytes;                  // for each unit
   int sum_bytes;                      // of a unit's partial sums
   int register_chunks;                // that a warp keeps in registers
   int burst;                          // chunks that a warp multiplies without a branch
   int step_tiles;                     // that a block of the step path serves with one read of weights
-  int cluster_shared_bytes;
+  int cluster_shared_bytes[kClusterKinds];
   bool tensor;
 };
 
@@ -51,6 +59,8 @@ JAXOPS_HOST_DEVICE constexpr int SumsPitch(int units, int rows) {
 
 struct Plan {
   Path path;
+  const void* kernel;
+  ClusterKind kind;
   int units, blocks;     // of a block, and of a group
   int splits, chunks;    // of the sum, and of a split
   int shared_chunks;     // of a split, whose weights are in shared memory

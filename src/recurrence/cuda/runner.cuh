@@ -20,19 +20,6 @@ __device__ void FinishSequence(const Sweep& sweep, const Group& group, int seque
   }
 }
 
-// `value`, or zeros. The compiler computes it where it stands.
-template <typename T>
-__device__ T KeepIf(bool condition, T value) {
-  uint32_t words[(sizeof(T) + 3) / 4] = {};
-  memcpy(words, &value, sizeof(T));
-#pragma unroll
-  for (uint32_t& word : words) {
-    asm volatile("and.b32 %0, %0, %1;" : "+r"(word) : "r"(-int{condition}) : "memory");
-  }
-  memcpy(&value, words, sizeof(T));
-  return value;
-}
-
 // A thread without a cell, or whose sequence has ended, keeps step with its warp and writes nothing.
 template <typename Pass>
 class Runner {
@@ -50,7 +37,9 @@ class Runner {
     at_ = group.At(start.row, unit);
     stride_ = cuda::Pinned(group.At(group.Stride(), 0));
     if (has_cell_) state_ = Pass::LoadState(sweep, group.At(group.StateRow(sequence_), unit));
-    if (remaining_ > 0) inputs_ = pass.Prepare(Pass::Load(sweep, at_));
+    if (remaining_ > 0) next_ = Pass::Load(sweep, at_);
+    state_ = cuda::SettledIf(has_cell_, state_);
+    inputs_ = pass.Prepare(cuda::SettledIf(remaining_ > 0, next_));
     if (remaining_ > 1) next_ = Pass::Load(sweep, at_ + stride_);
   }
 
@@ -65,11 +54,11 @@ class Runner {
 
   // All of a step's traffic with global memory. Call it once the message is on its way.
   __device__ void Advance(const typename Pass::Outputs& outputs) {
-    // A plain copy would be put off until after the next load, and then have to wait for it.
-    inputs_ = pass_.Prepare(KeepIf(remaining_ > 1, next_));
-    if (remaining_ > 2) next_ = Pass::Load(sweep_, at_ + 2 * stride_);
-    if (remaining_ > kPrefetchSteps) Pass::Prefetch(sweep_, at_ + kPrefetchSteps * stride_);
+    inputs_ = pass_.Prepare(cuda::SettledIf(remaining_ > 1, next_));
     if (remaining_ > 0) {
+      const auto ahead = [&](int steps) { return at_ + Min(steps, remaining_ - 1) * stride_; };
+      next_ = Pass::Load(sweep_, ahead(2));
+      Pass::Prefetch(sweep_, ahead(kPrefetchSteps));
       *At<typename Pass::Message>(sweep_.messages, at_) = outputs.message;
       Pass::Store(sweep_, at_, outputs);
     }
@@ -90,7 +79,7 @@ class Runner {
   int remaining_;
   int64_t at_, stride_;
   State<Real> state_ = {};
-  typename Pass::Inputs inputs_ = {};
+  typename Pass::Inputs inputs_;
   typename Pass::Loaded next_ = {};
 };
 

@@ -29,15 +29,21 @@ __device__ uint4 LoadWeights(const Sweep& sweep, int layer, int unit, int row, i
   return Pass::Math::Round(__ldg(reinterpret_cast<const uint4*>(start + offset)));
 }
 
-// One fragment for each row of the 16 units from `first_unit`.
+// One row of each of the 16 units from `first_unit`.
+template <typename Pass>
+__device__ Fragment LoadFragment(const Sweep& sweep, int layer, int first_unit, int row, int offset) {
+  const int unit = first_unit + Line();
+  return Fragment::OfRows(LoadWeights<Pass>(sweep, layer, unit, row, offset),
+                          LoadWeights<Pass>(sweep, layer, unit + 8, row, offset));
+}
+
+// All of their rows.
 template <typename Pass>
 __device__ void LoadFragments(const Sweep& sweep, int layer, int first_unit, int offset,
                               Fragment (&fragments)[Pass::kRows]) {
-  const int unit = first_unit + Line();
 #pragma unroll
   for (int row = 0; row < Pass::kRows; ++row) {
-    fragments[row] = Fragment::OfRows(LoadWeights<Pass>(sweep, layer, unit, row, offset),
-                                      LoadWeights<Pass>(sweep, layer, unit + 8, row, offset));
+    fragments[row] = LoadFragment<Pass>(sweep, layer, first_unit, row, offset);
   }
 }
 
