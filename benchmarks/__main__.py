@@ -11,7 +11,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")  # leaves room fo
 
 import jax
 
-from benchmarks import indexing, lookups, repeat, report
+from benchmarks import indexing, lookups, recurrent, repeat, report
 from benchmarks.measure import describe_machine, measure_all
 from jaxops._src import native
 
@@ -28,7 +28,9 @@ def main() -> None:
         sys.exit("The benchmarks need an NVIDIA GPU and JAX's CUDA plugin.")
     if problem := native.cuda_problem():
         sys.exit(f"The benchmarks need the native kernels, but {problem}.")
-    everything = [*lookups.workloads(), *indexing.workloads(), *repeat.workloads()]
+    everything = [
+        row for suite in (lookups, indexing, repeat, recurrent) for row in suite.workloads()
+    ]
     chosen = [workload for workload in everything if re.match(options.pattern, workload.name)]
     if not chosen:
         sys.exit(f"No row matches {options.pattern!r}: {', '.join(w.name for w in everything)}")
@@ -38,7 +40,8 @@ def main() -> None:
     results = {**machine, "rows": rows}
     if options.save:
         options.save.write_text(json.dumps(results, indent=1) + "\n")
-    print(report.tables(results))
+    for section in report.sections(results).items():
+        print(report.tables(*section))
 
 
 if __name__ == "__main__":

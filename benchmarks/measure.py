@@ -1,8 +1,10 @@
 """Checks our result for each row, and times it beside the peers."""
 
+import itertools
+import os
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,7 +15,6 @@ from benchmarks.workload import Call, Workload
 
 Row = dict[str, Any]
 Prepared = tuple[Call, JaxContender, list[JaxContender]]
-_PREPARED_TOGETHER = 4  # as many as fit in memory; compiling takes longer than timing
 
 
 def describe_machine(*, with_torch: bool) -> dict[str, Any]:
@@ -28,20 +29,35 @@ def describe_machine(*, with_torch: bool) -> dict[str, Any]:
     return {"device": jax.devices()[0].device_kind, "versions": versions, "bandwidth": bandwidth}
 
 
-def _prepare(workload: Workload) -> Prepared:
-    call = workload.build()
-    ours, peers = JaxContender(call.ours, call), [JaxContender(peer, call) for peer in call.xla]
-    reference = peers[0] if call.reference is None else JaxContender(call.reference, call)
-    timing.check(workload.name, ours(), reference())
-    return call, ours, peers
+def _groups(workloads: list[Workload]) -> Iterator[list[Workload]]:
+    """As many rows as fit in memory together. Those of recurrent layers are small."""
+    for is_recurrent, same in itertools.groupby(workloads, lambda w: w.name.startswith("L")):
+        while group := list(itertools.islice(same, 32 if is_recurrent else 4)):
+            yield group
+
+
+def _compile(call: Call, pool: ThreadPoolExecutor) -> list[Future[JaxContender]]:
+    """Ours, the peers, and any reference that is not a peer."""
+    futures = [pool.submit(JaxContender, function, call) for function in (call.ours, *call.xla)]
+    if call.reference is not None:
+        futures.append(
+            pool.submit(JaxContender, call.reference, call, {"xla_gpu_autotune_level": 0})
+        )
+    return futures
 
 
 def _prepared(workloads: list[Workload]) -> Iterator[tuple[Workload, Prepared]]:
-    """Nothing else runs while the caller times a row."""
-    with ThreadPoolExecutor(_PREPARED_TOGETHER) as pool:
-        for first in range(0, len(workloads), _PREPARED_TOGETHER):
-            group = workloads[first : first + _PREPARED_TOGETHER]
-            yield from zip(group, list(pool.map(_prepare, group)), strict=True)
+    """Compiling takes longer than timing, so it is done in parallel, while nothing is timed."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for group in _groups(workloads):
+            calls = list(pool.map(lambda workload: workload.build(), group))
+            futures = [_compile(call, pool) for call in calls]
+            compiled = [[future.result() for future in own] for own in futures]
+            for workload, call, (ours, *others) in zip(group, calls, compiled, strict=True):
+                reference = others[0] if call.reference is None else others.pop()
+                timing.check(workload.name, ours(), reference(), call.tolerance)
+                yield workload, (call, ours, others)
+            del calls, futures, compiled
 
 
 def _time_on_host(workload: Workload, prepared: Prepared, with_torch: bool) -> Row:
@@ -50,6 +66,8 @@ def _time_on_host(workload: Workload, prepared: Prepared, with_torch: bool) -> R
     row = {key: getattr(workload, key) for key in ("name", "description", "target", "must", "goal")}
     row |= {"clock": "wall", "ours": ours.wall_time(), "xla": best[0], "bytes": call.least_bytes}
     row |= {"our_temporary": ours.temporary_bytes(), "xla_temporary": best[1]}
+    if call.path:
+        row["path"] = call.path
     if with_torch and call.torch and workload.target != "extra":
         row["torch"] = timing.torch_time(call.torch, call.arguments)
     if workload.target == "deterministic":

@@ -1,10 +1,10 @@
 """Turns saved results into the tables and the chart of docs/performance.md.
 
-`python -m benchmarks.report results.json` rewrites both. It needs matplotlib, and no GPU.
+`python -m benchmarks.report results.json` rewrites both, for the row engine or the recurrent layers
+or both, whichever the file holds. It needs matplotlib, and no GPU.
 """
 
 import json
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ def score(row: Row) -> float:
             return row["ours"] - row["xla"]
         case "flat":
             return row["ours"] / row["xla"]
+        case "xla":
+            return row["xla"] / row["ours"]
         case "deterministic":
             return row["deterministic"] / row["ours"]
     return min(row[peer] for peer in ("xla", "torch") if peer in row) / row["ours"]
@@ -62,29 +64,47 @@ def _small_line(row: Row, bandwidth: float) -> list[Any]:
     ]
 
 
-def tables(results: dict[str, Any]) -> str:
+def _recurrent_line(row: Row, bandwidth: float) -> list[Any]:
+    name, description, ours, scan, cudnn, ratio, *targets, _ = _large_line(row, bandwidth)
+    ratio += " over scan" * (row["target"] == "xla")
+    return [name, description, row["path"], ours, scan, cudnn, ratio, *targets]
+
+
+def sections(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The results, by the part of the page that shows them."""
+    rows: dict[str, list[Row]] = {}
+    for row in results["rows"]:
+        rows.setdefault("recurrent" if "path" in row else "rows", []).append(row)
+    return {name: {**results, "rows": own} for name, own in rows.items()}
+
+
+def tables(section: str, results: dict[str, Any]) -> str:
     bandwidth = results["bandwidth"]
 
     def table(header: str, line: Any, *targets: str) -> str:
         rows = [row for row in results["rows"] if row["target"] in targets]
         return _table(header, [line(row, bandwidth) for row in rows])
 
-    large = "Row | Call | jaxops | XLA | PyTorch | Ratio | Must | Goal | Met | Temp. MB, ours / XLA"
+    machine = f"{results['device']}, {results['versions']}. Times are in microseconds."
+    verdict = "Ratio | Must | Goal | Met | Temp. MB, ours /"
+    if section == "recurrent":
+        header = f"Row | Time x batch x hidden | Path | jaxops | scan | cuDNN | {verdict} scan"
+        return f"{machine}\n\n{table(header, _recurrent_line, 'ratio', 'xla')}"
+    large = f"Row | Call | jaxops | XLA | PyTorch | {verdict} XLA | Bandwidth"
     small = "At most | Met | Temp. MB | Bandwidth"
     parts = [
-        f"{results['device']}, {results['versions']}. A copy moves {bandwidth / 1e6:.2f} TB/s. "
-        "Times are in microseconds.",
-        table(f"{large} | Bandwidth", _large_line, "ratio", "deterministic"),
+        f"{machine} A copy moves {bandwidth / 1e6:.2f} TB/s.",
+        table(large, _large_line, "ratio", "deterministic"),
         table(f"Small call | jaxops† | XLA† | Difference | {small}", _small_line, "extra"),
         table(f"Batched call | `vmap`† | One flat call† | Ratio | {small}", _small_line, "flat"),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def draw_chart(results: dict[str, Any], path: Path) -> None:
+def draw_chart(section: str, results: dict[str, Any]) -> None:
     import matplotlib.pyplot as plt
 
-    rows = [row for row in results["rows"] if row["target"] in ("ratio", "deterministic")][::-1]
+    rows = [row for row in results["rows"] if row["target"] not in ("extra", "flat")][::-1]
     ratios = [score({**row, "target": "ratio"}) for row in rows]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jaxops", "font.size": 9})
     figure, axes = plt.subplots(figsize=(9, 0.25 * len(rows) + 0.9), layout="constrained")
@@ -94,18 +114,20 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.08, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Speed-up over the faster of XLA and PyTorch\n{results['device']}")
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
+    peers = "lax.scan and cuDNN" if section == "recurrent" else "XLA and PyTorch"
+    axes.set_xlabel(f"Speed-up over the faster of {peers}\n{results['device']}")
+    figure.savefig(DOCS / f"performance-{section}.svg", metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    results, page = json.loads(Path(sys.argv[1]).read_text()), DOCS / "performance.md"
-    between_markers = r"(?s)(?<=<!-- tables -->\n).*(?=<!-- end of tables -->)"
-    text = re.sub(between_markers, lambda _: f"{tables(results)}\n", page.read_text("utf-8"))
-    page.write_text(text, "utf-8")
-    draw_chart(results, DOCS / "performance.svg")
+    page = DOCS / "performance.md"
+    for section, results in sections(json.loads(Path(sys.argv[1]).read_text())).items():
+        before, rest = page.read_text("utf-8").split(start := f"<!-- {section} -->\n")
+        _, after = rest.split(end := f"\n<!-- end of {section} -->")
+        page.write_text(before + start + tables(section, results) + end + after, "utf-8")
+        draw_chart(section, results)
 
 
 if __name__ == "__main__":

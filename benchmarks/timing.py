@@ -76,22 +76,22 @@ def _relative_error(actual: Array, expected: Array) -> Array:
     return jnp.sqrt(jnp.sum((actual - expected) ** 2) / jnp.sum(expected**2))
 
 
-def check(name: str, actual: Any, expected: Any) -> None:
+def check(name: str, actual: Any, expected: Any, tolerance: float | None) -> None:
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         # The reference sums millions of terms one after another, and rounds halves separately.
-        limit = 1e-3 if ours.dtype == np.float32 else 1e-2
+        limit = tolerance or (1e-3 if ours.dtype == np.float32 else 1e-2)
         if not (error := float(_relative_error(ours, theirs))) < limit:
             raise AssertionError(f"{name}: our result is off by {error:.2g}, relative to XLA's")
 
 
 def torch_time(
-    build: Callable[..., Callable[[], Any]], arguments: Sequence[Array], deterministic: bool = False
+    build: Callable[..., Callable[[], Any]], arguments: Sequence[Any], deterministic: bool = False
 ) -> float:
     import torch
 
     torch.use_deterministic_algorithms(deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False
-    call = build(*(torch.from_dlpack(array).clone() for array in arguments))
+    call = build(*jax.tree.map(lambda array: torch.from_dlpack(array).clone(), arguments))
     microseconds = wall_time(call, lambda _: torch.cuda.synchronize())
     del call
     torch.cuda.empty_cache()

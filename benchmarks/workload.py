@@ -20,22 +20,24 @@ class Call:
     PyTorch's function is built from the arguments as tensors, so that it can prepare them.
     """
 
-    arguments: Sequence[Array]
+    arguments: Sequence[Any]
     ours: Function
     xla: Sequence[Function]  # the fastest counts; the first is also the reference
     torch: Callable[..., Callable[[], Any]] | None
-    least_bytes: int  # each distinct input row read once, and each output written once
+    least_bytes: int = 0  # each distinct input row read once, and each output written once
     donates: bool = False  # its first argument, and returns the next one
-    reference: Function | None = None  # where XLA's result is not defined
+    reference: Function | None = None  # where XLA's result is not defined, or not exact enough
+    tolerance: float | None = None  # of the relative error, if not that of a sum in the dtype
+    path: str | None = None  # that a recurrent layer takes
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
     """`target` says what `must` and `goal` measure.
 
-    "ratio": the best peer's time over ours. "deterministic": the same, over the peers'
-    deterministic modes. "extra": our microseconds beyond XLA's. "flat": our time over that of
-    the row's peer, which is the same work as one flat call.
+    "ratio": the best peer's time over ours. "xla": XLA's time over ours. "deterministic": that of
+    the peers' best deterministic mode over ours. "extra": our microseconds beyond XLA's. "flat":
+    our time over that of the row's peer, which is the same work as one flat call.
     """
 
     name: str

@@ -1,9 +1,11 @@
 """The operators JAX users miss from PyTorch, MXNet and Paddle, on fast, reproducible kernels."""
 
+from jaxops import convert
 from jaxops._src.bags import Bags, pack_bags
 from jaxops._src.native import export_checks
 from jaxops._src.ops.indexing import index_add, index_select, index_update
 from jaxops._src.ops.lookups import embedding, embedding_bag
+from jaxops._src.ops.recurrent import gru, lstm, rnn
 from jaxops._src.ops.renorm import renorm_rows
 from jaxops._src.ops.repeat import repeat_interleave
 from jaxops._src.ops.segments import (
@@ -14,23 +16,31 @@ from jaxops._src.ops.segments import (
     segment_softmax,
     segment_sum,
 )
+from jaxops._src.recurrent_params import LSTMState, RNNWeights, init_rnn
 from jaxops._src.value_checks import debug_checks
 from jaxops._src.version import __version__
 
 __all__ = [
     "Bags",
+    "LSTMState",
+    "RNNWeights",
     "__version__",
+    "convert",
     "debug_checks",
     "embedding",
     "embedding_bag",
     "export_checks",
     "gather_reduce",
+    "gru",
     "index_add",
     "index_select",
     "index_update",
+    "init_rnn",
+    "lstm",
     "pack_bags",
     "renorm_rows",
     "repeat_interleave",
+    "rnn",
     "segment_max",
     "segment_mean",
     "segment_min",

@@ -45,3 +45,21 @@ def assert_value_and_gradient(function, x, value, gradient, cotangent=1):
     out, vjp = jax.vjp(function, jnp.asarray(x))
     assert_equal(out.ravel(), value)
     assert_equal(vjp(jnp.full_like(out, cotangent))[0].ravel(), gradient)
+
+
+def assert_close_after_steps(actual, expected, operand_dtype, terms, name=""):
+    """For a recurrence, which rounds its products' operands at every step.
+
+    The cells forget old errors, so they stay at a few roundings of the largest value.
+    """
+    eps = float(jnp.finfo(operand_dtype).eps)
+    arithmetic_eps = min(eps, float(np.finfo(np.float32).eps))
+    actual, expected = wide(actual), wide(expected)
+    assert actual.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    atol = (3 * eps + 2 * arithmetic_eps * np.sqrt(terms)) * scale
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=atol, err_msg=name)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(wide(actual) - wide(expected)) / np.linalg.norm(wide(expected))

@@ -14,6 +14,12 @@ from jaxops._src import native
 
 _X = np.array([[1], [10], [100]], np.float32)
 _IDS = [2, 0, 2]
+
+
+def _unit(w_ih: list[float], w_hh: float = 0) -> list[list[jaxops.RNNWeights]]:
+    return [[jaxops.RNNWeights([w_ih], [[w_hh] * len(w_ih)])]]
+
+
 # For each op: a call on _X, its result, and the gradient of that result's sum.
 _CHECKS: dict[str, tuple[Callable[..., Any], list[float], list[float]]] = {
     "embedding": (lambda op, x: op(x, _IDS), [100, 1, 100], [1, 0, 2]),
@@ -29,6 +35,10 @@ _CHECKS: dict[str, tuple[Callable[..., Any], list[float], list[float]]] = {
     "segment_softmax": (lambda op, x: op(x, _IDS), [0, 1, 1], [0, 0, 0]),
     "gather_reduce": (lambda op, x: op(x, _IDS, [0, 0, 1], 2), [101, 100], [1, 0, 2]),
     "repeat_interleave": (lambda op, x: op(x, _IDS), [1, 1, 100, 100], [2, 0, 2]),
+    # These count the steps, go half of the way to 1 at each, and sum x.
+    "lstm": (lambda op, x: op(x, _unit([99] * 4))[1].c, [3], [0, 0, 0]),
+    "gru": (lambda op, x: op(x, _unit([0, 0, 99]))[0], [0.5, 0.75, 0.875], [0, 0, 0]),
+    "rnn": (lambda op, x: op(x, _unit([1], 1), nonlinearity="relu")[0], [1, 11, 111], [3, 2, 1]),
 }
 
 

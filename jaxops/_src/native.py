@@ -23,6 +23,8 @@ TARGETS = (
     "jaxops_rows_dot",
     "jaxops_rows_duplicates",
     "jaxops_rows_offsets",
+    "jaxops_recurrence_forward",
+    "jaxops_recurrence_backward",
 )
 _REBUILD = (
     "To build it, run `JAXOPS_CUDA=ON pip install --force-reinstall --no-deps .` in the jaxops "

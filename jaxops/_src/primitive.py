@@ -50,10 +50,9 @@ def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return context.num_devices > 1
 
 
-def _uses_native(caller: Caller, platform: str, dtype: np.dtype | None, partitioned: bool) -> bool:
+def _uses_native(caller: Caller, no_kernel: str | None, is_xla_better: bool) -> bool:
     if caller.implementation == "xla":
         return False
-    no_kernel = native.why_no_kernel(platform, dtype)
     if caller.implementation == "native":
         if reason := no_kernel or native.cuda_problem():
             raise ValueError(
@@ -61,7 +60,7 @@ def _uses_native(caller: Caller, platform: str, dtype: np.dtype | None, partitio
                 "Pass implementation=None to fall back to the XLA form."
             )
         return True
-    if no_kernel or partitioned:
+    if no_kernel or is_xla_better:
         return False
     if problem := native.cuda_problem():
         native.warn_of_fallback(problem)
@@ -78,14 +77,22 @@ class Primitive:
     compute: Callable[..., list[Array]]
     # (operands, size): operands have a new first axis, of `size` or 1. Results get one of `size`.
     batch: Callable[..., list[Array]]
-    # (operands, tangents), where a zero tangent is None: the results, and the first one's tangent.
+    # (operands, tangents), where a zero tangent is None: the results, and the first ones' tangents.
     jvp: Callable[..., tuple[list[Array], list[Array]]]
-    # (operands, the first result's cotangent): yields (undefined operand, its cotangent).
+    # (operands, each result's cotangent): yields (undefined operand, its cotangent).
     transpose: Callable[..., Iterable[tuple[Any, Array]]]
 
     def dtype(self, operands: Any) -> np.dtype | None:
         """The dtype that decides whether there is a native kernel."""
         return None
+
+    def why_no_kernel(self, operands: Any, **params: Any) -> str | None:
+        """Any reason besides the platform and the dtype."""
+        return None
+
+    def is_slower(self, operands: Any, **params: Any) -> bool:
+        """Whether the native kernel is slower than the XLA form."""
+        return False
 
     def __init__(self) -> None:
         self.primitive = primitive = jax.extend.core.Primitive(self.name)
@@ -120,8 +127,11 @@ class Primitive:
         **params: Any,
     ) -> Any:
         platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
-        dtype = self.dtype(tree.unflatten(ctx.avals_in))
-        is_native = _uses_native(caller, platform, dtype, _is_partitioned(ctx))
+        operands = tree.unflatten(ctx.avals_in)
+        no_kernel = native.why_no_kernel(platform, self.dtype(operands))
+        no_kernel = no_kernel or self.why_no_kernel(operands, **params)
+        is_xla_better = _is_partitioned(ctx) or self.is_slower(operands, **params)
+        is_native = _uses_native(caller, no_kernel, is_xla_better)
 
         def compute(*leaves: Array) -> list[Array]:
             return self.compute(tree.unflatten(leaves), native=is_native, **params)
@@ -162,9 +172,10 @@ class Primitive:
         return results, derivatives + zeros[len(derivatives) :]
 
     def _transpose(self, cotangents: Any, *leaves: Any, tree: Any, **params: Any) -> list[Any]:
-        if isinstance(cotangents[0], ad.Zero):
+        if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
             return [None] * len(leaves)
-        pairs = self.transpose(tree.unflatten(leaves), cotangents[0], **params)
+        cotangents = map(ad.instantiate_zeros, cotangents)
+        pairs = self.transpose(tree.unflatten(leaves), *cotangents, **params)
         found = {id(leaf): cotangent for leaf, cotangent in pairs}
         return [found.get(id(leaf)) for leaf in leaves]
 

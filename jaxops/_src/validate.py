@@ -63,6 +63,16 @@ def static_int(op: str, name: str, value: Any) -> int:
     raise TypeError(f"{op}: {name} must be an integer, got {value!r}")
 
 
+def static_float(op: str, name: str, value: Any) -> float:
+    _check_static(op, name, value)
+    try:
+        if not isinstance(value, bool | np.bool_ | str | bytes) and np.ndim(value) == 0:
+            return float(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{op}: {name} must be a real number, got {value!r}")
+
+
 def static_size(op: str, name: str, value: Any) -> Any:
     """An integer that is not negative, or a symbolic size."""
     if jax.export.is_symbolic_dim(value):

@@ -26,8 +26,8 @@ __device__ T Uniform(T value) {
 
 __device__ inline int Warp() { return Uniform<int>(threadIdx.x / kWarpSize); }
 
-// `value` or zeros, computed where the call stands. For loaded values that is where the thread waits
-// for them. Otherwise it would wait at their first use, and then for all later loads as well.
+// `value` or zeros, computed where the call stands. For loaded values that is where the thread
+// waits for them. Otherwise it would wait at their first use, and then for all later loads as well.
 template <typename T>
 __device__ T SettledIf(bool condition, T value) {
   uint32_t words[(sizeof(T) + 3) / 4] = {};

@@ -70,6 +70,15 @@ struct Vector {
   }
 };
 
+// Of memory that this kernel does not write. It has no branch, so many can be in flight at once.
+__device__ inline uint4 LoadOrZero(bool is_wanted, const void* address) {
+  uint4 words = {};
+  asm("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "r"(int{is_wanted}), "l"(address));
+  return words;
+}
+
 // Calls `function` with the longest vector, of 16 bytes, two elements or one, that divides `width`
 // and at which all of `arrays` are aligned.
 template <typename T, typename Function>

@@ -1,7 +1,11 @@
 // jaxops._cuda: the CUDA handlers, and what they were built with. Importing it needs no driver.
 #include <nanobind/nanobind.h>
 
+#include <stdexcept>
+
+#include "ffi/recurrence.h"
 #include "ffi/rows.h"
+#include "recurrence/cuda/engine.h"
 #include "rows/cuda/engine.h"
 
 namespace jaxops {
@@ -15,17 +19,41 @@ struct CudaBackend {
 
   template <typename... Arguments>
   static Status Run(const Arguments&... arguments) {
-    return rows::Run(arguments...);
+    using recurrence::Run;
+    using rows::Run;
+    return Run(arguments...);
   }
 };
+
+// The path that the first GPU takes for such a layer. Enums travel as their numbers.
+int RecurrencePath(int cell, bool backward, int dtype, bool tf32, int batch, int directions,
+                   int hidden) {
+  const recurrence::Sweep sweep = {.cell = static_cast<recurrence::Cell>(cell),
+                                   .backward = backward,
+                                   .dtype = static_cast<DType>(dtype),
+                                   .tf32 = tf32,
+                                   .models = 1,
+                                   .batch = batch,
+                                   .directions = directions,
+                                   .hidden = hidden};
+  recurrence::Kernels kernels;
+  recurrence::Plan plan;
+  Status status = KernelsFor(sweep, kernels);
+  if (status.ok()) status = ChoosePlan(sweep, kernels, plan);
+  if (!status.ok()) throw std::runtime_error(status.message());
+  return static_cast<int>(plan.path);
+}
 
 }  // namespace
 
 NB_MODULE(_cuda, module) {
   nb::dict targets;
-  for (const Target& target : rows::Targets<CudaBackend>()) {
-    targets[target.name] = nb::capsule(reinterpret_cast<void*>(target.handler));
+  for (const auto& engine : {rows::Targets<CudaBackend>(), recurrence::Targets<CudaBackend>()}) {
+    for (const Target& target : engine) {
+      targets[target.name] = nb::capsule(reinterpret_cast<void*>(target.handler));
+    }
   }
+  module.def("recurrence_path", RecurrencePath);
   module.attr("targets") = targets;
   module.attr("build_option") = JAXOPS_CUDA;
   module.attr("architectures") = JAXOPS_CUDA_ARCHITECTURES;

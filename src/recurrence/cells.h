@@ -46,8 +46,9 @@ struct GateGradients {
   Real input[kGates], product[kGates];
 };
 
-// In each cell, `F` gives Sigmoid and Tanh, and `input` is x's projection plus the biases. Backward takes the gradient of the new h, and turns
-// `gradient` from what later steps passed back into what this one does.
+// In each cell, `F` gives Sigmoid and Tanh, and `input` is x's projection plus the biases. Backward
+// takes the gradient of the new h, and turns `gradient` from what later steps passed back into what
+// this one does.
 struct Lstm {
   static constexpr int kGates = 4, kBiases = 4;
   static constexpr bool kHasC = true, kHasLinks = true, kHasInputGradients = false;
@@ -64,7 +65,9 @@ struct Lstm {
     const Real squashed = F::Tanh(state.c);
     state.h = o * squashed;
 
-    const auto unclipped = [&](Real slope) { return c < options.low || c > options.high ? 0 : slope; };
+    const auto unclipped = [&](Real slope) {
+      return c < options.low || c > options.high ? 0 : slope;
+    };
     return {{unclipped(g * i * (1 - i)), unclipped(old * f * (1 - f)), unclipped(i * (1 - g * g)),
              state.h * (1 - o)},
             o * (1 - squashed * squashed),

@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax import Array
+
+Result = TypeVar("Result")
 
 
-def compiled(body: Callable[..., Array]) -> Callable[..., Array]:
+def compiled(body: Callable[..., Result]) -> Callable[..., Result]:
     """Jits `body`, whose positional arguments are arrays and whose keywords are static.
 
     One `jit` makes an eager call a single dispatch. On a mesh with explicit axes, XLA partitions
@@ -17,7 +18,7 @@ def compiled(body: Callable[..., Array]) -> Callable[..., Array]:
     """
 
     @functools.wraps(body)
-    def on_any_mesh(*arrays: Any, **options: Any) -> Array:
+    def on_any_mesh(*arrays: Any, **options: Any) -> Result:
         function = functools.partial(body, **options)
         meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)]
         for mesh in (jax.sharding.get_abstract_mesh(), *meshes):

@@ -20,16 +20,16 @@ Status CountClusters(const void* kernel, int shared_bytes, int* counts) {
   JAXOPS_TRY(Check(cudaFuncGetAttributes(&compiled, kernel)));
   if (compiled.ptxVersion < 90) return Status::Ok();  // Built from older PTX, the kernel is empty.
   JAXOPS_TRY(AllowSharedBytes(kernel, shared_bytes));
-  JAXOPS_TRY(Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)));
+  JAXOPS_TRY(
+      Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)));
   for (unsigned blocks = 1; blocks <= kMaxClusterBlocks; ++blocks) {
     cudaLaunchAttribute size = {.id = cudaLaunchAttributeClusterDimension};
     size.val.clusterDim = {blocks, 1, 1};
-    const cudaLaunchConfig_t config = {
-        .gridDim = dim3(blocks),
-        .blockDim = dim3(kThreads),
-        .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
-        .attrs = &size,
-        .numAttrs = 1};
+    const cudaLaunchConfig_t config = {.gridDim = dim3(blocks),
+                                       .blockDim = dim3(kThreads),
+                                       .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
+                                       .attrs = &size,
+                                       .numAttrs = 1};
     // A size that the device does not offer is an error.
     if (cudaOccupancyMaxActiveClusters(&counts[blocks], kernel, &config)) {
       cudaGetLastError();
@@ -59,7 +59,8 @@ Status AskDriver(int device, const Kernels& kernels, Capacity& capacity) {
   }
   for (int kind = 0; has_clusters && kind < kClusterKinds; ++kind) {
     if (!kernels.cluster[kind]) continue;
-    JAXOPS_TRY(CountClusters(kernels.cluster[kind], ClusterSharedBytes(kernels, capacity, kind), capacity.clusters[kind]));
+    JAXOPS_TRY(CountClusters(kernels.cluster[kind], ClusterSharedBytes(kernels, capacity, kind),
+                             capacity.clusters[kind]));
   }
   return Status::Ok();
 }

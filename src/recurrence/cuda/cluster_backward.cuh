@@ -28,7 +28,7 @@ class ClusterBackward {
   // A box has a partial sum from each block for each thread. A warp's threads have one slab of two
   // sequences, in the order that mma yields them.
   static constexpr int kPartialsBytes = kThreads * sizeof(Real);
-  using Boxes = Mailboxes<1, kMaxClusterBlocks * kPartialsBytes, 1>;
+  using Boxes = Mailboxes<Tiles(kKind), kMaxClusterBlocks * kPartialsBytes, 1>;
 
  public:
   static constexpr int kSharedBytes = Boxes::kBytes + Boxes::kBoxes * kGradientsBytes;
@@ -49,7 +49,8 @@ class ClusterBackward {
       // Blocks start at different slabs, so that they do not all send to the same one at once.
       const int slab = (cuda::Warp() + i * kWarps + (rank + 1) * slabs_a_block_) % all_slabs;
       const int warp = Quarter() * slabs_a_block_ + slab % slabs_a_block_;
-      ranks_[i] = cuda::Pinned(i < slabs && 2 * Quarter() < plan.sequences ? slab / slabs_a_block_ : -1);
+      ranks_[i] =
+          cuda::Pinned(i < slabs && 2 * Quarter() < plan.sequences ? slab / slabs_a_block_ : -1);
       destinations_[i] = cuda::SharedPlace(rank * kPartialsBytes +
                                            (warp * cuda::kWarpSize + 4 * Line()) * sizeof(Real));
 #pragma unroll
@@ -65,28 +66,18 @@ class ClusterBackward {
   __device__ void Run(const Sweep& sweep, const Plan& plan, const Group& group) {
     const int steps = group.Steps(plan);
     const bool has_cells = __any_sync(cuda::kAllLanes, Sequence() < plan.sequences);
-    Runner<Pass> runner(sweep, plan, group, pass_, 0, Sequence(), group.first_unit + UnitInBlock());
+    const bool has_two_tiles = Tiles(kKind) == 2 && plan.tiles == 2;
+    const int unit = group.first_unit + UnitInBlock();
+    Runner<Pass> first(sweep, plan, group, pass_, 0, Sequence(), unit);
+    Runner<Pass> second(sweep, plan, group, pass_, 1, Sequence(), unit);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const int gradients = Boxes::Box(0, step) * kGradientsBytes;
-      typename Pass::Outputs outputs;
-      if (has_cells) {
-        boxes_.Await(0, step);
-        const Real product = AddPartials(Boxes::Offset(0, step));
-        outputs = runner.Step(&product);
-        own_.Store(gradients, Message::Of([&](int i) { return Math::Round(outputs.message[i]); }));
-      }
-      __syncthreads();
-      if (slabs_a_block_ == 1) {
-        MultiplyAndSend<(kChunks + 1) / 2>(step + 1, gradients);
-      } else {
-        MultiplyAndSend<kChunks>(step + 1, gradients);
-      }
-      boxes_.Expect(0, step + 1);
-      runner.Advance(outputs);
+      Turn(0, step, has_cells, first);
+      if (has_two_tiles) Turn(1, step, has_cells, second);
     }
-    runner.Finish();
-    boxes_.AwaitAll(1, steps);
+    first.Finish();
+    if (has_two_tiles) second.Finish();
+    boxes_.AwaitAll(plan.tiles, steps);
     cuda::SyncCluster();
   }
 
@@ -103,6 +94,25 @@ class ClusterBackward {
     return Min<int>(slabs_a_block_, CeilDiv(sweep.hidden - group.first_unit, kWarpUnits));
   }
 
+  __device__ void Turn(int tile, int step, bool has_cells, Runner<Pass>& runner) {
+    const int gradients = Boxes::Box(tile, step) * kGradientsBytes;
+    typename Pass::Outputs outputs;
+    if (has_cells) {
+      boxes_.Await(tile, step);
+      const Real product = AddPartials(Boxes::Offset(tile, step));
+      outputs = runner.Step(&product);
+      own_.Store(gradients, Message::Of([&](int i) { return Math::Round(outputs.message[i]); }));
+    }
+    __syncthreads();
+    if (slabs_a_block_ == 1) {
+      MultiplyAndSend<(kChunks + 1) / 2>(tile, step + 1, gradients);
+    } else {
+      MultiplyAndSend<kChunks>(tile, step + 1, gradients);
+    }
+    boxes_.Expect(tile, step + 1);
+    runner.Advance(outputs);
+  }
+
   // What no block has written is zero.
   __device__ Real AddPartials(int box) const {
     const auto four = [&](int first) {
@@ -117,7 +127,7 @@ class ClusterBackward {
   }
 
   template <int kUsedChunks>
-  __device__ void MultiplyAndSend(int step, int gradients) const {
+  __device__ void MultiplyAndSend(int tile, int step, int gradients) const {
     uint4 vectors[kUsedChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kUsedChunks; ++chunk) {
@@ -136,7 +146,7 @@ class ClusterBackward {
       for (int i = 0; i < kBurst; ++i) {
         const int slab = burst * kBurst + i;
         const uint4 partial = Rounded<cuda::Vector<Real, 4>>(values[i]).words[0];
-        if (ranks_[slab] >= 0) boxes_.Send(0, step, ranks_[slab], destinations_[slab], partial);
+        if (ranks_[slab] >= 0) boxes_.Send(tile, step, ranks_[slab], destinations_[slab], partial);
       }
     }
   }

@@ -22,7 +22,7 @@ class ClusterForward {
   static constexpr int kFragments = (Pass::kRows + 1) / 2;           // of a chunk: two gates each
   static constexpr int kVectorUnits = sizeof(uint4) / sizeof(T);
   static constexpr int kLineBytes = kTileSequences * sizeof(uint4);
-  static constexpr int kTiles = kKind == kLarge ? kMaxTiles : 1;
+  static constexpr int kTiles = Tiles(kKind);
   using Boxes = Mailboxes<kTiles, kStateBytes * kTileSequences, 0>;
   using Gates = cuda::Vector<Real, 2 * kFragments>;
   static constexpr int kTradeBytes = kThreads * sizeof(Gates);
@@ -39,7 +39,8 @@ class ClusterForward {
         pass_(sweep, group.At(group.layer, Min(unit_, sweep.hidden - 1))),
         boxes_(Boxes::kBytes, MessageBytes<Pass>(sweep) * (Sent(plan, 0) + Sent(plan, 1))),
         // The sequences that this warp keeps are the even columns of its product.
-        source_(Place(half_ * kChunks * 4 + Quarter(), (Line() % 2 ^ half_) * kSequences + Line() / 2)),
+        source_(
+            Place(half_ * kChunks * 4 + Quarter(), (Line() % 2 ^ half_) * kSequences + Line() / 2)),
         given_(Boxes::kBytes + threadIdx.x * sizeof(Gates)),
         taken_(Boxes::kBytes + (threadIdx.x ^ cuda::kWarpSize) * sizeof(Gates)),
         own_(WarpOutbox() + (Quarter() * kUnits + Line()) * sizeof(T)) {
@@ -58,7 +59,8 @@ class ClusterForward {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const auto load = [&](int gate) {
-        return LoadWeights<Pass>(sweep, group.layer, unit_, gate, ChunkOffset(half_ * kChunks + chunk));
+        return LoadWeights<Pass>(sweep, group.layer, unit_, gate,
+                                 ChunkOffset(half_ * kChunks + chunk));
       };
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {

@@ -6,8 +6,7 @@
 namespace jaxops::recurrence {
 namespace {
 
-Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument,
-                    cudaStream_t stream) {
+Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument, cudaStream_t stream) {
   if (groups * plan.blocks > INT32_MAX) {
     return Status::Error("the call needs more than 2^31 CUDA blocks");
   }

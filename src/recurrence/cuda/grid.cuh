@@ -56,7 +56,8 @@ __device__ void RunGrid(const Sweep& sweep, const Plan& plan, int first_group) {
   const MessageWriter<Message> writer(plan);
   MessageReader<Pass> reader(sweep, plan, share);
   const auto request = [&](int step, int tile, Cursor source) {
-    reader.Request(group.Received<Message>(tile * plan.sequences + Line(), step, source), step == 0);
+    reader.Request(group.Received<Message>(tile * plan.sequences + Line(), step, source),
+                   step == 0);
   };
   typename Pass::Loaded inputs = {}, next_inputs = {};
   const auto load_ahead = [&](Cursor next) {
@@ -71,25 +72,26 @@ __device__ void RunGrid(const Sweep& sweep, const Plan& plan, int first_group) {
   inputs = cuda::SettledIf(now.cell.active(), inputs);
   if (alternates && share.has_work) request(0, 0, now.source);
 
-  // A turn's sums go to the buffer that the turn before did not use, so one barrier a turn is enough.
+  // A turn's sums go to the buffer that the turn before did not use, so one barrier a turn is
+  // enough.
   int step = 0, tile = 0, buffer = 0;
 #pragma unroll 1
   while (step < steps) {
     const int next_tile = alternates ? 1 - tile : 0, next_step = step + (next_tile == 0);
     // With one tile the message is still on its way, so other work comes before the first poll.
-    // With two it has come, and a load that is still open would hold up the check.
+    // With two it has come, and other loads would only hold it up.
     if (!alternates) {
       load_ahead(group.After(now.cell));
       if (share.has_work) request(step, 0, now.source);
     }
-    if (share.has_work) reader.Await();
-    if (alternates) load_ahead(waiting.cell);
     if (share.has_work) {
       typename GridWeights<Pass>::Sums sums;
+      reader.Await();
       weights.Multiply(reader, sums);
       if (alternates) request(next_step, next_tile, waiting.source);
       partials.Write(buffer, sums);
     }
+    if (alternates) load_ahead(waiting.cell);
     __syncthreads();
 
     if (warp_has_cells) {

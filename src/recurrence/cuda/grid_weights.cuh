@@ -1,4 +1,5 @@
-// The grid path's weights: a warp keeps its first chunks in registers, and the rest in shared memory.
+// The grid path's weights: a warp keeps its first chunks in registers, and the rest in shared
+// memory.
 #pragma once
 
 #include "cuda/pinned.cuh"

@@ -11,7 +11,8 @@
 namespace jaxops::recurrence {
 
 template <typename Pass, ClusterKind kKind>
-using ClusterLoop = std::conditional_t<Pass::kIsBackward, ClusterBackward<Pass, kKind>, ClusterForward<Pass, kKind>>;
+using ClusterLoop = std::conditional_t<Pass::kIsBackward, ClusterBackward<Pass, kKind>,
+                                       ClusterForward<Pass, kKind>>;
 
 template <typename Pass, ClusterKind kKind>
 __global__ void __launch_bounds__(kThreads, kKind == kSharing ? 2 : 1)

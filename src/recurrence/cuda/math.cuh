@@ -62,9 +62,9 @@ class TensorSums {
 
  private:
   __device__ static void Mma(float (&d)[4], uint4 a, uint32_t b0, uint32_t b1) {
-#define JAXOPS_MMA(kind)                                                                    \
+#define JAXOPS_MMA(kind)                                                                \
   asm("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                      \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                  \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
     if constexpr (std::is_same_v<T, __half>) {
       JAXOPS_MMA("m16n8k16.row.col.f32.f16.f16.f32");
@@ -153,7 +153,9 @@ struct Math {
 
   __device__ static uint4 Round(uint4 vector) {
     if constexpr (kIsTf32) {
-      const auto round = [](uint32_t word) { return __float_as_uint(Round(__uint_as_float(word))); };
+      const auto round = [](uint32_t word) {
+        return __float_as_uint(Round(__uint_as_float(word)));
+      };
       return {round(vector.x), round(vector.y), round(vector.z), round(vector.w)};
     } else {
       return vector;

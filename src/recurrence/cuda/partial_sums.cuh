@@ -32,7 +32,7 @@ class PartialSums {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       written_.Store(offset + i % 2 * pitch_ + i / 2 * 8 * sizeof(Slot),
-          Slot::Of([&](int row) { return values[Min(row, kRows - 1)][i]; }));
+                     Slot::Of([&](int row) { return values[Min(row, kRows - 1)][i]; }));
     }
   }
 

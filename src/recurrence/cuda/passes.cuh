@@ -66,8 +66,8 @@ class ForwardPass : public PassTypes<Cell, Math> {
 
   // By the whole warp. `unit` counts over all models and directions.
   __device__ ForwardPass(const Sweep& sweep, int64_t unit)
-      : options_{cuda::Pinned<Real>(sweep.clip.low), cuda::Pinned<Real>(sweep.clip.high), sweep.clip.nan,
-                 sweep.cell == recurrence::Cell::kRelu} {
+      : options_{cuda::Pinned<Real>(sweep.clip.low), cuda::Pinned<Real>(sweep.clip.high),
+                 sweep.clip.nan, sweep.cell == recurrence::Cell::kRelu} {
 #pragma unroll
     for (int i = 0; i < Cell::kBiases; ++i) {
       bias_[i] = cuda::Pinned(*At<Real>(sweep.bias, unit * Cell::kBiases + i));
@@ -152,7 +152,8 @@ class BackwardPass : public PassTypes<Cell, Math> {
   }
 
   __device__ Inputs Prepare(const Loaded& loaded) const {
-    Inputs inputs = {{.link = loaded.links[0], .keep = DecodeKeep<Real>(loaded.links[1])}, loaded.dy[0]};
+    Inputs inputs = {{.link = loaded.links[0], .keep = DecodeKeep<Real>(loaded.links[1])},
+                     loaded.dy[0]};
 #pragma unroll
     for (int i = 0; i < Cell::kGates; ++i) inputs.derivatives.slopes[i] = loaded.slopes[i];
     return inputs;

@@ -1,6 +1,7 @@
 #include "recurrence/cuda/plan.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "recurrence/cuda/capacity.h"
 
@@ -30,7 +31,8 @@ void AddClusterPlans(const Sweep& sweep, const Kernels& kernels, const Capacity&
                      std::vector<Plan>& plans) {
   const int64_t state_bytes = int64_t{sweep.hidden} * ByteWidth(sweep.dtype);
   for (const ClusterKind kind : {kSmall, kSharing, kLarge}) {
-    if (state_bytes > StateBytes(kind) || (kind == kLarge && state_bytes <= StateBytes(kSmall))) continue;
+    if (state_bytes > StateBytes(kind) || (kind == kLarge && state_bytes <= StateBytes(kSmall)))
+      continue;
     for (const int units : {kMaxClusterUnits / 2, kMaxClusterUnits}) {
       Plan plan = {.path = Path::kCluster,
                    .kernel = kernels.cluster[kind],
@@ -40,8 +42,7 @@ void AddClusterPlans(const Sweep& sweep, const Kernels& kernels, const Capacity&
                    .shared_bytes = ClusterSharedBytes(kernels, capacity, kind)};
       if (plan.blocks > kMaxClusterBlocks) continue;
       plan.resident_groups = capacity.clusters[kind][plan.blocks];
-      const int most_tiles = kind == kLarge && !sweep.backward ? kMaxTiles : 1;
-      for (plan.tiles = 1; plan.tiles <= most_tiles; ++plan.tiles) AddWithTiles(sweep, plan, plans);
+      for (plan.tiles = 1; plan.tiles <= Tiles(kind); ++plan.tiles) AddWithTiles(sweep, plan, plans);
     }
   }
 }
@@ -55,7 +56,8 @@ void AddGridPlans(const Sweep& sweep, const Kernels& kernels, const Capacity& ca
   const int64_t all_chunks = CeilDiv(int64_t{sweep.hidden} * kernels.message_bytes, kChunkBytes);
   for (int splits = 1; splits <= kWarps; splits *= 2) {
     for (int warps = splits; warps <= kWarps; warps += splits) {
-      Plan plan = {.path = Path::kGrid, .kernel = kernels.grid, .units = warps / splits * kWarpUnits};
+      Plan plan = {
+          .path = Path::kGrid, .kernel = kernels.grid, .units = warps / splits * kWarpUnits};
       plan.blocks = CeilDiv(sweep.hidden, plan.units);
       plan.resident_groups = capacity.cooperative_blocks / plan.blocks;
       if (plan.resident_groups == 0) continue;
@@ -88,9 +90,36 @@ Plan StepPlan(const Sweep& sweep, const Kernels& kernels) {
   return plan;
 }
 
-// In cycles of an H100, for one step of all sequences.
-double EstimateStep(const Sweep& sweep, const Kernels& kernels, const Plan& plan) {
-  return static_cast<int>(plan.path) * 1000000 + Waves(plan) * plan.tiles * (500 + plan.units * plan.sequences);
+// The estimates are in nanoseconds, for one step of all sequences. They are least-squares fits to
+// an H100, over all cells and hidden sizes of 32 to 2,048; only their order matters.
+
+double EstimateCluster(const Sweep& sweep, const Kernels& kernels, const Plan& plan) {
+  const int element_bytes = ByteWidth(sweep.dtype);
+  // The forward pass pads the gates to pairs, and both pad h to what the kernel can hold.
+  const int rows =
+      sweep.backward ? kernels.message_bytes / element_bytes : (kernels.rows + 1) / 2 * 2;
+  const double fragments = plan.units / kWarpUnits * rows * StateBytes(plan.kind) / kChunkBytes;
+  const double received_kib =
+      sweep.hidden * plan.sequences * (sweep.backward ? 4 : element_bytes) / 1024.0;
+  const double turn = 230 + (kernels.tensor ? 2.4 : 20) * fragments + 44 * received_kib;
+  return Waves(plan) * turn * (plan.tiles == 2 ? 1.5 : plan.kind == kSharing ? 1.25 : 1);
+}
+
+double EstimateGrid(const Sweep& sweep, const Kernels& kernels, const Plan& plan) {
+  const int slabs = plan.units / kWarpUnits, warps = slabs * plan.splits;
+  // The busiest of the four schedulers sets the pace.
+  const double fragments = CeilDiv(warps, 4) * 4 * plan.chunks * kernels.rows;
+  const double shared_fragments = warps * plan.shared_chunks * kernels.rows;
+  const double read_kib = slabs * plan.sequences * sweep.hidden * (kernels.message_bytes / 1024.0);
+  const double turn = 630 + (kernels.tensor ? 0.3 : 16) * fragments + 5.3 * shared_fragments +
+                      16 * read_kib + 21 * plan.chunks;
+  return Waves(plan) * (150 + plan.tiles * turn);
+}
+
+// The step path is the last resort.
+double Estimate(const Sweep& sweep, const Kernels& kernels, const Plan& plan) {
+  if (plan.path == Path::kStep) return std::numeric_limits<double>::infinity();
+  return (plan.path == Path::kCluster ? EstimateCluster : EstimateGrid)(sweep, kernels, plan);
 }
 
 }  // namespace
@@ -112,7 +141,7 @@ Status ChoosePlan(const Sweep& sweep, const Kernels& kernels, Plan& plan) {
   }
   if (plans.empty()) return Status::Error("the forced path cannot run this layer on this GPU");
   plan = *std::ranges::min_element(
-      plans, {}, [&](const Plan& other) { return EstimateStep(sweep, kernels, other); });
+      plans, {}, [&](const Plan& other) { return Estimate(sweep, kernels, other); });
   return Status::Ok();
 }
 

@@ -32,7 +32,10 @@ constexpr int kMaxClusterUnits = kThreads / kTileSequences;
 // one also comes with few enough registers for two blocks to share a multiprocessor.
 enum ClusterKind { kSmall, kSharing, kLarge, kClusterKinds };
 // The most that one sequence's h may take.
-JAXOPS_HOST_DEVICE constexpr int StateBytes(ClusterKind kind) { return kind == kLarge ? 1024 : 512; }
+JAXOPS_HOST_DEVICE constexpr int StateBytes(ClusterKind kind) {
+  return kind == kLarge ? 1024 : 512;
+}
+JAXOPS_HOST_DEVICE constexpr int Tiles(ClusterKind kind) { return kind == kLarge ? kMaxTiles : 1; }
 // Independent sums that a warp needs to keep the tensor cores busy.
 JAXOPS_HOST_DEVICE constexpr int Chains(ClusterKind kind) { return kind == kSharing ? 2 : 4; }
 
@@ -42,12 +45,12 @@ constexpr int kUnwrittenByte = 0xff;
 // The kernels for one cell, pass and precision, and the sizes that they were compiled with.
 struct Kernels {
   const void *cluster[kClusterKinds], *grid, *step;  // null where there is none
-  int rows;                           // of weights, for each unit
-  int message_bytes;                  // for each unit
-  int sum_bytes;                      // of a unit's partial sums
-  int register_chunks;                // that a warp keeps in registers
-  int burst;                          // chunks that a warp multiplies without a branch
-  int step_tiles;                     // that a block of the step path serves with one read of weights
+  int rows;                                          // of weights, for each unit
+  int message_bytes;                                 // for each unit
+  int sum_bytes;                                     // of a unit's partial sums
+  int register_chunks;                               // that a warp keeps in registers
+  int burst;       // chunks that a warp multiplies without a branch
+  int step_tiles;  // that a block of the step path serves with one read of weights
   int cluster_shared_bytes[kClusterKinds];
   bool tensor;
 };

@@ -20,16 +20,21 @@ __device__ void FinishSequence(const Sweep& sweep, const Group& group, int seque
   }
 }
 
-// A thread without a cell, or whose sequence has ended, keeps step with its warp and writes nothing.
+// A thread without a cell, or whose sequence has ended, keeps step with its warp and writes
+// nothing.
 template <typename Pass>
 class Runner {
  public:
   using Real = typename Pass::Real;
 
   // `sequence` counts from the first of `tile`.
-  __device__ Runner(const Sweep& sweep, const Plan& plan, const Group& group, const Pass& pass, int tile, int sequence,
-                    int unit)
-      : sweep_(sweep), group_(group), pass_(pass), sequence_(tile * plan.sequences + sequence), unit_(unit) {
+  __device__ Runner(const Sweep& sweep, const Plan& plan, const Group& group, const Pass& pass,
+                    int tile, int sequence, int unit)
+      : sweep_(sweep),
+        group_(group),
+        pass_(pass),
+        sequence_(tile * plan.sequences + sequence),
+        unit_(unit) {
     has_cell_ = tile < plan.tiles && sequence < plan.sequences && group.Has(sequence_) &&
                 unit < sweep.hidden;
     const Cursor start = has_cell_ ? group.Start(sequence_) : Cursor{};

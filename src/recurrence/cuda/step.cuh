@@ -36,16 +36,15 @@ __device__ void MultiplyStep(const Sweep& sweep, const Group& group, int step,
 #pragma unroll 1
   for (int first = warp * kChunks; first * kChunkBytes < bytes; first += kWarps * kChunks) {
     Fragment fragments[kChunks][Pass::kRows];
-    uint4 vectors[kChunks][kTiles] = {};
+    uint4 vectors[kChunks][kTiles];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int offset = ChunkOffset(first + chunk);
       LoadFragments<Pass>(sweep, group.layer, group.first_unit, offset, fragments[chunk]);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        if (messages[tile] && offset < bytes) {
-          vectors[chunk][tile] = *reinterpret_cast<const uint4*>(messages[tile] + offset);
-        }
+        vectors[chunk][tile] =
+            cuda::LoadOrZero(messages[tile] && offset < bytes, messages[tile] + offset);
       }
     }
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/vector.cuh"
 #include "recurrence/contract.h"
 #include "recurrence/cuda/math.cuh"
 
@@ -23,15 +24,16 @@ __device__ inline int ChunkOffset(int chunk) {
 template <typename Pass>
 __device__ uint4 LoadWeights(const Sweep& sweep, int layer, int unit, int row, int offset) {
   const int row_bytes = MessageBytes<Pass>(sweep);
-  if (unit >= sweep.hidden || row >= Pass::kRows || offset >= row_bytes) return {};
   const int64_t rows = (static_cast<int64_t>(layer) * sweep.hidden + unit) * Pass::kRows + row;
   const char* start = static_cast<const char*>(sweep.weights) + rows * row_bytes;
-  return Pass::Math::Round(__ldg(reinterpret_cast<const uint4*>(start + offset)));
+  const bool exists = unit < sweep.hidden && row < Pass::kRows && offset < row_bytes;
+  return Pass::Math::Round(cuda::LoadOrZero(exists, start + offset));
 }
 
 // One row of each of the 16 units from `first_unit`.
 template <typename Pass>
-__device__ Fragment LoadFragment(const Sweep& sweep, int layer, int first_unit, int row, int offset) {
+__device__ Fragment LoadFragment(const Sweep& sweep, int layer, int first_unit, int row,
+                                 int offset) {
   const int unit = first_unit + Line();
   return Fragment::OfRows(LoadWeights<Pass>(sweep, layer, unit, row, offset),
                           LoadWeights<Pass>(sweep, layer, unit + 8, row, offset));

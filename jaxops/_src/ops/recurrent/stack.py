@@ -1,0 +1,93 @@
+"""A stack of recurrent layers, from checked arguments."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._src.dtypes import accumulation_dtype, inexact_dtype, is_inexact
+from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.recurrent.packing import pack_layer
+from jaxops._src.primitive import Caller
+from jaxops._src.primitives import recurrence
+from jaxops._src.primitives.recurrence import Cell, Clip, Options, State
+from jaxops._src.recurrent_params import Params, architecture_of
+
+
+def _resolve(precision: Any, dtype: np.dtype) -> Any:
+    """As jnp.dot would here and now. The products are traced later, under other defaults."""
+    matrix = jax.ShapeDtypeStruct((1, 1), dtype)
+    product = jax.make_jaxpr(functools.partial(lax.dot, precision=precision))(matrix, matrix)
+    return product.eqns[-1].params["precision"] or (lax.Precision.DEFAULT,) * 2
+
+
+def _drop_out(y: Array, rate: float, key: Array, time_axis: int) -> Array:
+    # Drawn batch-major, so that the layout does not change the result.
+    shape = (y.shape[1 - time_axis], y.shape[time_axis], y.shape[2])
+    is_kept = jax.random.bernoulli(key, np.float32(1 - rate), shape).swapaxes(0, 1 - time_axis)
+    scale = 1 / (1 - rate) if rate < 1 else 0
+    return jnp.where(is_kept, y.astype(accumulation_dtype(y.dtype)) * scale, 0).astype(y.dtype)
+
+
+@compiled
+def run_stack(
+    x: Array,
+    params: Params,
+    given: State | None,
+    lengths: Array | None,
+    key: Array | None,
+    *,
+    caller: Caller,
+    cell: Cell,
+    time_major: bool,
+    reverse: bool,
+    clip: Clip | None,
+    dropout: float,
+    precision: Any,
+) -> tuple[Array, State]:
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = inexact_dtype(jnp.result_type(x, *jax.tree.leaves(params)))
+    wide, architecture = accumulation_dtype(dtype), architecture_of(caller.op, params, caller.op)
+    is_batched, path = x.ndim == 3, recurrence.forced_path.value
+    options = Options(
+        cell, time_major and is_batched, reverse, clip, _resolve(precision, dtype), path
+    )
+    if not is_batched:
+        x, lengths = jax.tree.map(lambda array: array[None], (x, lengths))
+        given = jax.tree.map(lambda array: array[:, None], given)
+
+    time_axis, directions = options.time_axis, architecture.directions
+    time, batch = x.shape[time_axis], x.shape[1 - time_axis]
+    sizes = (architecture.output_size, architecture.hidden_size)[: 2 if cell is Cell.LSTM else 1]
+    given = given or tuple(jnp.zeros((len(params) * directions, batch, n), wide) for n in sizes)
+    x = x.astype(dtype)
+    if lengths is not None:
+        is_valid = (lengths >= 0) & (lengths <= time)
+        lengths = jnp.where(is_valid, lengths, 0).astype(np.int32)
+        times = lax.broadcasted_iota(np.int32, x.shape, time_axis)
+        x = jnp.where(times < jnp.expand_dims(lengths, (time_axis, 2)), x, 0)
+
+    finals = []
+    for index, weights in enumerate(params):
+        if index and key is not None:
+            x = _drop_out(x, dropout, jax.random.fold_in(key, index), time_axis)
+        state = tuple(a[index * directions : (index + 1) * directions].astype(wide) for a in given)
+        if time == 0 or architecture.hidden_size == 0:
+            y = jnp.zeros((*x.shape[:2], directions, sizes[0]), dtype)
+        else:
+            layer = pack_layer(x, weights, state, lengths, cell)
+            y, state = recurrence.run_layer(layer, options, caller)
+        x = lax.collapse(y[..., : sizes[0]], 2)
+        finals.append([array[..., :size] for array, size in zip(state, sizes, strict=True)])
+
+    final = tuple(
+        jnp.concatenate(parts).astype(array.dtype if is_inexact(array.dtype) else wide)
+        for array, *parts in zip(given, *finals, strict=True)
+    )
+    if lengths is not None:
+        x = jnp.where(jnp.expand_dims(is_valid, (time_axis, 2)), x, jnp.nan)
+        final = tuple(jnp.where(is_valid[None, :, None], array, jnp.nan) for array in final)
+    return (x, final) if is_batched else (x[0], tuple(array[:, 0] for array in final))

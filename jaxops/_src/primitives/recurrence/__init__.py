@@ -1,0 +1,27 @@
+"""The recurrence engine: one recurrent layer, in one or both directions, and its derivatives."""
+
+from jaxops._src.primitives.recurrence.choice import path_on_gpu
+from jaxops._src.primitives.recurrence.layer import (
+    UNIT_ALIGNMENT,
+    Cell,
+    Clip,
+    Layer,
+    Options,
+    Path,
+    State,
+    forced_path,
+)
+from jaxops._src.primitives.recurrence.rules import run_layer
+
+__all__ = [
+    "UNIT_ALIGNMENT",
+    "Cell",
+    "Clip",
+    "Layer",
+    "Options",
+    "Path",
+    "State",
+    "forced_path",
+    "path_on_gpu",
+    "run_layer",
+]

@@ -1,0 +1,140 @@
+"""The loops over time as custom calls. The other end is src/ffi/recurrence.h.
+
+Every array gets a first axis of models, which `vmap` over weights fills. `vmap` over anything else
+adds to the batch. No path needs a workspace.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jaxops._src.primitives.recurrence.batching import join_axis, split_axis
+from jaxops._src.primitives.recurrence.layer import Cell, Clip, Options, State
+
+# (weights, steps, state, lengths) -> (steps, state). Unused arrays are None.
+_Call = Callable[[Any, Any, State, Array], tuple[Any, State]]
+
+
+def allows_tf32(precision: Any) -> bool | None:
+    """None for an algorithm that the kernels do not have."""
+    if isinstance(precision, tuple):
+        return lax.Precision.HIGHEST not in precision
+    presets = lax.DotAlgorithmPreset
+    known = {presets.DEFAULT: True, presets.TF32_TF32_F32: True, presets.F32_F32_F32: False}
+    return known.get(precision)
+
+
+def _custom_call(
+    target: str, operands: list[Any], results: list[Any], aliases: dict[int, int], options: Options
+) -> list[Any]:
+    """Passes None as an empty array, and returns it for results that are None."""
+    clip = options.clip or Clip(-math.inf, math.inf, False)
+    attributes = {
+        "cell": np.int32(options.cell),
+        "path": np.int32(options.path),
+        "tf32": allows_tf32(options.precision),
+        "time_major": options.time_major,
+        "reverse": options.reverse,
+        "clip_low": np.float64(clip.low),
+        "clip_high": np.float64(clip.high),
+        "clip_nan": clip.nan,
+    }
+    empty = jnp.zeros(0, np.int32)
+    shapes = [empty if result is None else result for result in results]
+    arrays = jax.ffi.ffi_call(
+        target,
+        [ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes],
+        input_output_aliases={i: o for i, o in aliases.items() if results[o] is not None},
+    )(*(empty if operand is None else operand for operand in operands), options=attributes)
+    return [None if result is None else a for result, a in zip(results, arrays, strict=True)]
+
+
+def _as_one_model(call: _Call, options: Options, *arguments: Any) -> tuple[Any, State]:
+    @jax.custom_batching.custom_vmap
+    def batchable(*arguments: Any) -> tuple[Any, State]:
+        return call(*arguments)
+
+    @batchable.def_vmap
+    def batched(size: int, is_mapped: Any, *arguments: Any) -> Any:
+        def broadcast(array: Array, mapped: bool) -> Array:
+            return array if mapped else lax.broadcast(array, [size])
+
+        weights, *rest = jax.tree.map(broadcast, list(arguments), list(is_mapped))
+        if any(jax.tree.leaves(is_mapped[0])):
+            weights, axes = join_axis(weights, 0), (0, 0, 0)
+        else:
+            weights, axes = arguments[0], (2 if options.time_major else 1, 2, 1)
+        each = arguments[3].shape[-2 if axes[2] == 0 else -1]  # models or sequences, of an example
+        steps, state = batchable(weights, *map(join_axis, rest, axes))
+        results = split_axis(steps, axes[0], size, each), split_axis(state, axes[1], size, each)
+        return results, jax.tree.map(lambda _: True, results)
+
+    results = batchable(*jax.tree.map(lambda array: array[None], arguments))
+    return jax.tree.map(lambda array: array[0], results)
+
+
+def _h_and_c(state: State) -> tuple[Array, Array | None]:
+    return state[0], state[1] if len(state) == 2 else None
+
+
+def forward(
+    projected: Array,
+    weights: Array,
+    bias: Array,
+    state: State,
+    lengths: Array,
+    options: Options,
+    *,
+    save: bool,
+) -> tuple[Array, Array | None, Array | None, State]:
+    """`weights` is [d, h, g, h]. Returns y, the slopes and links, and the final state."""
+
+    def call(constants: Any, projected: Array, state: State, lengths: Array) -> tuple[Any, State]:
+        (h, c), units, dtype = _h_and_c(state), projected.shape[:-1], projected.dtype
+        links = ShapeDtypeStruct((*units, 2), dtype) if save and options.cell.has_links else None
+        *steps, h, c = _custom_call(
+            "jaxops_recurrence_forward",
+            [projected, *constants, lengths, h.astype(dtype), h, c],
+            [ShapeDtypeStruct(units, dtype), projected if save else None, links, h, c],
+            {0: 1, 5: 3, 6: 4},
+            options,
+        )
+        return steps, (h, c)[: len(state)]
+
+    (y, slopes, links), state = _as_one_model(
+        call, options, (weights, bias), projected, state, lengths
+    )
+    return y, slopes, links, state
+
+
+def backward(
+    dy: Array,
+    slopes: Array,
+    links: Array | None,
+    weights: Array,
+    d_state: State,
+    lengths: Array,
+    options: Options,
+) -> tuple[Array, Array, State]:
+    """Returns the gradients of x's product and of h's, and of the state apart from h's product."""
+
+    def call(weights: Array, steps: Any, state: State, lengths: Array) -> tuple[Any, State]:
+        gates = steps[1]
+        *gradients, dh, dc = _custom_call(
+            "jaxops_recurrence_backward",
+            [*steps, weights, lengths, *_h_and_c(state)],
+            [gates if options.cell is Cell.GRU else None, gates, *_h_and_c(state)],
+            {5: 2, 6: 3},
+            options,
+        )
+        return gradients, (dh, dc)[: len(state)]
+
+    (inputs, products), d_state = _as_one_model(
+        call, options, weights, (dy, slopes, links), d_state, lengths
+    )
+    return products if inputs is None else inputs, products, d_state

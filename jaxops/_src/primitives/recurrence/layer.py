@@ -1,0 +1,113 @@
+"""The operands and options of the recurrence primitives.
+
+Shapes are written with these letters, which the einsums use too:
+
+    t, b  time and batch, or with `time_major` false, batch and time
+    d     directions          f  input features
+    h     hidden units        g  gates
+    r     what recurs: h, or with a projection its size
+
+A unit's gates lie side by side, so that a thread moves them as one vector.
+"""
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+# The hidden size is a multiple of this. The numbers here are those of src/recurrence/contract.h.
+UNIT_ALIGNMENT = 8
+
+
+class Cell(enum.IntEnum):
+    LSTM = 0
+    GRU = 1
+    TANH = 2
+    RELU = 3
+
+    @property
+    def gates(self) -> int:
+        return {Cell.LSTM: 4, Cell.GRU: 3}.get(self, 1)
+
+    @property
+    def has_links(self) -> bool:
+        return self.gates > 1
+
+
+class Path(enum.IntEnum):
+    AUTO = 0
+    CLUSTER = 1
+    GRID = 2
+    STEP = 3
+
+
+# For tests: `with forced_path(Path.GRID):` makes the kernels take that path, or fail.
+forced_path = jax.make_user_context(default_value=Path.AUTO)
+
+
+class Clip(NamedTuple):
+    low: float
+    high: float
+    nan: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    cell: Cell
+    time_major: bool
+    reverse: bool  # of direction 0; direction 1 runs the other way
+    clip: Clip | None
+    precision: Any  # as lax.dot_general holds it, and never None
+    path: Path
+
+    @property
+    def time_axis(self) -> int:
+        return 0 if self.time_major else 1
+
+    def is_reversed(self, direction: int) -> bool:
+        return self.reverse != (direction == 1)
+
+    def einsum(self, formula: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
+        """Sums in float32 or wider, and rounds once to `dtype`: by default that of `b`."""
+        dtype = dtype or b.dtype
+        a = a.astype(b.dtype)
+        return jnp.einsum(formula, a, b, precision=self.precision, preferred_element_type=dtype)
+
+
+# h as [d, b, r] and, for an LSTM, c as [d, b, h]. They are "wide": float32 or wider.
+State = tuple[Array, ...]
+
+
+class Layer(NamedTuple):
+    """A primitive's arrays may all have more leading axes, each of the batch's size or of 1."""
+
+    x: Array  # [t, b, f], zero in the padding
+    w_ih: Array  # [f, d, h, g]
+    w_hh: Array  # [d, r, h, g]
+    # [d, h, g], wide. A GRU has a fourth: the candidate's recurrent bias.
+    bias: Array
+    w_hr: Array | None  # [d, h, r]
+    state: State
+    lengths: Array | None  # [b], int32, from 0 to the time
+
+
+class Saved(NamedTuple):
+    """What a forward pass leaves for the backward pass. See cells.py."""
+
+    y: Array  # [t, b, d, r]
+    slopes: Array  # [t, b, d, h, g]
+    links: Array | None  # [t, b, d, h, 2]
+    unprojected: Array | None  # [t, b, d, h]
+
+
+class SweepGradients(NamedTuple):
+    """What the backward loop yields. All are zero in the padding."""
+
+    inputs: Array  # [t, b, d, h, g]: of x's projection
+    products: Array  # of h's product with w_hh; the same array, except in a GRU
+    outputs: Array | None  # [t, b, d, r]: of the projected h, from y and from later steps
+    state: State

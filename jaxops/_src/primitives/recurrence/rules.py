@@ -1,0 +1,250 @@
+"""The three primitives, which give a layer a fused backward pass and derivatives of every order.
+
+The JVP of `forward` is the linear `tangent`, which transposes to `backward`, and that back to
+`tangent`. Only `forward` and `backward` have kernels. `tangent`, and the JVPs of the two linear
+primitives, differentiate the XLA form from the layer's operands and do not read what was saved.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.interpreters import ad, partial_eval
+
+from jaxops._src.primitive import Caller, Primitive, shape_of
+from jaxops._src.primitives.recurrence import choice, passes
+from jaxops._src.primitives.recurrence.batching import (
+    join_axis,
+    leading_shape,
+    over_leading_axes,
+    split_axis,
+)
+from jaxops._src.primitives.recurrence.layer import Layer, Options, Saved, State
+
+
+def run_layer(layer: Layer, options: Options, caller: Caller) -> tuple[Array, State]:
+    """Returns y as [t, b, d, r], and the final state."""
+    if jnp.iscomplexobj(layer.x) and caller.implementation != "native":
+        y, *state = passes.differentiable(layer, options)  # The saved derivatives are real.
+    else:
+        y, *state = _forward(layer, caller=caller, options=options, save=False)
+    return y, tuple(state)
+
+
+class _Linearized(NamedTuple):
+    layer: Layer
+    saved: Saved
+    # For `tangent`, a Layer with None for zeros. For `backward`, the cotangents of y and the state.
+    linear: Any
+
+
+def _structure(tree: Any) -> Any:
+    return jax.tree.structure(tree)
+
+
+def _levels(layer: Layer) -> int:
+    """How many leading axes `vmap` has added."""
+    return len(shape_of(layer.x)) - 3
+
+
+def _push(function: Callable[[Any], Any], point: Any, tangents: Any) -> Any:
+    """The JVP of `function`, where `tangents` has None for zeros, in place of arrays."""
+    leaves, structure = jax.tree.leaves(point), _structure(point)
+    pairs = zip(leaves, structure.flatten_up_to(tangents), strict=True)
+    moving = {i: pair for i, pair in enumerate(pairs) if pair[1] is not None}
+
+    def restricted(*values: Array) -> Any:
+        moved = dict(zip(moving, values, strict=True))
+        return function(structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return jax.jvp(restricted, [p for p, _ in moving.values()], [t for _, t in moving.values()])[1]
+
+
+def _summed_to(operand: Any, cotangent: Array) -> tuple[Any, Array]:
+    """Sums over the leading axes along which `operand` was shared."""
+    sizes = enumerate(zip(shape_of(operand), cotangent.shape, strict=True))
+    return operand, cotangent.sum(
+        [axis for axis, (own, all_) in sizes if own != all_], keepdims=True
+    )
+
+
+class _Recurrence(Primitive):
+    """`one` computes the results for operands without leading axes."""
+
+    one: Callable[..., list[Array]]
+
+    def dtype(self, operands: Any) -> np.dtype:
+        return jax.tree.leaves(operands)[0].dtype
+
+    def layer(self, operands: Any) -> Layer:
+        return operands.layer
+
+    def why_no_kernel(self, operands: Any, **params: Any) -> str | None:
+        return choice.why_no_kernel(self.layer(operands), params["options"])
+
+    def compute(self, operands: Any, **params: Any) -> list[Array]:
+        one = functools.partial(self.one, **params)
+        return over_leading_axes(one, operands, _levels(self.layer(operands)))
+
+    def batch(self, operands: Any, /, size: int, **params: Any) -> list[Array]:
+        return self(operands, **params)
+
+    def with_leading_axes(self, operands: Any, arrays: Any) -> list[ShapeDtypeStruct]:
+        levels = _levels(self.layer(operands))
+        leading = leading_shape(operands, levels)
+        return [
+            ShapeDtypeStruct((*leading, *array.shape[levels:]), array.dtype)
+            for array in jax.tree.leaves(arrays)
+        ]
+
+
+def _saved_shapes(layer: Layer, options: Options) -> Saved:
+    def steps(*sizes: int) -> Any:
+        return ShapeDtypeStruct((*layer.x.shape[:-1], directions, *sizes), layer.x.dtype)
+
+    directions, recurring, hidden, gates = layer.w_hh.shape[-4:]
+    links = steps(hidden, 2) if options.cell.has_links else None
+    unprojected = None if layer.w_hr is None else steps(hidden)
+    return Saved(steps(recurring), steps(hidden, gates), links, unprojected)
+
+
+class _Forward(_Recurrence):
+    """Gives y, the final state and, with `save`, the rest of Saved."""
+
+    name = "jaxops_recurrence_forward"
+
+    def layer(self, operands: Layer) -> Layer:
+        return operands
+
+    def is_slower(self, operands: Layer, **params: Any) -> bool:
+        return choice.is_slower(operands, params["options"], backward=False)
+
+    def results(self, layer: Layer, *, options: Options, save: bool) -> list[ShapeDtypeStruct]:
+        saved = _saved_shapes(layer, options)
+        return self.with_leading_axes(layer, [saved.y, layer.state, saved[1:] if save else None])
+
+    def one(self, layer: Layer, *, options: Options, native: bool, save: bool) -> list[Array]:
+        y, state, saved = passes.forward(layer, options, native=native, save=save)
+        return jax.tree.leaves([y, state, saved and saved[1:]])
+
+    def batch(self, layer: Layer, /, size: int, **params: Any) -> list[Array]:
+        """Examples that share all weights become one batch, so their gradients are never apart."""
+        weights = layer._replace(x=None, state=None, lengths=None)  # type: ignore[arg-type]
+        if any(array.shape[0] != 1 for array in jax.tree.leaves(weights)):
+            return self(layer, **params)
+        x, state, lengths = jax.tree.map(
+            lambda array: jnp.broadcast_to(array, (size, *array.shape[1:])),
+            (layer.x, layer.state, layer.lengths),
+        )
+        levels, each = _levels(layer) - 1, state[0].shape[-2]
+        steps_axis, state_axis = levels + 1 - params["options"].time_axis, levels + 1
+        joined = jax.tree.map(lambda array: array[0], weights)._replace(
+            x=join_axis(x, steps_axis),
+            state=join_axis(state, state_axis),
+            lengths=join_axis(lengths, levels),
+        )
+        return [
+            split_axis(result, state_axis if 0 < i <= len(state) else steps_axis, size, each)
+            for i, result in enumerate(self(joined, **params))
+        ]
+
+    def jvp(
+        self, layer: Layer, tangents: Layer, *, save: bool, **params: Any
+    ) -> tuple[list[Array], list[Array]]:
+        results, count = self(layer, save=True, **params), 1 + len(layer.state)
+        structure = _structure(_saved_shapes(layer, params["options"]))
+        saved = structure.unflatten([results[0], *results[count:]])
+        derivatives = _tangent(_Linearized(layer, saved, tangents), **params)
+        return results if save else results[:count], derivatives
+
+
+class _Linear(_Recurrence):
+    """`plain` computes the same as `one`, in a way that JAX can differentiate."""
+
+    plain: Callable[..., list[Array]]
+
+    def jvp(
+        self, operands: _Linearized, tangents: _Linearized, *, caller: Caller, options: Options
+    ) -> tuple[list[Array], list[Array]]:
+        def plain(operands: _Linearized) -> list[Array]:
+            one = functools.partial(self.plain, options=options)
+            return over_leading_axes(one, operands, _levels(operands.layer))
+
+        return self(operands, caller=caller, options=options), _push(plain, operands, tangents)
+
+
+class _Tangent(_Linear):
+    """Gives the tangents of y and the final state."""
+
+    name = "jaxops_recurrence_tangent"
+
+    def results(self, operands: _Linearized, *, options: Options) -> list[ShapeDtypeStruct]:
+        return self.with_leading_axes(operands, [operands.saved.y, operands.layer.state])
+
+    def plain(self, operands: _Linearized, *, options: Options) -> list[Array]:
+        function = functools.partial(passes.differentiable, options=options)
+        return _push(function, operands.layer, operands.linear)
+
+    def one(self, operands: _Linearized, *, options: Options, native: bool) -> list[Array]:
+        return self.plain(operands, options=options)
+
+    def transpose(
+        self, operands: _Linearized, *cotangents: Array, **params: Any
+    ) -> Iterator[tuple[Any, Array]]:
+        gradients = _backward(operands._replace(linear=cotangents), **params)
+        structure = _structure(operands.layer._replace(lengths=None))
+        tangents = structure.flatten_up_to(operands.linear._replace(lengths=None))
+        for tangent, gradient in zip(tangents, gradients, strict=True):
+            if ad.is_undefined_primal(tangent):
+                yield _summed_to(tangent, gradient)
+
+
+class _Backward(_Linear):
+    """Gives the gradients of all the layer's arrays but `lengths`."""
+
+    name = "jaxops_recurrence_backward"
+
+    def is_slower(self, operands: _Linearized, **params: Any) -> bool:
+        return choice.is_slower(operands.layer, params["options"], backward=True)
+
+    def results(self, operands: _Linearized, *, options: Options) -> list[ShapeDtypeStruct]:
+        return self.with_leading_axes(operands, operands.layer._replace(lengths=None))
+
+    def one(self, operands: _Linearized, *, options: Options, native: bool) -> list[Array]:
+        layer, saved, (dy, *d_state) = operands
+        gradients = passes.backward(layer, saved, dy, tuple(d_state), options, native=native)
+        return jax.tree.leaves(gradients)
+
+    def plain(self, operands: _Linearized, *, options: Options) -> list[Array]:
+        def function(floats: Layer) -> list[Array]:
+            return passes.differentiable(floats._replace(lengths=operands.layer.lengths), options)
+
+        _, pull_back = jax.vjp(function, operands.layer._replace(lengths=None))
+        return jax.tree.leaves(pull_back(list(operands.linear)))
+
+    def transpose(
+        self, operands: _Linearized, *tangents: Array, **params: Any
+    ) -> Iterator[tuple[Any, Array]]:
+        structure = _structure(operands.layer._replace(lengths=None))
+        results = _tangent(operands._replace(linear=structure.unflatten(tangents)), **params)
+        for cotangent, result in zip(operands.linear, results, strict=True):
+            if ad.is_undefined_primal(cotangent):
+                yield _summed_to(cotangent, result)
+
+
+def _drop_unused_residuals(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """As in the first pass of `jax.checkpoint`. JAX's versions differ in `rest`."""
+    equation = rest[-1]
+    count = 1 + len(equation.params["tree"].unflatten(equation.invars).state)
+    if not any(used[count:]):
+        params = {**equation.params, "save": False}
+        equation = equation.replace(outvars=equation.outvars[:count], params=params)
+    return [any(used)] * len(equation.invars), equation if any(used) else None
+
+
+_forward, _tangent, _backward = _Forward(), _Tangent(), _Backward()
+partial_eval.dce_rules[_forward.primitive] = _drop_unused_residuals

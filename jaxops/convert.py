@@ -1,0 +1,161 @@
+"""Recurrent weights to and from PyTorch's and MXNet's layouts, without importing either.
+
+Values keep their bits and their dtype. Float64 weights stay NumPy arrays without `jax_enable_x64`,
+since JAX would round them.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._src import validate
+from jaxops._src.recurrent_params import (
+    Architecture,
+    Params,
+    RNNWeights,
+    architecture_of,
+    map_params,
+)
+
+__all__ = ["from_mxnet", "from_torch", "to_mxnet", "to_torch"]
+
+_TORCH_NAMES = RNNWeights("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")._asdict()
+_TORCH_KEY = re.compile(rf"(.*?)({'|'.join(_TORCH_NAMES.values())})_l(\d+)(_reverse)?")
+
+
+def _to_numpy(op: str, name: str, value: Any) -> np.ndarray:
+    if hasattr(value, "asnumpy"):  # MXNet
+        value = value.asnumpy()
+    elif hasattr(value, "detach"):  # PyTorch, whose bfloat16 NumPy does not know
+        tensor = value.detach().cpu()
+        is_bfloat16 = str(tensor.dtype).endswith("bfloat16")
+        value = tensor.float().numpy().astype(jnp.bfloat16) if is_bfloat16 else tensor.numpy()
+    array = np.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.number):
+        raise TypeError(f"{op}: {name} must be an array of numbers, got {value!r:.60}")
+    return array
+
+
+def _to_jax(array: np.ndarray) -> Any:
+    """A copy, so that later changes to the source do not reach it."""
+    copy = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return jnp.asarray(copy) if jax.dtypes.canonicalize_dtype(copy.dtype) == copy.dtype else copy
+
+
+def _torch_key(layer: int, direction: int, field: str) -> str:
+    return f"{_TORCH_NAMES[field]}_l{layer}{'_reverse' if direction else ''}"
+
+
+def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> list[list[RNNWeights]]:
+    """Reads the weights of a `torch.nn.LSTM`, `GRU` or `RNN`.
+
+    Args:
+        state_dict: Tensors or arrays by name. Keys of other modules are ignored.
+        prefix: What comes before `weight_ih_l0`, such as `"encoder."`.
+    """
+    op = "from_torch"
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"{op}: state_dict must be a mapping, as from module.state_dict(), "
+            f"got {type(state_dict).__name__}"
+        )
+    found = [match for key in state_dict if (match := _TORCH_KEY.fullmatch(str(key)))]
+    own = [match for match in found if match[1] == prefix]
+    if not own:
+        prefixes = sorted({match[1] for match in found})
+        hint = f"Pass a prefix from {prefixes}." if prefixes else "It has no recurrent layer."
+        raise ValueError(f"{op}: state_dict lacks the key {prefix + 'weight_ih_l0'!r}. {hint}")
+    layers = 1 + max(int(match[3]) for match in own)
+    directions = 2 if any(match[4] for match in own) else 1
+    names = {"weight_ih", "weight_hh"} | {match[2] for match in own}
+    if names & {"bias_ih", "bias_hh"}:
+        names |= {"bias_ih", "bias_hh"}
+
+    def read(layer: int, direction: int, field: str) -> Any:
+        key = prefix + _torch_key(layer, direction, field)
+        if _TORCH_NAMES[field] not in names:
+            return None
+        if key not in state_dict:
+            raise ValueError(
+                f"{op}: state_dict lacks the key {key!r}. Its other keys call for {sorted(names)} "
+                f"in each of {layers} layer(s) and {directions} direction(s)."
+            )
+        return _to_jax(_to_numpy(op, key, state_dict[key]).T)
+
+    params = [
+        [RNNWeights(*(read(layer, d, field) for field in _TORCH_NAMES)) for d in range(directions)]
+        for layer in range(layers)
+    ]
+    architecture_of(op, params, label=lambda *at: f"{prefix}{_torch_key(*at)}, transposed,")
+    return params
+
+
+def _on_host(op: str, params: Params) -> tuple[list[list[RNNWeights]], Architecture]:
+    params = map_params(op, params, lambda name, value: _to_numpy(op, name, value))
+    return params, architecture_of(op, params)
+
+
+def _or_zeros(weights: RNNWeights, field: str) -> np.ndarray:
+    array = getattr(weights, field)
+    return np.zeros(weights.w_hh.shape[1], weights.w_hh.dtype) if array is None else array
+
+
+def to_torch(params: Params) -> dict[str, np.ndarray]:
+    """A state dict of NumPy arrays. If only some biases are there, the others are zeros."""
+    params, architecture = _on_host("to_torch", params)
+    has_bias = any(b is not None for layer in params for w in layer for b in (w.b_ih, w.b_hh))
+    fields = ["w_ih", "w_hh", *["b_ih", "b_hh"] * has_bias]
+    fields += ["w_hr"] * (architecture.projection_size is not None)
+    return {
+        _torch_key(layer, direction, field): _or_zeros(params[layer][direction], field).T.copy()
+        for layer, direction in np.ndindex(architecture.layers, architecture.directions)
+        for field in fields
+    }
+
+
+def _mxnet_order(architecture: Architecture) -> Iterator[tuple[int, int, str, tuple[int, ...]]]:
+    for fields in (("w_ih", "w_hh", "w_hr"), ("b_ih", "b_hh")):
+        for layer, direction in np.ndindex(architecture.layers, architecture.directions):
+            for field in fields:
+                if shape := getattr(architecture.shapes(layer), field):
+                    yield layer, direction, field, shape
+
+
+def from_mxnet(
+    flat: Any,
+    cell: str,
+    input_size: int,
+    hidden_size: int,
+    *,
+    num_layers: int = 1,
+    bidirectional: bool = False,
+    projection_size: int | None = None,
+) -> list[list[RNNWeights]]:
+    """Reads the flat parameter vector of MXNet's fused RNN. The sizes are those of `init_rnn`."""
+    op = "from_mxnet"
+    architecture = Architecture.of_arguments(
+        op, cell, input_size, hidden_size, num_layers, bidirectional, projection_size
+    )
+    flat, pieces = _to_numpy(op, "flat", flat), list(_mxnet_order(architecture))
+    size = sum(math.prod(shape) for *_, shape in pieces)
+    validate.check_shape(op, "flat", flat, (size,), f"for {architecture}")
+    fields: Any = [[{} for _ in range(architecture.directions)] for _ in range(num_layers)]
+    for layer, direction, field, shape in pieces:
+        piece, flat = np.split(flat, [math.prod(shape)])
+        fields[layer][direction][field] = _to_jax(piece.reshape(shape[::-1]).T)
+    return [[RNNWeights(**weights) for weights in layer] for layer in fields]
+
+
+def to_mxnet(params: Params) -> np.ndarray:
+    """The flat vector. MXNet always has biases, so missing ones are zeros."""
+    params, architecture = _on_host("to_mxnet", params)
+    pieces = [_or_zeros(params[i][d], field).T for i, d, field, _ in _mxnet_order(architecture)]
+    dtypes = {piece.dtype for piece in pieces}
+    widest = np.float64 if any(dtype.itemsize > 4 for dtype in dtypes) else np.float32
+    dtype = dtypes.pop() if len(dtypes) == 1 else widest
+    return np.concatenate([piece.ravel().astype(dtype) for piece in pieces])
