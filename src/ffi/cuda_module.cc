@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 
+#include "cuda/check.h"
 #include "ffi/recurrence.h"
 #include "ffi/rows.h"
 #include "recurrence/cuda/engine.h"
@@ -16,6 +17,10 @@ namespace nb = nanobind;
 struct CudaBackend {
   using Context = cudaStream_t;
   using ContextTag = ffi::PlatformStream<cudaStream_t>;
+
+  static Status Copy(void* to, const void* from, size_t bytes, Context stream) {
+    return cuda::Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream));
+  }
 
   template <typename... Arguments>
   static Status Run(const Arguments&... arguments) {

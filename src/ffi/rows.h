@@ -71,8 +71,8 @@ struct Handlers {
 
   static Status Map(Context context, Buffer x, Buffer source_index, Buffer source_divisors,
                     Buffer source_winners, Buffer target_index, Buffer target_divisors,
-                    Buffer target_winners, Buffer weights, Buffer fill, Buffer /*base, in out*/,
-                    Result out, Result out_winners, Result workspace, SideAttributes source,
+                    Buffer target_winners, Buffer weights, Buffer fill, Buffer base, Result out,
+                    Result out_winners, Result workspace, SideAttributes source,
                     SideAttributes target, int32_t operation, bool strict) {
     MapArgs args = {.operation = static_cast<Operation>(operation),
                     .x = x.untyped_data(),
@@ -92,6 +92,10 @@ struct Handlers {
       if (strict && side.addressing == Addressing::kOffsets) {
         args.last_offset_sign = side.index.LowHalf(side.rows) + side.index.is_64_bit;
       }
+    }
+    // XLA breaks the alias when it passes a slice of a larger array without copying it.
+    if (const void* data = DataOrNull(base); data && data != args.out) {
+      JAXOPS_TRY(Backend::Copy(args.out, data, base.size_bytes(), context));
     }
     return Backend::Run(args, ToWorkspace(*workspace), context);
   }

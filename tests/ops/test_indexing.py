@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.tolerance import assert_equal, assert_value_and_gradient
+from tests import oracles
+from tests.cases import normal
+from tests.tolerance import assert_close, assert_equal, assert_value_and_gradient
 
 X = np.array([1, 2, 3], np.float32)
 
@@ -103,3 +105,11 @@ def test_eight_bit_floats_meet_wider_values():
     out = jaxops.index_add(X.astype(jnp.float8_e4m3fn), [0, 0], [17.0, -16.0])
     assert out.dtype == jnp.float8_e4m3fn
     assert_equal(out, [2, 2, 3])
+
+
+@pytest.mark.parametrize("name", ["index_add", "index_update"])
+def test_writing_into_a_slice_of_a_larger_array(name, ops, rng):
+    """XLA passes such a slice where it lies, and then does not alias it to the result."""
+    x, values, ids = normal(rng, (128, 64)), normal(rng, (3, 64)), np.array([5, 0, 9])
+    out = jax.jit(lambda x, ids, values: getattr(ops, name)(x[64:], ids, values))(x, ids, values)
+    assert_close(out, getattr(oracles, name)(x[64:], ids, values))
