@@ -62,4 +62,4 @@ def assert_close_after_steps(actual, expected, operand_dtype, terms, name=""):
 
 
 def relative_error(actual, expected):
-    return np.linalg.norm(wide(actual) - wide(expected)) / np.linalg.norm(wide(expected))
+    return float(np.linalg.norm(wide(actual) - expected) / np.linalg.norm(expected))

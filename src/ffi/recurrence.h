@@ -1,7 +1,7 @@
 // The recurrence engine's FFI handlers. The other end is jaxops/_src/primitives/recurrence/ffi.py.
 //
 // Target names, operands and attributes are stored in exported programs: to change one, add a
-// target and keep the old. The state's operands are aliased to its results.
+// target and keep the old.
 #pragma once
 
 #include <vector>
@@ -33,9 +33,13 @@ namespace jaxops::recurrence {
 using Buffer = ffi::AnyBuffer;
 using Result = ffi::Result<ffi::AnyBuffer>;
 
+inline StateArrays ToState(const Buffer& h, const Buffer& c) {
+  return {DataOrNull(h), DataOrNull(c)};
+}
+
 // What the two passes have in common. `y` stands for y or its gradient.
 inline Status ToSweep(const Attributes& attributes, const Buffer& y, const Buffer& weights,
-                      const Buffer& lengths, const Buffer& h, const Buffer& c, Sweep& sweep) {
+                      const Buffer& lengths, StateArrays initial, StateArrays final, Sweep& sweep) {
   JAXOPS_TRY(CheckRank(y, 5));
   const auto sizes = y.dimensions();
   if (sizes[0] * sizes[1] * sizes[2] * sizes[3] > INT32_MAX) {
@@ -55,8 +59,8 @@ inline Status ToSweep(const Attributes& attributes, const Buffer& y, const Buffe
            .reverse = attributes.reverse,
            .lengths = DataOrNull<int32_t>(lengths),
            .weights = DataOrNull(weights),
-           .h = DataOrNull(h),
-           .c = DataOrNull(c)};
+           .initial = initial,
+           .final = final};
   return ToDType(y, sweep.dtype);
 }
 
@@ -65,10 +69,10 @@ struct Handlers {
   using Context = typename Backend::Context;
 
   static Status Forward(Context context, Buffer projected, Buffer weights, Buffer bias,
-                        Buffer lengths, Buffer first_message, Buffer, Buffer, Result y,
+                        Buffer lengths, Buffer first_message, Buffer h0, Buffer c0, Result y,
                         Result slopes, Result links, Result h, Result c, Attributes attributes) {
     Sweep sweep;
-    JAXOPS_TRY(ToSweep(attributes, *y, weights, lengths, *h, *c, sweep));
+    JAXOPS_TRY(ToSweep(attributes, *y, weights, lengths, ToState(h0, c0), ToState(*h, *c), sweep));
     sweep.inputs = DataOrNull(projected);
     sweep.messages = DataOrNull(*y);
     sweep.slopes = DataOrNull(*slopes);
@@ -79,10 +83,11 @@ struct Handlers {
   }
 
   static Status Backward(Context context, Buffer dy, Buffer slopes, Buffer links, Buffer weights,
-                         Buffer lengths, Buffer, Buffer, Result input_gradients,
-                         Result product_gradients, Result dh, Result dc, Attributes attributes) {
+                         Buffer lengths, Buffer dh, Buffer dc, Result input_gradients,
+                         Result product_gradients, Result dh0, Result dc0, Attributes attributes) {
     Sweep sweep;
-    JAXOPS_TRY(ToSweep(attributes, dy, weights, lengths, *dh, *dc, sweep));
+    JAXOPS_TRY(
+        ToSweep(attributes, dy, weights, lengths, ToState(dh, dc), ToState(*dh0, *dc0), sweep));
     sweep.backward = true;
     sweep.inputs = DataOrNull(dy);
     sweep.messages = DataOrNull(*product_gradients);

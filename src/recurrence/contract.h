@@ -27,6 +27,11 @@ struct Clip {
   bool nan;  // whether NaN becomes `low`
 };
 
+// Wide, [models, directions, batch, hidden]. Only an LSTM has a c.
+struct StateArrays {
+  void *h, *c;
+};
+
 // "Steps" below stands for [models, time, batch, directions], or without `time_major` for
 // [models, batch, time, directions]. "Wide" is float32, or float64 for float64.
 struct Sweep {
@@ -41,7 +46,7 @@ struct Sweep {
   bool time_major;
   bool reverse;  // of direction 0; direction 1 runs the other way
 
-  const int32_t* lengths;  // [models, batch]; clamped to [0, time]
+  const int32_t* lengths;  // [models, batch]; clamped to [0, time]. Null means `time`.
   // Forward: [models, directions, hidden, gates, hidden]. Backward: [..., hidden, hidden, gates].
   const void* weights;
   // Forward: x's projection, [steps, hidden, gates]. Backward: y's gradient, [steps, hidden].
@@ -49,9 +54,8 @@ struct Sweep {
   // Forward: y, [steps, hidden]. Backward: the gradient of the recurrent product,
   // [steps, hidden, gates]. Zero in the padding.
   void* messages;
-  // The state or its gradient, wide, [models, directions, batch, hidden], updated in place.
-  // Backward, h receives only what bypasses the weights. Only an LSTM has a c.
-  void *h, *c;
+  // The state or its gradient. Backward, the final h has only what bypasses the weights.
+  StateArrays initial, final;
   // A step's derivatives, [steps, hidden, gates] and [steps, hidden, 2]: see cells.h. Forward
   // writes them unless `slopes` is null, and `slopes` may be `inputs`. An RNN has no links.
   void *slopes, *links;

@@ -3,11 +3,12 @@
 Each function returns its result and a function that takes the result's cotangent back.
 """
 
+import functools
+
 import jax
 import numpy as np
 
 from jaxops import RNNWeights
-from tests.tolerance import wide
 
 
 def _sigmoid(x):
@@ -56,7 +57,7 @@ def _direction(cell, x, weights, h, c, lengths, reverse, clip):
     """Takes step s of every sequence that has one, counting from the end where it starts."""
     cell = {"lstm": _lstm, "gru": _gru, "tanh": _tanh, "relu": _relu}[cell]
     b_ih, b_hh = (0 if bias is None else bias for bias in (weights.b_ih, weights.b_hh))
-    h, c, y, tape = h.copy(), c.copy(), np.zeros((*x.shape[:2], h.shape[1])), []
+    h, c, y, tape = h.copy(), c.copy(), np.zeros((*x.shape[:2], h.shape[1]), x.dtype), []
     for step in range(max(lengths, default=0)):
         (who,) = np.nonzero(lengths > step)
         at, old = (lengths[who] - 1 - step if reverse else step, who), h[who]
@@ -83,8 +84,10 @@ def _direction(cell, x, weights, h, c, lengths, reverse, clip):
     return (y, h, c), pull_back
 
 
-def layers(cell, x, params, state, lengths=None, *, reverse=False, cell_clip=None):
+def layers(cell, x, params, state, lengths=None, *, reverse=False, cell_clip=None, extended=False):
     """`x` is time-major, and `state` a tuple. Returns (y, state) and the pull-back."""
+    # To measure float64's own errors, the oracle needs more bits.
+    wide = functools.partial(np.asarray, dtype=np.longdouble if extended else np.float64)
     x, params, state = jax.tree.map(wide, (x, params, state))
     lengths = np.full(x.shape[1], len(x)) if lengths is None else np.asarray(lengths, np.int64)
     h, c, tape = state[0].copy(), state[-1].copy(), []

@@ -120,6 +120,7 @@ class Problem:
 
     def oracle(self, x, params, state, lengths):
         options = {"reverse": self.reverse, "cell_clip": self.cell_clip}
+        options["extended"] = self.precision == "float64"
         return oracle.layers(self.cell, x, params, state, lengths, **options)
 
     def expected(self, inputs, lengths, cotangents):

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.scan import scan_layers
 from jaxops._src.primitives.recurrence import Cell, Path, forced_path, path_on_gpu
 from tests.recurrent.problems import PRECISIONS, Problem, with_gradients
-from tests.tolerance import assert_equal
+from tests.tolerance import assert_equal, relative_error
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -130,3 +130,15 @@ def test_more_than_2_to_the_31_gates(paths, rng):
     for path in paths:
         with forced_path(path):
             small.assert_close(jax.jit(last_sequences)(inputs, cotangents), (y, dx))
+
+
+def test_long_weight_gradients_are_as_exact_as_those_of_scan(rng):
+    """Scan sums each step apart, which blocks its sum."""
+    problem = Problem("lstm", 512, 64, 64, 256, ragged=False, time_major=True)
+    arguments = problem.draw(rng)
+    expected = problem.expected(*arguments)[1][1][0][0].w_hh
+    ours, of_scan = (
+        relative_error(jax.jit(with_gradients(function))(*arguments)[1][1][0][0].w_hh, expected)
+        for function in (problem.op("native"), functools.partial(scan_layers, "lstm"))
+    )
+    assert ours <= 2 * of_scan

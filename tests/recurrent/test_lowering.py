@@ -96,9 +96,32 @@ def test_what_the_kernels_cannot_do_falls_back_unless_native_is_demanded():
             lowered(functools.partial(function, implementation="native"), x)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "hidden", "batch", "projection", "is_native"),
+    [
+        (jnp.bfloat16, 1024, 298, None, True),
+        (jnp.bfloat16, 1024, 299, None, False),
+        (jnp.bfloat16, 640, 5000, None, True),
+        (jnp.bfloat16, 641, 5000, None, False),
+        (jnp.float32, 1496, 1, 64, True),
+        (jnp.float32, 1504, 1, 64, False),
+        (jnp.float64, 760, 1, None, True),
+        (jnp.float64, 768, 1, None, False),
+    ],
+)
+@pytest.mark.usefixtures("x64")
+def test_the_default_leaves_very_large_steps_to_xla(dtype, hidden, batch, projection, is_native):
+    options = {"dtype": dtype, "projection_size": projection}
+    params = jax.eval_shape(
+        lambda: jaxops.init_rnn(jax.random.key(0), "lstm", 2, hidden, **options)
+    )
+    x = jax.ShapeDtypeStruct((batch, 2, 2), dtype)
+    assert ("@jaxops_recurrence" in lowered(loss, x, params)) == is_native
+
+
 def test_custom_calls_keep_the_form_that_exports_store():
     """To change one of these, add a target and keep the old one. Neither has a workspace."""
-    options = {"cell_clip": (-1, 2), "precision": "highest"}
+    options = {"cell_clip": (-1, 2), "precision": "highest", "lengths": [5, 0, 2]}
     forward, backward = calls(jax.grad(functools.partial(loss, **options)), X, PARAMS)
     attributes = (
         "cell = 0 : i32, clip_high = 2.000000e+00 : f64, clip_low = -1.000000e+00 : f64, "

@@ -50,6 +50,8 @@ def test_the_oracle_has_the_gradients_of_its_values(problem, rng):
         Problem("gru", reverse=True, layers=2, biases=("b_hh",)),
         Problem("tanh", ragged=False, directions=2, biases=("b_ih",), time_major=True),
         Problem("gru", time=1, batch=1, features=1, hidden=1),
+        Problem("gru", hidden=16, layers=2, directions=2),  # states are slices, with no copy
+        Problem("tanh", time=33, batch=6, features=3),  # weight gradients in blocks
         Problem(time=0),
         Problem(batch=0, projection=2),
         Problem("gru", features=0),
@@ -100,8 +102,7 @@ def test_at_most_twice_the_error_of_scan_on_every_path(
         paths = request.getfixturevalue("paths")
     with jax.enable_x64(precision == "float64"):
         with jax.default_matmul_precision(PRECISIONS[precision][1]):
-            # The oracle cannot see errors that are smaller than its own.
-            of_scan = np.maximum(errors(functools.partial(scan_layers, cell)), np.finfo(float).eps)
+            of_scan = errors(functools.partial(scan_layers, cell))
         for path in paths:
             with forced_path(path):
                 ratios = errors(problem.op(implementation)) / of_scan

@@ -36,6 +36,7 @@ class ClusterBackward {
   __device__ ClusterBackward(const Sweep& sweep, const Plan& plan, const Group& group)
       : slabs_a_block_(plan.units / kWarpUnits),
         blocks_(cuda::Pinned(plan.blocks)),
+        has_cells_(__any_sync(cuda::kAllLanes, Sequence() < plan.sequences)),
         pass_(sweep, 0),
         boxes_(kSharedBytes, plan.blocks * OwnSlabs(sweep, group) * CeilDiv(plan.sequences, 2) *
                                  cuda::kWarpSize * sizeof(Real)),
@@ -64,20 +65,11 @@ class ClusterBackward {
   }
 
   __device__ void Run(const Sweep& sweep, const Plan& plan, const Group& group) {
-    const int steps = group.Steps(plan);
-    const bool has_cells = __any_sync(cuda::kAllLanes, Sequence() < plan.sequences);
-    const bool has_two_tiles = Tiles(kKind) == 2 && plan.tiles == 2;
-    const int unit = group.first_unit + UnitInBlock();
-    Runner<Pass> first(sweep, plan, group, pass_, 0, Sequence(), unit);
-    Runner<Pass> second(sweep, plan, group, pass_, 1, Sequence(), unit);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      Turn(0, step, has_cells, first);
-      if (has_two_tiles) Turn(1, step, has_cells, second);
-    }
-    first.Finish();
-    if (has_two_tiles) second.Finish();
-    boxes_.AwaitAll(plan.tiles, steps);
+    const auto start = [&](int tile) {
+      return Runner<Pass>(sweep, plan, group, pass_, tile, Sequence(),
+                          group.first_unit + UnitInBlock());
+    };
+    boxes_.RunTiles(plan, group, start, [&](auto&&... arguments) { Turn(arguments...); });
     cuda::SyncCluster();
   }
 
@@ -94,10 +86,10 @@ class ClusterBackward {
     return Min<int>(slabs_a_block_, CeilDiv(sweep.hidden - group.first_unit, kWarpUnits));
   }
 
-  __device__ void Turn(int tile, int step, bool has_cells, Runner<Pass>& runner) {
+  __device__ void Turn(int tile, int step, Runner<Pass>& runner) {
     const int gradients = Boxes::Box(tile, step) * kGradientsBytes;
     typename Pass::Outputs outputs;
-    if (has_cells) {
+    if (has_cells_) {
       boxes_.Await(tile, step);
       const Real product = AddPartials(Boxes::Offset(tile, step));
       outputs = runner.Step(&product);
@@ -110,7 +102,7 @@ class ClusterBackward {
       MultiplyAndSend<kChunks>(tile, step + 1, gradients);
     }
     boxes_.Expect(tile, step + 1);
-    runner.Advance(outputs);
+    runner.StoreAndMoveOn(outputs);
   }
 
   // What no block has written is zero.
@@ -152,6 +144,7 @@ class ClusterBackward {
   }
 
   int slabs_a_block_, blocks_;
+  bool has_cells_;
   Pass pass_;
   Boxes boxes_;
   cuda::SharedPlace partials_, own_, gradients_;

@@ -70,21 +70,13 @@ class ClusterForward {
   }
 
   __device__ void Run(const Sweep& sweep, const Plan& plan, const Group& group) {
-    const int steps = group.Steps(plan), sequence = half_ * kSequences + Quarter();
-    const bool has_two_tiles = kTiles == 2 && plan.tiles == 2;
     if (pair_ * kUnits < Min(plan.units, sweep.hidden - group.first_unit)) {
-      Runner<Pass> first(sweep, plan, group, pass_, 0, sequence, unit_);
-      Runner<Pass> second(sweep, plan, group, pass_, 1, sequence, unit_);
-      if (has_cells_) Send(0, 0, T(first.h()));
-      if (has_cells_ && has_two_tiles) Send(1, 0, T(second.h()));
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
-        Turn(0, step, first);
-        if (has_two_tiles) Turn(1, step, second);
-      }
-      first.Finish();
-      if (has_two_tiles) second.Finish();
-      boxes_.AwaitAll(plan.tiles, steps);
+      const auto start = [&](int tile) {
+        Runner<Pass> runner(sweep, plan, group, pass_, tile, half_ * kSequences + Quarter(), unit_);
+        if (has_cells_) Send(tile, 0, T(runner.h()));
+        return runner;
+      };
+      boxes_.RunTiles(plan, group, start, [&](auto&&... arguments) { Turn(arguments...); });
     }
     cuda::SyncCluster();
   }
@@ -129,7 +121,7 @@ class ClusterForward {
     for (int gate = 0; gate < Pass::kRows; ++gate) product[gate] = half(gate, 0) + taken[gate];
     const auto outputs = runner.Step(product);
     Send(tile, step + 1, outputs.message[0]);
-    runner.Advance(outputs);
+    runner.StoreAndMoveOn(outputs);
   }
 
   __device__ void Send(int tile, int step, T h) const {

@@ -11,114 +11,120 @@
 
 namespace jaxops::recurrence {
 
-// What a thread carries for one tile.
-template <typename Real>
-struct Track {
-  Cursor cell;    // of the sequence whose cell it runs
-  Cursor source;  // of the sequence whose messages it multiplies
-  State<Real> state;
-};
-
 template <typename Pass>
-__device__ void RunGrid(const Sweep& sweep, const Plan& plan, int first_group) {
+class GridLoop {
   using Real = typename Pass::Real;
   using Message = typename Pass::Message;
-  const Group group(sweep, plan, first_group);
-  const WarpShare share(plan);
-  const GridWeights<Pass> weights(sweep, plan, group, share);
 
-  // Threads without a cell follow their warp on a neighbour's, and write nothing.
-  const int own_unit = threadIdx.x % plan.units, own_sequence = threadIdx.x / plan.units;
-  const bool has_cell = own_sequence < plan.sequences && group.first_unit + own_unit < sweep.hidden;
-  const bool warp_has_cells = __any_sync(cuda::kAllLanes, has_cell);
-  const int unit = Min(group.first_unit + own_unit, sweep.hidden - 1);
-  const int sequence = Min(own_sequence, plan.sequences - 1);
-  const Pass pass(sweep, group.At(group.layer, unit));
-  const PartialSums<Real, Pass::kRows> partials(plan.units, share.split, share.first_unit, own_unit,
-                                                sequence);
-
-  const auto start = [&](int tile) {
-    Track<Real> track = {};
-    if (tile >= plan.tiles) return track;
-    const int first = tile * plan.sequences;
-    if (Line() < plan.sequences) track.source = group.Start(first + Line());
-    if (has_cell && group.Has(first + sequence)) {
-      track.cell = group.Start(first + sequence);
-      track.state = Pass::LoadState(sweep, group.At(group.StateRow(first + sequence), unit));
-    }
-    track.state = cuda::SettledIf(has_cell, track.state);
-    return track;
+  struct Tile {
+    Runner<Pass> runner;
+    int source_sequence;  // whose messages this thread multiplies
+    Cursor source;
   };
-  Track<Real> now = start(0), waiting = start(1);
-  const int steps = group.Steps(plan), splits = cuda::Uniform(plan.splits);
-  const bool alternates = cuda::Uniform(plan.tiles) == 2;
 
-  const MessageWriter<Message> writer(plan);
-  MessageReader<Pass> reader(sweep, plan, share);
-  const auto request = [&](int step, int tile, Cursor source) {
-    reader.Request(group.Received<Message>(tile * plan.sequences + Line(), step, source),
-                   step == 0);
-  };
-  typename Pass::Loaded inputs = {}, next_inputs = {};
-  const auto load_ahead = [&](Cursor next) {
-    if (next.active()) next_inputs = Pass::Load(sweep, group.At(next.row, unit));
-    if (const Cursor later = group.After(now.cell, kPrefetchSteps); later.active()) {
-      Pass::Prefetch(sweep, group.At(later.row, unit));
-      // The fill may have left the cache, and a poll must not wait for memory.
-      cuda::Prefetch(At<Message>(sweep.messages, group.At(later.row, unit)));
-    }
-  };
-  if (now.cell.active()) inputs = Pass::Load(sweep, group.At(now.cell.row, unit));
-  inputs = cuda::SettledIf(now.cell.active(), inputs);
-  if (alternates && share.has_work) request(0, 0, now.source);
+ public:
+  __device__ GridLoop(const Sweep& sweep, const Plan& plan, const Group& group)
+      : sweep_(sweep),
+        plan_(plan),
+        group_(group),
+        share_(plan),
+        weights_(sweep, plan, group, share_),
+        pass_(sweep, group.At(group.layer, Min(Unit(), sweep.hidden - 1))),
+        partials_(plan.units, share_.split, share_.first_unit, Unit() - group.first_unit,
+                  Min(Sequence(), plan.sequences - 1)),
+        has_cells_(__any_sync(cuda::kAllLanes, Sequence() < plan.sequences)),
+        reader_(sweep, plan, share_),
+        writer_(plan) {}
 
-  // A turn's sums go to the buffer that the turn before did not use, so one barrier a turn is
-  // enough.
-  int step = 0, tile = 0, buffer = 0;
+  __device__ void Run() { plan_.tiles == 1 ? RunOneTile() : RunTwoTiles(); }
+
+ private:
+  // Of this thread's cell.
+  __device__ int Unit() const { return group_.first_unit + threadIdx.x % plan_.units; }
+  __device__ int Sequence() const { return threadIdx.x / plan_.units; }
+
+  __device__ Tile Start(int tile) const {
+    const int source = tile * plan_.sequences + Line();
+    const bool reads = share_.has_work && Line() < plan_.sequences;
+    return {Runner<Pass>(sweep_, plan_, group_, pass_, tile, Sequence(), Unit()), source,
+            reads ? group_.Start(source) : Cursor{}};
+  }
+
+  // The message takes a while to arrive, so all other work comes before the first poll.
+  __device__ void RunOneTile() {
+    Tile tile = Start(0);
+    const int steps = group_.Steps(plan_);
 #pragma unroll 1
-  while (step < steps) {
-    const int next_tile = alternates ? 1 - tile : 0, next_step = step + (next_tile == 0);
-    // With one tile the message is still on its way, so other work comes before the first poll.
-    // With two it has come, and other loads would only hold it up.
-    if (!alternates) {
-      load_ahead(group.After(now.cell));
-      if (share.has_work) request(step, 0, now.source);
+    for (int step = 0; step < steps; ++step) {
+      Request(tile, step);
+      Multiply(step & 1);
+      RunCells(tile, step & 1);
+      MoveOn(tile);
     }
-    if (share.has_work) {
-      typename GridWeights<Pass>::Sums sums;
-      reader.Await();
-      weights.Multiply(reader, sums);
-      if (alternates) request(next_step, next_tile, waiting.source);
-      partials.Write(buffer, sums);
+    tile.runner.Finish();
+  }
+
+  // One tile's message is read while the other's cells run. A tile loads its next inputs along with
+  // its message, since a poll waits for all loads that are open.
+  __device__ void RunTwoTiles() {
+    Tile first = Start(0), second = Start(1);
+    const int steps = group_.Steps(plan_);
+    Request(first, 0);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      Multiply(0);
+      if (step > 0) MoveOn(second);
+      Request(second, step);
+      RunCells(first, 0);
+      Multiply(1);
+      MoveOn(first);
+      Request(first, step + 1);
+      RunCells(second, 1);
     }
-    if (alternates) load_ahead(waiting.cell);
+    first.runner.Finish();
+    second.runner.Finish();
+  }
+
+  __device__ void Request(Tile& tile, int step) {
+    reader_.Request(group_.Received<Message>(tile.source_sequence, step, tile.source), step == 0);
+    tile.source = group_.After(tile.source);
+  }
+
+  // Turns alternate between two buffers of partial sums, so one barrier a turn is enough.
+  __device__ void Multiply(int buffer) {
+    if (!share_.has_work) return;
+    typename GridWeights<Pass>::Sums sums;
+    reader_.Await();
+    weights_.Multiply(reader_, sums);
+    partials_.Write(buffer * plan_.other_sums, sums);
+  }
+
+  __device__ void RunCells(Tile& tile, int buffer) const {
     __syncthreads();
-
-    if (warp_has_cells) {
-      Real product[Pass::kRows];
-      partials.Read(buffer, splits, product);
-      State<Real> state = now.state;
-      const auto outputs = pass.Step(pass.Prepare(inputs), product, state);
-      const int64_t at = group.At(now.cell.row, unit);
-      writer.Write(outputs.message, now.cell.active(), At<Message>(sweep.messages, at));
-      if (now.cell.active()) {
-        now.state = state;
-        Pass::Store(sweep, at, outputs);
-      }
-      inputs = next_inputs;
-    }
-
-    const Track<Real> advanced = {group.After(now.cell), group.After(now.source), now.state};
-    now = alternates ? waiting : advanced;
-    waiting = advanced;
-    step = next_step, tile = next_tile, buffer ^= plan.other_sums;
+    if (!has_cells_) return;
+    Real product[Pass::kRows];
+    partials_.Read(buffer * plan_.other_sums, plan_.splits, product);
+    const auto outputs = tile.runner.Step(product);
+    writer_.Write(outputs.message, tile.runner.active(),
+                  At<Message>(sweep_.messages, tile.runner.at()));
+    if (tile.runner.active()) Pass::Store(sweep_, tile.runner.at(), outputs);
   }
 
-#pragma unroll 1
-  for (int own = sequence; own < plan.tiles * plan.sequences; own += plan.sequences) {
-    if (has_cell && group.Has(own)) FinishSequence<Pass>(sweep, group, own, unit, now.state);
-    now = waiting;
+  // The fill may have left the cache, and a poll must not wait for memory.
+  __device__ void MoveOn(Tile& tile) const {
+    tile.runner.MoveOn([&](int64_t later) { cuda::Prefetch(At<Message>(sweep_.messages, later)); });
   }
-}
+
+  const Sweep& sweep_;
+  const Plan& plan_;
+  const Group& group_;
+  WarpShare share_;
+  GridWeights<Pass> weights_;
+  Pass pass_;
+  PartialSums<Real, Pass::kRows> partials_;
+  bool has_cells_;
+  MessageReader<Pass> reader_;
+  MessageWriter<Message> writer_;
+};
 
 }  // namespace jaxops::recurrence

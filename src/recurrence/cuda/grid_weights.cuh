@@ -22,10 +22,12 @@ struct WarpShare {
 
 template <typename Pass>
 struct GridShape {
-  // Half of a thread's registers hold weights; fewer without tensor cores, whose sums need more.
-  static constexpr int kRegisterChunks = (Pass::Math::kTensor ? 128 : 96) / (8 * Pass::kRows);
+  // Half of a thread's registers hold weights; fewer where the window or the sums need more.
+  static constexpr int kRegisterChunks =
+      (Pass::Math::kTensor && Pass::kRows > 1 ? 128 : 96) / (8 * Pass::kRows);
   // A message is read a window of chunks at a time, each a trip to the L2 cache.
-  static constexpr int kWindow = Pass::Math::kTensor ? Max(kRegisterChunks, 8) : kRegisterChunks;
+  static constexpr int kWindow =
+      Pass::Math::kTensor ? (Pass::kRows == 1 ? 16 : 8) : kRegisterChunks;
   // With one row a unit, a chunk is too little work to pay for a branch.
   static constexpr int kBurst = Pass::kRows == 1 ? 4 : 1;
 };

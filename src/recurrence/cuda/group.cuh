@@ -39,6 +39,7 @@ class Group {
 
   __device__ int Length(int sequence) const {
     if (!Has(sequence)) return 0;
+    if (!sweep_.lengths) return sweep_.time;
     return Min(Max(sweep_.lengths[Model() * sweep_.batch + first_sequence_ + sequence], 0),
                sweep_.time);
   }

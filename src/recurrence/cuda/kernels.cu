@@ -28,7 +28,8 @@ template <typename Pass>
 __global__ void __launch_bounds__(kThreads, 1)
     GridKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan,
                int first_group) {
-  RunGrid<Pass>(sweep, plan, first_group);
+  const Group group(sweep, plan, first_group);
+  GridLoop<Pass>(sweep, plan, group).Run();
 }
 
 template <typename Pass>

@@ -7,6 +7,7 @@
 
 #include "cuda/cluster.cuh"
 #include "cuda/pinned.cuh"
+#include "recurrence/cuda/group.cuh"
 #include "recurrence/cuda/plan.h"
 
 namespace jaxops::recurrence {
@@ -47,9 +48,25 @@ class Mailboxes {
     cuda::SendToBlock(rank, place.Address(Offset(tile, step)), data, Barrier(tile, step));
   }
 
-  // No block may exit while data is on its way to it.
-  __device__ void AwaitAll(int tiles, int last_step) const {
-    for (int tile = 0; tile < tiles; ++tile) Await(tile, last_step);
+  // The loop over time, where `start(tile)` makes a Runner and `turn(tile, step, runner)` sends for
+  // the next step. No block may exit while that is on its way to it.
+  template <typename Start, typename Turn>
+  __device__ void RunTiles(const Plan& plan, const Group& group, Start start, Turn turn) const {
+    const int steps = group.Steps(plan);
+    auto first = start(0);
+    // One loop with a branch would wait for its latest loads at every step.
+    if (kTiles == 1 || plan.tiles == 1) {
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) turn(0, step, first);
+    } else {
+      auto second = start(1);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) turn(0, step, first), turn(1, step, second);
+      second.Finish();
+      Await(1, steps);
+    }
+    first.Finish();
+    Await(0, steps);
   }
 
  private:

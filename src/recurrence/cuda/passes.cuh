@@ -34,13 +34,13 @@ struct PassTypes {
   using Gates = cuda::Vector<T, Cell::kGates>;
 
   // `at` counts units in the state.
-  __device__ static State<Real> LoadState(const Sweep& sweep, int64_t at) {
-    return {*At<Real>(sweep.h, at), Cell::kHasC ? *At<Real>(sweep.c, at) : 0};
+  __device__ static State<Real> LoadState(StateArrays arrays, int64_t at) {
+    return {*At<Real>(arrays.h, at), Cell::kHasC ? *At<Real>(arrays.c, at) : 0};
   }
 
-  __device__ static void StoreState(const Sweep& sweep, int64_t at, State<Real> state) {
-    *At<Real>(sweep.h, at) = state.h;
-    if constexpr (Cell::kHasC) *At<Real>(sweep.c, at) = state.c;
+  __device__ static void StoreState(StateArrays arrays, int64_t at, State<Real> state) {
+    *At<Real>(arrays.h, at) = state.h;
+    if constexpr (Cell::kHasC) *At<Real>(arrays.c, at) = state.c;
   }
 };
 
@@ -172,12 +172,11 @@ class BackwardPass : public PassTypes<Cell, Math> {
   }
 };
 
-// Writes zeros for a step in the padding.
 template <typename Pass>
-__device__ void Clear(const Sweep& sweep, int64_t at) {
-  using Message = typename Pass::Message;
-  Message{}.Store(At<Message>(sweep.messages, at));
-  Pass::Store(sweep, at, {});
+__device__ void StoreWithMessage(const Sweep& sweep, int64_t at,
+                                 const typename Pass::Outputs& outputs) {
+  *At<typename Pass::Message>(sweep.messages, at) = outputs.message;
+  Pass::Store(sweep, at, outputs);
 }
 
 }  // namespace jaxops::recurrence

@@ -42,7 +42,8 @@ void AddClusterPlans(const Sweep& sweep, const Kernels& kernels, const Capacity&
                    .shared_bytes = ClusterSharedBytes(kernels, capacity, kind)};
       if (plan.blocks > kMaxClusterBlocks) continue;
       plan.resident_groups = capacity.clusters[kind][plan.blocks];
-      for (plan.tiles = 1; plan.tiles <= Tiles(kind); ++plan.tiles) AddWithTiles(sweep, plan, plans);
+      for (plan.tiles = 1; plan.tiles <= Tiles(kind); ++plan.tiles)
+        AddWithTiles(sweep, plan, plans);
     }
   }
 }

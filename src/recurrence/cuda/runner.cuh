@@ -9,17 +9,6 @@ namespace jaxops::recurrence {
 // Steps ahead at which inputs are called into the L2 cache: more than memory's latency.
 constexpr int kPrefetchSteps = 8;
 
-// Writes the final state, and zeros for the steps past the sequence's end.
-template <typename Pass>
-__device__ void FinishSequence(const Sweep& sweep, const Group& group, int sequence, int unit,
-                               State<typename Pass::Real> state) {
-  Pass::StoreState(sweep, group.At(group.StateRow(sequence), unit), state);
-#pragma unroll 1
-  for (int time = group.Length(sequence); time < sweep.time; ++time) {
-    Clear<Pass>(sweep, group.At(group.Row(sequence, time), unit));
-  }
-}
-
 // A thread without a cell, or whose sequence has ended, keeps step with its warp and writes
 // nothing.
 template <typename Pass>
@@ -27,7 +16,7 @@ class Runner {
  public:
   using Real = typename Pass::Real;
 
-  // `sequence` counts from the first of `tile`.
+  // By the whole warp. `sequence` counts from the first of `tile`.
   __device__ Runner(const Sweep& sweep, const Plan& plan, const Group& group, const Pass& pass,
                     int tile, int sequence, int unit)
       : sweep_(sweep),
@@ -35,44 +24,59 @@ class Runner {
         pass_(pass),
         sequence_(tile * plan.sequences + sequence),
         unit_(unit) {
-    has_cell_ = tile < plan.tiles && sequence < plan.sequences && group.Has(sequence_) &&
-                unit < sweep.hidden;
+    has_cell_ = sequence < plan.sequences && group.Has(sequence_) && unit < sweep.hidden;
     const Cursor start = has_cell_ ? group.Start(sequence_) : Cursor{};
     remaining_ = start.remaining;
     at_ = group.At(start.row, unit);
     stride_ = cuda::Pinned(group.At(group.Stride(), 0));
-    if (has_cell_) state_ = Pass::LoadState(sweep, group.At(group.StateRow(sequence_), unit));
+    if (has_cell_)
+      state_ = Pass::LoadState(sweep.initial, group.At(group.StateRow(sequence_), unit));
     if (remaining_ > 0) next_ = Pass::Load(sweep, at_);
-    state_ = cuda::SettledIf(has_cell_, state_);
-    inputs_ = pass.Prepare(cuda::SettledIf(remaining_ > 0, next_));
+    // Pinning settles them too.
+    state_ = cuda::Pinned(state_);
+    inputs_ = cuda::Pinned(pass.Prepare(next_));
     if (remaining_ > 1) next_ = Pass::Load(sweep, at_ + stride_);
   }
 
   __device__ Real h() const { return state_.h; }
+  __device__ bool active() const { return remaining_ > 0; }
+  __device__ int64_t at() const { return at_; }
 
   __device__ typename Pass::Outputs Step(const Real* product) {
     State<Real> state = state_;
     const auto outputs = pass_.Step(inputs_, product, state);
-    if (remaining_ > 0) state_ = state;
+    if (active()) state_ = state;
     return outputs;
   }
 
-  // All of a step's traffic with global memory. Call it once the message is on its way.
-  __device__ void Advance(const typename Pass::Outputs& outputs) {
+  // Loads the inputs of the step after the next. While the sequence lasts, it also calls
+  // `also(later)` with the place whose inputs it prefetches.
+  template <typename Also>
+  __device__ void MoveOn(Also also) {
     inputs_ = pass_.Prepare(cuda::SettledIf(remaining_ > 1, next_));
-    if (remaining_ > 0) {
+    if (active()) {
       const auto ahead = [&](int steps) { return at_ + Min(steps, remaining_ - 1) * stride_; };
       next_ = Pass::Load(sweep_, ahead(2));
       Pass::Prefetch(sweep_, ahead(kPrefetchSteps));
-      *At<typename Pass::Message>(sweep_.messages, at_) = outputs.message;
-      Pass::Store(sweep_, at_, outputs);
+      also(ahead(kPrefetchSteps));
     }
     at_ += stride_;
     --remaining_;
   }
 
+  // All of a step's traffic with global memory, behind one branch.
+  __device__ void StoreAndMoveOn(const typename Pass::Outputs& outputs) {
+    MoveOn([&](int64_t) { StoreWithMessage<Pass>(sweep_, at_, outputs); });
+  }
+
+  // Writes the final state, and zeros for the steps past the sequence's end.
   __device__ void Finish() const {
-    if (has_cell_) FinishSequence<Pass>(sweep_, group_, sequence_, unit_, state_);
+    if (!has_cell_) return;
+    Pass::StoreState(sweep_.final, group_.At(group_.StateRow(sequence_), unit_), state_);
+#pragma unroll 1
+    for (int time = group_.Length(sequence_); time < sweep_.time; ++time) {
+      StoreWithMessage<Pass>(sweep_, group_.At(group_.Row(sequence_, time), unit_), {});
+    }
   }
 
  private:

@@ -64,7 +64,6 @@ __device__ void MultiplyStep(const Sweep& sweep, const Group& group, int step,
 template <typename Pass>
 __device__ void RunStep(const Sweep& sweep, const Plan& plan, int step) {
   using Real = typename Pass::Real;
-  using Message = typename Pass::Message;
   constexpr int kSequences = kStepTiles<Pass> * kTileSequences;
   const Group group(sweep, plan, 0);
   const PartialSums<Real, Pass::kRows, kSequences> partials(
@@ -79,19 +78,18 @@ __device__ void RunStep(const Sweep& sweep, const Plan& plan, int step) {
   for (int sequence = threadIdx.x / kWarpUnits; sequence < kSequences && group.Has(sequence);
        sequence += kThreads / kWarpUnits) {
     const Cursor cursor = group.After(group.Start(sequence), step);
-    if (!cursor.active()) {
-      Clear<Pass>(sweep, group.At(group.Row(sequence, step), unit));
-      continue;
-    }
-    const int64_t at = group.At(cursor.row, unit);
     const int64_t state_at = group.At(group.StateRow(sequence), unit);
-    Real product[Pass::kRows];
-    partials.Read(partials.Bytes(sequence), kWarps, product);
-    State<Real> state = Pass::LoadState(sweep, state_at);
-    const auto outputs = pass.Step(pass.Prepare(Pass::Load(sweep, at)), product, state);
-    *At<Message>(sweep.messages, at) = outputs.message;
-    Pass::Store(sweep, at, outputs);
-    Pass::StoreState(sweep, state_at, state);
+    State<Real> state = Pass::LoadState(step == 0 ? sweep.initial : sweep.final, state_at);
+    if (cursor.active()) {
+      const int64_t at = group.At(cursor.row, unit);
+      Real product[Pass::kRows];
+      partials.Read(partials.Bytes(sequence), kWarps, product);
+      StoreWithMessage<Pass>(sweep, at,
+                             pass.Step(pass.Prepare(Pass::Load(sweep, at)), product, state));
+    } else {
+      StoreWithMessage<Pass>(sweep, group.At(group.Row(sequence, step), unit), {});
+    }
+    Pass::StoreState(sweep.final, state_at, state);
   }
 }
 

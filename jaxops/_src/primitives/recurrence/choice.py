@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxops._src import native
 from jaxops._src.dtypes import INT32_MAX, NATIVE_DTYPES
+from jaxops._src.primitives.recurrence.batching import leading_shape
 from jaxops._src.primitives.recurrence.ffi import allows_tf32
 from jaxops._src.primitives.recurrence.layer import UNIT_ALIGNMENT, Cell, Layer, Options, Path
 
@@ -28,15 +29,35 @@ def path_on_gpu(
     return Path(ask(int(cell), backward, code, tf32, batch, directions, padded))
 
 
+def _sequences(layer: Layer) -> int:
+    return math.prod(leading_shape(layer, layer.x.ndim - 3)) * layer.state[0].shape[-2]
+
+
 def why_no_kernel(layer: Layer, options: Options) -> str | None:
     is_algorithm = not isinstance(options.precision, tuple)
     if is_algorithm and (layer.x.dtype != np.float32 or allows_tf32(options.precision) is None):
         return f"there are no native kernels for {layer.x.dtype} with precision {options.precision}"
-    rows = math.prod(layer.x.shape[:-1]) * layer.w_hh.shape[-4]
+    rows = _sequences(layer) * layer.x.shape[options.time_axis - 3] * layer.w_hh.shape[-4]
     if isinstance(rows, int) and rows > INT32_MAX:
         return f"time x batch x directions is {rows}, and the kernels count to {INT32_MAX}"
     return None
 
 
-def is_slower(layer: Layer, options: Options, *, backward: bool) -> bool:
-    return False
+def is_slower(layer: Layer) -> bool:
+    """Whether a step is a product so large that XLA's matrix library does it sooner.
+
+    The kernels pass over the weights for every 8 sequences. The limits are from an H100.
+    """
+    directions, _, hidden, gates = layer.w_hh.shape[-4:]
+    if not isinstance(sequences := _sequences(layer), int):
+        return False
+    weight_bytes = gates * hidden * hidden * layer.x.dtype.itemsize
+    # Below 32 sequences, reading the weights from memory is what costs.
+    work = directions * max(sequences, 32) * weight_bytes
+    if layer.x.dtype == np.float64:  # The kernels use no tensor cores for it.
+        return work > 6e8
+    # Off the chip, the square weights that stand for a projection are more to read than the two.
+    if layer.w_hr is not None and weight_bytes > 36e6:
+        return True
+    # In narrower layers, XLA's separate passes for the cell cost more than its product saves.
+    return hidden > 640 and work > 2.5e9

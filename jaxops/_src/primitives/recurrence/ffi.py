@@ -17,7 +17,7 @@ from jaxops._src.primitives.recurrence.batching import join_axis, split_axis
 from jaxops._src.primitives.recurrence.layer import Cell, Clip, Options, State
 
 # (weights, steps, state, lengths) -> (steps, state). Unused arrays are None.
-_Call = Callable[[Any, Any, State, Array], tuple[Any, State]]
+_Call = Callable[[Any, Any, State, Array | None], tuple[Any, State]]
 
 
 def allows_tf32(precision: Any) -> bool | None:
@@ -49,7 +49,7 @@ def _custom_call(
     arrays = jax.ffi.ffi_call(
         target,
         [ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes],
-        input_output_aliases={i: o for i, o in aliases.items() if results[o] is not None},
+        input_output_aliases=aliases,
     )(*(empty if operand is None else operand for operand in operands), options=attributes)
     return [None if result is None else a for result, a in zip(results, arrays, strict=True)]
 
@@ -69,7 +69,7 @@ def _as_one_model(call: _Call, options: Options, *arguments: Any) -> tuple[Any, 
             weights, axes = join_axis(weights, 0), (0, 0, 0)
         else:
             weights, axes = arguments[0], (2 if options.time_major else 1, 2, 1)
-        each = arguments[3].shape[-2 if axes[2] == 0 else -1]  # models or sequences, of an example
+        each = rest[1][0].shape[axes[1] + 1]  # models or sequences, of one example
         steps, state = batchable(weights, *map(join_axis, rest, axes))
         results = split_axis(steps, axes[0], size, each), split_axis(state, axes[1], size, each)
         return results, jax.tree.map(lambda _: True, results)
@@ -87,21 +87,23 @@ def forward(
     weights: Array,
     bias: Array,
     state: State,
-    lengths: Array,
+    lengths: Array | None,
     options: Options,
     *,
     save: bool,
 ) -> tuple[Array, Array | None, Array | None, State]:
     """`weights` is [d, h, g, h]. Returns y, the slopes and links, and the final state."""
 
-    def call(constants: Any, projected: Array, state: State, lengths: Array) -> tuple[Any, State]:
+    def call(
+        constants: Any, projected: Array, state: State, lengths: Array | None
+    ) -> tuple[Any, State]:
         (h, c), units, dtype = _h_and_c(state), projected.shape[:-1], projected.dtype
         links = ShapeDtypeStruct((*units, 2), dtype) if save and options.cell.has_links else None
         *steps, h, c = _custom_call(
             "jaxops_recurrence_forward",
             [projected, *constants, lengths, h.astype(dtype), h, c],
             [ShapeDtypeStruct(units, dtype), projected if save else None, links, h, c],
-            {0: 1, 5: 3, 6: 4},
+            {0: 1} if save else {},
             options,
         )
         return steps, (h, c)[: len(state)]
@@ -118,18 +120,18 @@ def backward(
     links: Array | None,
     weights: Array,
     d_state: State,
-    lengths: Array,
+    lengths: Array | None,
     options: Options,
 ) -> tuple[Array, Array, State]:
     """Returns the gradients of x's product and of h's, and of the state apart from h's product."""
 
-    def call(weights: Array, steps: Any, state: State, lengths: Array) -> tuple[Any, State]:
+    def call(weights: Array, steps: Any, state: State, lengths: Array | None) -> tuple[Any, State]:
         gates = steps[1]
         *gradients, dh, dc = _custom_call(
             "jaxops_recurrence_backward",
             [*steps, weights, lengths, *_h_and_c(state)],
             [gates if options.cell is Cell.GRU else None, gates, *_h_and_c(state)],
-            {5: 2, 6: 3},
+            {},
             options,
         )
         return gradients, (dh, dc)[: len(state)]

@@ -29,15 +29,14 @@ def sweep_forward(
     timeline, wide, state = Timeline(layer, options), layer.bias.dtype, layer.state
     if layer.w_hr is not None:
         # No m stands behind the initial h, so its product joins the first step's input.
+        product = options.einsum("dbr,drhg->dbhg", state[0], layer.w_hh)
         first = projected.at[timeline.first_steps()]
-        product = options.einsum("dbr,drhg->dbhg", state[0], layer.w_hh, wide)
-        total = (first.get(mode="promise_in_bounds").astype(wide) + product).astype(projected.dtype)
-        projected = first.set(total, mode="promise_in_bounds", unique_indices=True)
+        projected = first.add(product, mode="promise_in_bounds", unique_indices=True)
         state = (jnp.zeros_like(state[1]), state[1])
 
     weights = jnp.moveaxis(_square_weights(layer, options), 1, 3)
     y, slopes, links, state = ffi.forward(
-        projected, weights, layer.bias, state, timeline.lengths, options, save=save
+        projected, weights, layer.bias, state, layer.lengths, options, save=save
     )
     unprojected = None
     if layer.w_hr is not None:
@@ -58,7 +57,7 @@ def sweep_backward(
 
     weights = _square_weights(layer, options)
     inputs, products, (bypassed, *dc) = ffi.backward(
-        dm, saved.slopes, saved.links, weights, d_last, timeline.lengths, options
+        dm, saved.slopes, saved.links, weights, d_last, layer.lengths, options
     )
     first = products.at[timeline.first_steps()].get(mode="promise_in_bounds")
     dh = options.einsum("dbhg,drhg->dbr", first, layer.w_hh, wide)

@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.primitives.recurrence import native_form, xla_form
+from jaxops._src.primitives.recurrence.ffi import allows_tf32
 from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Saved, State
 from jaxops._src.primitives.recurrence.timeline import Timeline
 
@@ -16,10 +17,32 @@ def forward(
     return (native_form if native else xla_form).sweep_forward(layer, projected, options, save=save)
 
 
+def _over_steps(formula: str, a: Array, b: Array, options: Options) -> Array:
+    """Sums an outer product over time and batch, which `formula` leaves out.
+
+    With exact products, the rounding of that long sum is most of the error, so it is blocked. The
+    partial sums take at most an eighth of the memory of `b`.
+    """
+    steps, blocks = a.shape[0] * a.shape[1], 1
+    is_exact = b.dtype == jnp.float64 or (
+        b.dtype == jnp.float32 and not allows_tf32(options.precision)
+    )
+    if is_exact and isinstance(steps * a.shape[-1], int):
+        most = min(steps // (8 * max(a.shape[-1], 1)), 32)
+        blocks = max((count for count in range(1, most + 1) if steps % count == 0), default=1)
+    a, b = (array.reshape(blocks, steps // blocks, *array.shape[2:]) for array in (a, b))
+    if blocks == 1:
+        return options.einsum("s" + formula.replace(",", ",s"), a[0], b[0])
+    return options.einsum("ks" + formula.replace(",", ",ks").replace(">", ">k"), a, b).sum(0)
+
+
 def backward(
     layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options, *, native: bool
 ) -> Layer:
     """Every gradient. XLA drops the products of those that are not used."""
+    # Else XLA folds the weights' transposes into the products, and transposes the gates instead.
+    w_ih, w_hh = lax.optimization_barrier((layer.w_ih, layer.w_hh))
+    layer = layer._replace(w_ih=w_ih, w_hh=w_hh)
     d = (native_form if native else xla_form).sweep_backward(layer, saved, dy, d_state, options)
     previous = Timeline(layer, options).previous(saved.y, layer.state[0])
     d_bias = d.inputs.sum((0, 1), layer.bias.dtype)
@@ -27,11 +50,11 @@ def backward(
         d_bias = jnp.concatenate([d_bias, d.products.sum((0, 1), d_bias.dtype)[..., 2:]], -1)
     dw_hr = None
     if saved.unprojected is not None and d.outputs is not None:
-        dw_hr = options.einsum("tbdh,tbdr->dhr", saved.unprojected, d.outputs)
+        dw_hr = _over_steps("dh,dr->dhr", saved.unprojected, d.outputs, options)
     return Layer(
         x=options.einsum("tbdhg,fdhg->tbf", d.inputs, layer.w_ih),
-        w_ih=options.einsum("tbf,tbdhg->fdhg", layer.x, d.inputs),
-        w_hh=options.einsum("tbdr,tbdhg->drhg", previous, d.products),
+        w_ih=_over_steps("f,dhg->fdhg", layer.x, d.inputs, options),
+        w_hh=_over_steps("dr,dhg->drhg", previous, d.products, options),
         bias=d_bias,
         w_hr=dw_hr,
         state=d.state,

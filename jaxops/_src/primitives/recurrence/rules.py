@@ -86,6 +86,9 @@ class _Recurrence(Primitive):
     def why_no_kernel(self, operands: Any, **params: Any) -> str | None:
         return choice.why_no_kernel(self.layer(operands), params["options"])
 
+    def is_slower(self, operands: Any, **params: Any) -> bool:
+        return choice.is_slower(self.layer(operands))
+
     def compute(self, operands: Any, **params: Any) -> list[Array]:
         one = functools.partial(self.one, **params)
         return over_leading_axes(one, operands, _levels(self.layer(operands)))
@@ -119,9 +122,6 @@ class _Forward(_Recurrence):
 
     def layer(self, operands: Layer) -> Layer:
         return operands
-
-    def is_slower(self, operands: Layer, **params: Any) -> bool:
-        return choice.is_slower(operands, params["options"], backward=False)
 
     def results(self, layer: Layer, *, options: Options, save: bool) -> list[ShapeDtypeStruct]:
         saved = _saved_shapes(layer, options)
@@ -207,9 +207,6 @@ class _Backward(_Linear):
     """Gives the gradients of all the layer's arrays but `lengths`."""
 
     name = "jaxops_recurrence_backward"
-
-    def is_slower(self, operands: _Linearized, **params: Any) -> bool:
-        return choice.is_slower(operands.layer, params["options"], backward=True)
 
     def results(self, operands: _Linearized, *, options: Options) -> list[ShapeDtypeStruct]:
         return self.with_leading_axes(operands, operands.layer._replace(lengths=None))
