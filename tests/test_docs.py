@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import operator
 import re
 import subprocess
 import sys
@@ -33,11 +34,13 @@ def test_examples_print_what_the_page_shows(page):
 
 
 def test_the_reference_has_each_signature():
-    reference = " ".join(" ".join(blocks(ROOT / "docs/api.md", "text")).split())
-    for name in set(jaxops.__all__) - {"__version__"}:
-        parameters = inspect.signature(getattr(jaxops, name)).parameters.values()
+    reference = " ".join(" ".join(text for page in PAGES for text in blocks(page, "text")).split())
+    names = set(jaxops.__all__) - {"__version__", "convert"}
+    for name in names | {f"convert.{name}" for name in jaxops.convert.__all__}:
+        parameters = inspect.signature(operator.attrgetter(name)(jaxops)).parameters.values()
         shown = [p.replace(annotation=p.empty) for p in parameters if p.name != "implementation"]
-        assert f"{name}{inspect.Signature(shown)}".replace("'", '"') in reference
+        signature = str(inspect.Signature(shown)).replace(repr(jax.numpy.float32), "jnp.float32")
+        assert f"{name}{signature}".replace("'", '"') in reference
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

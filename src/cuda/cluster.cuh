@@ -30,6 +30,8 @@ __device__ inline void ExpectBytes(uint32_t barrier, int bytes) {
                : "memory");
 }
 
+// It acquires at block scope, which is enough for bytes counted into the block's own shared memory.
+// At cluster scope it would also wait for every open load from global memory.
 __device__ inline void AwaitPhase(uint32_t barrier, int parity) {
   asm volatile(
       "{ .reg .pred done;\n"

@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "core/arithmetic.h"
 #include "ffi/buffers.h"
 #include "ffi/target.h"
 #include "recurrence/contract.h"
@@ -43,8 +44,13 @@ inline Status ToSweep(const Attributes& attributes, const Buffer& y, const Buffe
   JAXOPS_TRY(CheckRank(y, 5));
   const auto sizes = y.dimensions();
   if (sizes[0] * sizes[1] * sizes[2] * sizes[3] > INT32_MAX) {
-    return Status::Error("time x batch x directions must be under 2^31");
+    return Status::Error("models x time x batch x directions must be under 2^31");
   }
+  if (!InRange(attributes.cell, static_cast<int>(Cell::kRelu) + 1)) {
+    return Status::Error("the cell is unknown. The program may be from a later jaxops");
+  }
+  if (lengths.element_type() != ffi::S32) return Status::Error("lengths must be int32");
+  if (sizes[attributes.time_major ? 1 : 2] == 0) return Status::Error("there are no time steps");
   if (sizes[4] % kUnitAlignment != 0) return Status::Error("the hidden size is not padded");
   sweep = {.cell = static_cast<Cell>(attributes.cell),
            .tf32 = attributes.tf32,

@@ -65,9 +65,7 @@ struct Lstm {
     const Real squashed = F::Tanh(state.c);
     state.h = o * squashed;
 
-    const auto unclipped = [&](Real slope) {
-      return c < options.low || c > options.high ? 0 : slope;
-    };
+    const auto unclipped = [&](Real slope) { return state.c != c ? 0 : slope; };
     return {{unclipped(g * i * (1 - i)), unclipped(old * f * (1 - f)), unclipped(i * (1 - g * g)),
              state.h * (1 - o)},
             o * (1 - squashed * squashed),

@@ -42,7 +42,7 @@ struct Sweep {
   Clip clip;
   Path path;
 
-  int models, time, batch, directions, hidden;
+  int models, time, batch, directions, hidden;  // `time` is at least 1
   bool time_major;
   bool reverse;  // of direction 0; direction 1 runs the other way
 

@@ -109,3 +109,5 @@ def test_a_clipped_nan_becomes_the_low_bound(on_each_path):
     y, final = jaxops.lstm(x, params, state, clip_nan=True, **options)
     assert_equal(final.c.ravel(), [-2, 3])
     np.testing.assert_allclose(y.ravel(), np.tanh([-2, 3]) / 2, rtol=3e-7)
+    gradient = jax.grad(lambda s: jaxops.lstm(x, params, s, clip_nan=True, **options)[0].sum())
+    assert not gradient(state).c.any()

@@ -43,10 +43,10 @@ Status AskDriver(int device, const Kernels& kernels, Capacity& capacity) {
   const auto ask = [&](cudaDeviceAttr attribute, int& value) {
     return Check(cudaDeviceGetAttribute(&value, attribute, device));
   };
-  int has_clusters, has_cooperation;
+  int multiprocessors, has_clusters, has_cooperation;
   capacity = {};
   JAXOPS_TRY(ask(cudaDevAttrMaxSharedMemoryPerBlockOptin, capacity.shared_bytes));
-  JAXOPS_TRY(ask(cudaDevAttrMultiProcessorCount, capacity.multiprocessors));
+  JAXOPS_TRY(ask(cudaDevAttrMultiProcessorCount, multiprocessors));
   JAXOPS_TRY(ask(cudaDevAttrClusterLaunch, has_clusters));
   JAXOPS_TRY(ask(cudaDevAttrCooperativeLaunch, has_cooperation));
   JAXOPS_TRY(AllowSharedBytes(kernels.step, capacity.shared_bytes));
@@ -55,7 +55,7 @@ Status AskDriver(int device, const Kernels& kernels, Capacity& capacity) {
     JAXOPS_TRY(AllowSharedBytes(kernels.grid, capacity.shared_bytes));
     JAXOPS_TRY(Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernels.grid, kThreads,
                                                                    capacity.shared_bytes)));
-    capacity.cooperative_blocks = blocks * capacity.multiprocessors;
+    capacity.cooperative_blocks = blocks * multiprocessors;
   }
   for (int kind = 0; has_clusters && kind < kClusterKinds; ++kind) {
     if (!kernels.cluster[kind]) continue;

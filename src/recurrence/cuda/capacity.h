@@ -7,8 +7,7 @@ namespace jaxops::recurrence {
 
 // What the current device can hold of a set of kernels at once. Zero for what it cannot run.
 struct Capacity {
-  int shared_bytes;  // of one block
-  int multiprocessors;
+  int shared_bytes;                                    // of one block
   int cooperative_blocks;                              // of the grid kernel
   int clusters[kClusterKinds][kMaxClusterBlocks + 1];  // by their number of blocks
 };

@@ -74,7 +74,7 @@ Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cuda
 }
 
 Status Run(const Sweep& sweep, cudaStream_t stream) {
-  if (sweep.models == 0 || sweep.time == 0 || sweep.batch == 0 || sweep.hidden == 0) {
+  if (sweep.models == 0 || sweep.batch == 0 || sweep.hidden == 0) {
     return Status::Ok();
   }
   Kernels kernels;

@@ -67,8 +67,10 @@ class MessageWriter {
   cuda::SharedPlace own_, collected_;
 };
 
-// Reads a lane's quarter of its warp's split, a window at a time. A chunk that does not exist
-// leaves zeros or an earlier chunk of the same message in its place, and meets weights of zero.
+// Reads a lane's quarter of its warp's split, a window at a time. What is not read keeps its old
+// value. For a chunk that does not exist, that is zero or part of the same message, and meets
+// weights of zero. For a null message it is zero at step 0, and later goes to a sequence that has
+// ended.
 template <typename Pass>
 class MessageReader {
   static constexpr int kWindow = GridShape<Pass>::kWindow;

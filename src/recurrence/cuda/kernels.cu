@@ -16,10 +16,9 @@ using ClusterLoop = std::conditional_t<Pass::kIsBackward, ClusterBackward<Pass, 
 
 template <typename Pass, ClusterKind kKind>
 __global__ void __launch_bounds__(kThreads, kKind == kSharing ? 2 : 1)
-    ClusterKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan,
-                  int first_group) {
+    ClusterKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan, int) {
 #if __CUDA_ARCH__ >= 900
-  const Group group(sweep, plan, first_group);
+  const Group group(sweep, plan, 0);
   ClusterLoop<Pass, kKind>(sweep, plan, group).Run(sweep, plan, group);
 #endif
 }

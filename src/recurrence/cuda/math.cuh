@@ -62,10 +62,10 @@ class TensorSums {
 
  private:
   __device__ static void Mma(float (&d)[4], uint4 a, uint32_t b0, uint32_t b1) {
-#define JAXOPS_MMA(kind)                                                                \
-  asm("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                  \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+#define JAXOPS_MMA(kind)                                                                         \
+  asm volatile("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                  \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
     if constexpr (std::is_same_v<T, __half>) {
       JAXOPS_MMA("m16n8k16.row.col.f32.f16.f16.f32");
     } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {

@@ -102,8 +102,9 @@ double EstimateCluster(const Sweep& sweep, const Kernels& kernels, const Plan& p
   const double fragments = plan.units / kWarpUnits * rows * StateBytes(plan.kind) / kChunkBytes;
   const double received_kib =
       sweep.hidden * plan.sequences * (sweep.backward ? 4 : element_bytes) / 1024.0;
-  const double turn = 230 + (kernels.tensor ? 2.4 : 20) * fragments + 44 * received_kib;
-  return Waves(plan) * turn * (plan.tiles == 2 ? 1.5 : plan.kind == kSharing ? 1.25 : 1);
+  const double turn = 235 + (kernels.tensor ? 2.2 : 20) * fragments + 41 * received_kib;
+  const double two_tiles = element_bytes == 2 ? 1.5 : 1.8;
+  return Waves(plan) * turn * (plan.tiles == 2 ? two_tiles : plan.kind == kSharing ? 1.25 : 1);
 }
 
 double EstimateGrid(const Sweep& sweep, const Kernels& kernels, const Plan& plan) {
@@ -111,10 +112,11 @@ double EstimateGrid(const Sweep& sweep, const Kernels& kernels, const Plan& plan
   // The busiest of the four schedulers sets the pace.
   const double fragments = CeilDiv(warps, 4) * 4 * plan.chunks * kernels.rows;
   const double shared_fragments = warps * plan.shared_chunks * kernels.rows;
-  const double read_kib = slabs * plan.sequences * sweep.hidden * (kernels.message_bytes / 1024.0);
-  const double turn = 630 + (kernels.tensor ? 0.3 : 16) * fragments + 5.3 * shared_fragments +
-                      16 * read_kib + 21 * plan.chunks;
-  return Waves(plan) * (150 + plan.tiles * turn);
+  const double message_kib = plan.sequences * sweep.hidden * (kernels.message_bytes / 1024.0);
+  const double turn = 270 + (kernels.tensor ? 1 : 14.5) * fragments + 4.5 * shared_fragments +
+                      10 * slabs * message_kib;
+  const double wait = 700 + 7 * message_kib;
+  return Waves(plan) * (wait + plan.tiles * turn);
 }
 
 // The step path is the last resort.

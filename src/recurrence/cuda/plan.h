@@ -1,8 +1,8 @@
 // How a sweep is laid out on the GPU.
 //
 // A group of blocks runs some sequences of one direction of one model. Each block owns `units`
-// hidden units. For the product, a warp takes 16 of them and one split of the sum; for the cell,
-// a thread takes one unit of one sequence.
+// hidden units, and a thread runs the cell of one unit of one sequence. On the grid and step paths,
+// a warp multiplies 16 units and one split of the sum.
 #pragma once
 
 #include <cstdint>
@@ -72,8 +72,9 @@ struct Plan {
   int64_t groups;
   int64_t resident_groups;  // that the device runs at once
 
-  // Offsets in shared memory, which starts with the partial sums.
-  int other_sums, outbox, weights, shared_bytes;
+  int shared_bytes;
+  // The grid path's offsets in shared memory, which starts with the first buffer of partial sums.
+  int other_sums, outbox, weights;
 };
 
 // Every layout that can run `sweep` on the current device.

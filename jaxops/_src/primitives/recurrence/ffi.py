@@ -64,9 +64,10 @@ def _as_one_model(call: _Call, options: Options, *arguments: Any) -> tuple[Any, 
         def broadcast(array: Array, mapped: bool) -> Array:
             return array if mapped else lax.broadcast(array, [size])
 
-        weights, *rest = jax.tree.map(broadcast, list(arguments), list(is_mapped))
+        rest = jax.tree.map(broadcast, arguments[1:], tuple(is_mapped[1:]))
         if any(jax.tree.leaves(is_mapped[0])):
-            weights, axes = join_axis(weights, 0), (0, 0, 0)
+            weights = join_axis(jax.tree.map(broadcast, arguments[0], is_mapped[0]), 0)
+            axes = (0, 0, 0)
         else:
             weights, axes = arguments[0], (2 if options.time_major else 1, 2, 1)
         each = rest[1][0].shape[axes[1] + 1]  # models or sequences, of one example
