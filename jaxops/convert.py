@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src import validate
+from jaxops._src.dtypes import accumulation_dtype
 from jaxops._src.recurrent_params import (
     Architecture,
     Params,
@@ -25,7 +26,7 @@ from jaxops._src.recurrent_params import (
 __all__ = ["from_mxnet", "from_torch", "to_mxnet", "to_torch"]
 
 _TORCH_NAMES = RNNWeights("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")._asdict()
-_TORCH_KEY = re.compile(rf"(.*?)({'|'.join(_TORCH_NAMES.values())})_l(\d+)(_reverse)?")
+_TORCH_KEY = re.compile(rf"(.*?)({'|'.join(_TORCH_NAMES.values())})_l(\d+)(_reverse)?([._].+)?")
 
 
 def _to_numpy(op: str, name: str, value: Any) -> np.ndarray:
@@ -51,6 +52,23 @@ def _torch_key(layer: int, direction: int, field: str) -> str:
     return f"{_TORCH_NAMES[field]}_l{layer}{'_reverse' if direction else ''}"
 
 
+def _recurrent_keys(op: str, state_dict: Mapping[str, Any], prefix: str) -> list[re.Match[str]]:
+    found = [match for key in state_dict if (match := _TORCH_KEY.fullmatch(str(key)))]
+    for match in found:
+        # Pruning and weight norm keep a weight under other names. Ignoring those would lose it.
+        if match[1] == f"{prefix}parametrizations." or (match[1] == prefix and match[5]):
+            raise ValueError(
+                f"{op}: state_dict has {match[0]!r} in place of a plain weight. First call "
+                "prune.remove, remove_weight_norm or remove_parametrizations on the module."
+            )
+    if own := [match for match in found if match[1] == prefix]:
+        return own
+    hint = "It must be the flat state dict of a torch.nn.LSTM, GRU or RNN, or of a model with one."
+    if prefixes := sorted({match[1] for match in found}):
+        hint = f"Pass a prefix from {prefixes}."
+    raise ValueError(f"{op}: state_dict lacks the key {prefix + 'weight_ih_l0'!r}. {hint}")
+
+
 def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> list[list[RNNWeights]]:
     """Reads the weights of a `torch.nn.LSTM`, `GRU` or `RNN`.
 
@@ -64,12 +82,9 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> list[list[RNN
             f"{op}: state_dict must be a mapping, as from module.state_dict(), "
             f"got {type(state_dict).__name__}"
         )
-    found = [match for key in state_dict if (match := _TORCH_KEY.fullmatch(str(key)))]
-    own = [match for match in found if match[1] == prefix]
-    if not own:
-        prefixes = sorted({match[1] for match in found})
-        hint = f"Pass a prefix from {prefixes}." if prefixes else "It has no recurrent layer."
-        raise ValueError(f"{op}: state_dict lacks the key {prefix + 'weight_ih_l0'!r}. {hint}")
+    if not isinstance(prefix, str):
+        raise TypeError(f"{op}: prefix must be a string, got {prefix!r}")
+    own = _recurrent_keys(op, state_dict, prefix)
     layers = 1 + max(int(match[3]) for match in own)
     directions = 2 if any(match[4] for match in own) else 1
     names = {"weight_ih", "weight_hh"} | {match[2] for match in own}
@@ -155,7 +170,6 @@ def to_mxnet(params: Params) -> np.ndarray:
     """The flat vector. MXNet always has biases, so missing ones are zeros."""
     params, architecture = _on_host("to_mxnet", params)
     pieces = [_or_zeros(params[i][d], field).T for i, d, field, _ in _mxnet_order(architecture)]
-    dtypes = {piece.dtype for piece in pieces}
-    widest = np.float64 if any(dtype.itemsize > 4 for dtype in dtypes) else np.float32
-    dtype = dtypes.pop() if len(dtypes) == 1 else widest
-    return np.concatenate([piece.ravel().astype(dtype) for piece in pieces])
+    if len({piece.dtype for piece in pieces}) > 1:  # NumPy cannot promote bfloat16 with float16.
+        pieces = [piece.astype(accumulation_dtype(piece.dtype)) for piece in pieces]
+    return np.concatenate([piece.ravel() for piece in pieces])

@@ -142,12 +142,16 @@ def _infer(op: str, params: Params, cell: str | None, label: Callable[..., str])
         if (array := getattr(first, field)) is not None:
             validate.check_rank(op, label(0, 0, field), array, ["rows", "columns"])
     hidden, projection = (first.w_hh.shape[0], None) if first.w_hr is None else first.w_hr.shape
-    cell = cell or next((c for c in GATES if GATES[c] * hidden == first.w_hh.shape[1]), None)
-    if cell is None:
+    columns, name = first.w_hh.shape[1], label(0, 0, "w_hh")
+    fitting = [other for other, gates in GATES.items() if gates * hidden == columns]
+    if not fitting or cell not in (None, *fitting):
+        gates = "4, 3 or 1" if cell is None else GATES[cell]
+        hint = "Weights are [in, gates * hidden]; convert.from_torch transposes PyTorch's."
         raise ValueError(
-            f"{op}: {label(0, 0, 'w_hh')} must have 4, 3 or 1 gates for each of {hidden} hidden "
-            f"units, got {first.w_hh.shape[1]} in all"
+            f"{op}: {name} must have {gates} gate(s) for each of {hidden} hidden units, got shape "
+            f"{first.w_hh.shape}. {f'That fits {fitting[0]}.' if fitting else hint}"
         )
+    cell = cell or fitting[0]
     if projection is not None and cell != "lstm":
         raise ValueError(f"{op}: only an LSTM has a projection, but got {label(0, 0, 'w_hr')}")
     return Architecture(cell, first.w_ih.shape[0], hidden, len(params), len(params[0]), projection)
@@ -168,8 +172,7 @@ def architecture_of(
             if actual != shape and not (array is None and field in ("b_ih", "b_hh")):
                 raise ValueError(
                     f"{op}: {label(layer, direction, field)} must have shape {shape}, "
-                    f"got {actual}. Read as [in, gates * hidden], the first weights give "
-                    f"{architecture}."
+                    f"got {actual}. The first weights are for {architecture}."
                 )
     return architecture
 
@@ -206,8 +209,9 @@ def init_rnn(
     architecture = Architecture.of_arguments(
         op, cell, input_size, hidden_size, num_layers, bidirectional, projection_size
     )
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"{op}: dtype must be a floating dtype, got {np.dtype(dtype)}")
+    validate.check_key(op, key)
+    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{op}: dtype must be a floating dtype, got {dtype}")
     bound, wide = 1 / math.sqrt(hidden_size), accumulation_dtype(dtype)
 
     def draw(layer: int, direction: int) -> RNNWeights:

@@ -94,6 +94,15 @@ def static_axis(op: str, axis: Any, x: Array) -> int:
     return static_index(op, "axis", axis, x.ndim, f"x of shape {x.shape}")
 
 
+def check_key(op: str, key: Any) -> None:
+    """One random key, typed or as its raw words."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    is_typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if is_typed else dtype == np.uint32 and shape in ((2,), (4,))):
+        got = repr(key) if dtype is None else f"shape {shape} and dtype {dtype}"
+        raise TypeError(f"{op}: key must be one JAX random key, as from jax.random.key, got {got}")
+
+
 def first_true(mask: np.ndarray) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(np.argmax(mask), mask.shape)))
 

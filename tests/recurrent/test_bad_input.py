@@ -32,16 +32,14 @@ ERRORS = {
     "params must hold an RNNWeights": lambda p: lstm(X, p["lstm"][0]),
     "gru: params must hold": lambda p: gru(X, []),
     r"1 direction or all 2, got \[2, 1\]": lambda p: lstm(X, [p["two"][0], p["two"][1][:1]]),
-    r"gru: params\[0\]\[0\].w_ih must have shape \(2, 9\), got \(2, 12\)": lambda p: gru(
-        X, p["lstm"]
-    ),
+    r"gru: params\[0\]\[0\].w_hh must have 3 gate.* That fits lstm": lambda p: gru(X, p["lstm"]),
     r"params\[1\]\[1\].b_hh must have shape \(12,\), got \(3,\)": lambda p: lstm(
         X, changed(p["two"], b_hh=H[0, 0])
     ),
     r"\[1\]\[1\].w_hr must have shape None": lambda p: lstm(X, changed(p["two"], w_hr=H[0])),
     r"w_hh must be \[rows, columns\]": lambda p: rnn(X, changed(p["rnn"], w_hh=H)),
     "w_ih must be an array of numbers, got None": lambda p: rnn(X, changed(p["rnn"], w_ih=None)),
-    "only an LSTM has a projection": lambda p: gru(X, p["projected"]),
+    "only an LSTM has a projection": lambda p: gru(X, changed(p["gru"], w_hr=H[0, :3])),
     r"must be an LSTMState, got tuple.*\(c, h\)": lambda p: lstm(X, p["lstm"], (H, H)),
     "initial_state must be one array": lambda p: gru(X, p["gru"], LSTMState(H, H)),
     r"initial_state.h must have shape \(1, 4, 2\), .* got \(1, 4, 3\)": lambda p: lstm(
@@ -58,7 +56,7 @@ ERRORS = {
     "lengths must fit in int32": lambda p: gru(X, p["gru"], lengths=np.full(4, 2**32 + 1)),
     "reverse is for layers of one direction": lambda p: lstm(X, p["two"], reverse=True),
     "dropout=0.5 needs key": lambda p: lstm(X, p["two"], dropout=0.5),
-    "key must be a JAX random key": lambda p: lstm(X, p["two"], dropout=0.5, key=7),
+    "key must be one JAX random key": lambda p: lstm(X, p["two"], dropout=0.5, key=7),
     r"dropout must be in \[0, 1\], got nan": lambda p: lstm(X, p["two"], dropout=np.nan, key=KEY),
     "dropout must be a real number": lambda p: lstm(X, p["two"], dropout=True, key=KEY),
     "dropout must be static": lambda p: jax.jit(lambda r: lstm(X, p["two"], dropout=r))(0.5),
@@ -66,7 +64,10 @@ ERRORS = {
     "cell_clip must have low <= high": lambda p: lstm(X, p["lstm"], cell_clip=(1, -1)),
     "clip_nan needs cell_clip": lambda p: lstm(X, p["lstm"], clip_nan=True),
     "nonlinearity must be one of": lambda p: rnn(X, p["rnn"], nonlinearity="gelu"),
-    "(?i)precision argument must be": lambda p: rnn(X, p["rnn"], precision="exact"),
+    "rnn: precision must be as for jnp.dot": lambda p: rnn(X, p["rnn"], precision="exact"),
+    r"key must be one .* \(3, 2\)": lambda p: init_rnn(np.stack([KEY] * 3), "gru", 2, 3),
+    "from_torch transposes": lambda p: lstm(X, jax.tree.map(np.transpose, p["lstm"])),
+    "initial_state is complex": lambda p: gru(X, p["gru"], H + 1j),
     "init_rnn: cell must be one of": lambda p: init_rnn(KEY, "LSTM", 2, 3),
     "hidden_size must be at least 1": lambda p: init_rnn(KEY, "gru", 2, 0),
     "num_layers must be an integer": lambda p: init_rnn(KEY, "gru", 2, 3, num_layers=2.0),
@@ -99,3 +100,8 @@ def test_debug_checks_name_an_invalid_length(p):
     call = jax.jit(lambda lengths: gru(X, p["gru"], lengths=lengths))
     with jaxops.debug_checks(), pytest.raises(Exception, match=r"gru: .*lengths\[1\] is 9"):
         jax.block_until_ready(call(jnp.array([1, 9, 1, 1])))
+
+
+def test_valid_lengths_do_not_trip_the_nan_debugger(p):
+    with jax.debug_nans(True), jax.disable_jit():
+        assert not rnn(X[:, :1], p["rnn"], lengths=[1, 0, 1, 1])[0].any()

@@ -68,12 +68,17 @@ ERRORS = {
     r"lacks the key 'rnn.weight_ih_l0'. Pass a prefix from \[''\]": lambda d: convert.from_torch(
         d, "rnn."
     ),
-    "no recurrent layer": lambda d: convert.from_torch({"weight": 1}),
+    "must be the flat state dict": lambda d: convert.from_torch({"weight": 1}),
+    "'bias_ih_l2_orig' in place of": lambda d: convert.from_torch(d | {"bias_ih_l2_orig": 1}),
+    "remove_parametrizations": lambda d: convert.from_torch(
+        d | {"parametrizations.weight_hh_l0.original": 1}
+    ),
+    "prefix must be a string": lambda d: convert.from_torch(d, None),
     "must be a mapping": lambda d: convert.from_torch(list(d)),
     r"weight_ih_l1, transposed, must have shape \(4, 16\), got \(2, 16\)": lambda d: (
         convert.from_torch(d | {"weight_ih_l1": d["weight_ih_l0"]})
     ),
-    "4, 3 or 1 gates": lambda d: convert.from_torch(d | {"weight_hh_l0": np.zeros((8, 2))}),
+    "4, 3 or 1 gate": lambda d: convert.from_torch(d | {"weight_hh_l0": np.zeros((8, 2))}),
     r"flat must have shape \(63,\), for cell 'gru', .* got \(62,\)": lambda d: convert.from_mxnet(
         np.zeros(62), "gru", 2, 3
     ),

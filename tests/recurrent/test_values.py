@@ -149,6 +149,14 @@ def test_dtypes_promote_and_the_state_keeps_its_own(implementation, rng):
     problem.assert_close(actual, problem.expected(inputs, lengths, cotangents))
 
 
+@pytest.mark.usefixtures("x64")
+def test_length_zero_keeps_a_state_that_is_wider_than_the_layer(implementation, rng):
+    problem = Problem("gru")
+    (x, params, (h,)), _, _ = problem.draw(rng)
+    h = wide(h) + 2**-40
+    assert_equal(problem.op(implementation)(x, params, (h,), [3, 0, 1])[1][0][:, 1], h[:, 1])
+
+
 def test_lists_of_integers(implementation):
     params = [[jaxops.RNNWeights([[2]], [[1]])]]
     y, h = jaxops.rnn([[1], [3]], params, [[5]], nonlinearity="relu", implementation=implementation)

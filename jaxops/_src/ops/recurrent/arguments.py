@@ -1,6 +1,7 @@
 """Checks the arguments that the recurrent ops share."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -41,9 +42,17 @@ def _check_dropout(op: str, dropout: Any, key: Any) -> float:
         raise ValueError(f"{op}: dropout must be in [0, 1], got {rate}")
     if rate > 0 and key is None:
         raise ValueError(f"{op}: dropout={rate} needs key, a JAX random key. To evaluate, pass 0.")
-    if rate > 0 and not hasattr(key, "dtype"):
-        raise TypeError(f"{op}: key must be a JAX random key, as from jax.random.key, got {key!r}")
+    if rate > 0:
+        validate.check_key(op, key)
     return rate
+
+
+def _check_precision(op: str, precision: Any) -> Any:
+    """Makes it hashable. It is resolved under jit, which notices a change of the default."""
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    if not isinstance(precision, Hashable):
+        raise TypeError(f"{op}: precision must be as for jnp.dot, got {precision!r}")
+    return precision
 
 
 def _time_and_batch(
@@ -123,5 +132,5 @@ def check_and_run(
         reverse=reverse,
         clip=clip,
         dropout=dropout,
-        precision=tuple(precision) if isinstance(precision, list) else precision,
+        precision=_check_precision(op, precision),
     )

@@ -17,10 +17,13 @@ from jaxops._src.primitives.recurrence import Cell, Clip, Options, State
 from jaxops._src.recurrent_params import Params, architecture_of
 
 
-def _resolve(precision: Any, dtype: np.dtype) -> Any:
+def _resolve(op: str, precision: Any, dtype: np.dtype) -> Any:
     """As jnp.dot would here and now. The products are traced later, under other defaults."""
     matrix = jax.ShapeDtypeStruct((1, 1), dtype)
-    product = jax.make_jaxpr(functools.partial(lax.dot, precision=precision))(matrix, matrix)
+    try:
+        product = jax.make_jaxpr(functools.partial(lax.dot, precision=precision))(matrix, matrix)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{op}: precision must be as for jnp.dot, got {precision!r}") from error
     return product.eqns[-1].params["precision"] or (lax.Precision.DEFAULT,) * 2
 
 
@@ -30,6 +33,22 @@ def _drop_out(y: Array, rate: float, key: Array, time_axis: int) -> Array:
     is_kept = jax.random.bernoulli(key, np.float32(1 - rate), shape).swapaxes(0, 1 - time_axis)
     scale = 1 / (1 - rate) if rate < 1 else 0
     return jnp.where(is_kept, y.astype(accumulation_dtype(y.dtype)) * scale, 0).astype(y.dtype)
+
+
+def _as_given(final: Array, given: Array, lengths: Array | None) -> Array:
+    """In the dtype of `given`, if that is of the same kind."""
+    if not is_inexact(given.dtype) or jnp.iscomplexobj(final) != jnp.iscomplexobj(given):
+        return final
+    if given.dtype.itemsize > final.dtype.itemsize and lengths is not None:
+        return jnp.where(lengths[None, :, None] == 0, given, final.astype(given.dtype))
+    return final.astype(given.dtype)
+
+
+def _nan_unless(is_valid: Array, array: Array, batch_axis: int) -> Array:
+    is_valid = jnp.expand_dims(is_valid, [axis for axis in range(3) if axis != batch_axis])
+    # A NaN constant would trip jax_debug_nans on valid input.
+    fill = jnp.sqrt(is_valid.astype(np.float32) - 1).astype(array.dtype)
+    return jnp.where(is_valid, array, fill)
 
 
 @compiled
@@ -53,7 +72,7 @@ def run_stack(
     wide, architecture = accumulation_dtype(dtype), architecture_of(caller.op, params, caller.op)
     is_batched, path = x.ndim == 3, recurrence.forced_path.value
     options = Options(
-        cell, time_major and is_batched, reverse, clip, _resolve(precision, dtype), path
+        cell, time_major and is_batched, reverse, clip, _resolve(caller.op, precision, dtype), path
     )
     if not is_batched:
         x, lengths = jax.tree.map(lambda array: array[None], (x, lengths))
@@ -63,6 +82,8 @@ def run_stack(
     time, batch = x.shape[time_axis], x.shape[1 - time_axis]
     sizes = (architecture.output_size, architecture.hidden_size)[: 2 if cell is Cell.LSTM else 1]
     given = given or tuple(jnp.zeros((len(params) * directions, batch, n), wide) for n in sizes)
+    if any(map(jnp.iscomplexobj, given)) and dtype.kind != "c":
+        raise TypeError(f"{caller.op}: initial_state is complex, but x and params are {dtype}")
     x = x.astype(dtype)
     if lengths is not None:
         is_valid = (lengths >= 0) & (lengths <= time)
@@ -84,10 +105,10 @@ def run_stack(
         finals.append([array[..., :size] for array, size in zip(state, sizes, strict=True)])
 
     final = tuple(
-        jnp.concatenate(parts).astype(array.dtype if is_inexact(array.dtype) else wide)
+        _as_given(jnp.concatenate(parts), array, lengths)
         for array, *parts in zip(given, *finals, strict=True)
     )
     if lengths is not None:
-        x = jnp.where(jnp.expand_dims(is_valid, (time_axis, 2)), x, jnp.nan)
-        final = tuple(jnp.where(is_valid[None, :, None], array, jnp.nan) for array in final)
+        x = _nan_unless(is_valid, x, 1 - time_axis)
+        final = tuple(_nan_unless(is_valid, array, 1) for array in final)
     return (x, final) if is_batched else (x[0], tuple(array[:, 0] for array in final))
