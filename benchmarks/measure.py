@@ -1,10 +1,9 @@
 """Checks our result for each row, and times it beside the peers."""
 
 import itertools
-import os
 import sys
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -32,32 +31,37 @@ def describe_machine(*, with_torch: bool) -> dict[str, Any]:
 def _groups(workloads: list[Workload]) -> Iterator[list[Workload]]:
     """As many rows as fit in memory together. Those of recurrent layers are small."""
     for is_recurrent, same in itertools.groupby(workloads, lambda w: w.name.startswith("L")):
-        while group := list(itertools.islice(same, 32 if is_recurrent else 4)):
+        while group := list(itertools.islice(same, 8 if is_recurrent else 4)):
             yield group
 
 
-def _compile(call: Call, pool: ThreadPoolExecutor) -> list[Future[JaxContender]]:
-    """Ours, the peers, and any reference that is not a peer."""
-    futures = [pool.submit(JaxContender, function, call) for function in (call.ours, *call.xla)]
-    if call.reference is not None:
-        futures.append(
-            pool.submit(JaxContender, call.reference, call, {"xla_gpu_autotune_level": 0})
-        )
-    return futures
+def _compile(calls: list[Call], pool: ThreadPoolExecutor) -> list[list[JaxContender]]:
+    """For each call: ours, the peers, and any reference that is not a peer.
+
+    A row's contenders are compiled in turn, so that later ones find XLA's tuning in its cache.
+    """
+
+    def one_row(call: Call) -> list[JaxContender]:
+        contenders = [JaxContender(function, call) for function in (call.ours, *call.xla)]
+        if call.reference is not None:
+            contenders.append(JaxContender(call.reference, call, {"xla_gpu_autotune_level": 0}))
+        return contenders
+
+    return list(pool.map(one_row, calls))
 
 
 def _prepared(workloads: list[Workload]) -> Iterator[tuple[Workload, Prepared]]:
     """Compiling takes longer than timing, so it is done in parallel, while nothing is timed."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(8) as pool:
         for group in _groups(workloads):
+            print("Compiling", ", ".join(w.name for w in group), file=sys.stderr, flush=True)
             calls = list(pool.map(lambda workload: workload.build(), group))
-            futures = [_compile(call, pool) for call in calls]
-            compiled = [[future.result() for future in own] for own in futures]
-            for workload, call, (ours, *others) in zip(group, calls, compiled, strict=True):
+            for workload, call, (ours, *others) in zip(
+                group, calls, _compile(calls, pool), strict=True
+            ):
                 reference = others[0] if call.reference is None else others.pop()
                 timing.check(workload.name, ours(), reference(), call.tolerance)
                 yield workload, (call, ours, others)
-            del calls, futures, compiled
 
 
 def _time_on_host(workload: Workload, prepared: Prepared, with_torch: bool) -> Row:

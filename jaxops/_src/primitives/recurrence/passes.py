@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._src.primitives.recurrence import native_form, xla_form
 from jaxops._src.primitives.recurrence.ffi import allows_tf32
@@ -17,6 +18,20 @@ def forward(
     return (native_form if native else xla_form).sweep_forward(layer, projected, options, save=save)
 
 
+def _is_exact(array: Array, options: Options) -> bool:
+    """Whether nothing is rounded to fewer bits than sums have, so that their errors show."""
+    return array.dtype.itemsize > 4 or (
+        array.dtype.itemsize == 4 and not allows_tf32(options.precision)
+    )
+
+
+def _sum_steps(gates: Array, wide: DTypeLike, options: Options) -> Array:
+    if not _is_exact(gates, options):
+        return gates.sum((0, 1), wide)
+    # In two levels, which the barrier keeps XLA from merging.
+    return lax.optimization_barrier(gates.sum(options.time_axis, wide)).sum(0)
+
+
 def _over_steps(formula: str, a: Array, b: Array, options: Options) -> Array:
     """Sums an outer product over time and batch, which `formula` leaves out.
 
@@ -24,10 +39,7 @@ def _over_steps(formula: str, a: Array, b: Array, options: Options) -> Array:
     partial sums take at most an eighth of the memory of `b`.
     """
     steps, blocks = a.shape[0] * a.shape[1], 1
-    is_exact = b.dtype == jnp.float64 or (
-        b.dtype == jnp.float32 and not allows_tf32(options.precision)
-    )
-    if is_exact and isinstance(steps * a.shape[-1], int):
+    if _is_exact(b, options) and isinstance(steps * a.shape[-1], int):
         most = min(steps // (8 * max(a.shape[-1], 1)), 32)
         blocks = max((count for count in range(1, most + 1) if steps % count == 0), default=1)
     a, b = (array.reshape(blocks, steps // blocks, *array.shape[2:]) for array in (a, b))
@@ -45,9 +57,11 @@ def backward(
     layer = layer._replace(w_ih=w_ih, w_hh=w_hh)
     d = (native_form if native else xla_form).sweep_backward(layer, saved, dy, d_state, options)
     previous = Timeline(layer, options).previous(saved.y, layer.state[0])
-    d_bias = d.inputs.sum((0, 1), layer.bias.dtype)
+    d_bias = _sum_steps(d.inputs, layer.bias.dtype, options)
     if options.cell is Cell.GRU:
-        d_bias = jnp.concatenate([d_bias, d.products.sum((0, 1), d_bias.dtype)[..., 2:]], -1)
+        d_bias = jnp.concatenate(
+            [d_bias, _sum_steps(d.products, d_bias.dtype, options)[..., 2:]], -1
+        )
     dw_hr = None
     if saved.unprojected is not None and d.outputs is not None:
         dw_hr = _over_steps("dh,dr->dhr", saved.unprojected, d.outputs, options)
