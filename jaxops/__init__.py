@@ -3,6 +3,7 @@
 from jaxops import convert
 from jaxops._src.bags import Bags, pack_bags
 from jaxops._src.native import export_checks
+from jaxops._src.ops.arithmetic import add, divide, multiply, subtract
 from jaxops._src.ops.indexing import index_add, index_select, index_update
 from jaxops._src.ops.lookups import embedding, embedding_bag
 from jaxops._src.ops.recurrent import gru, lstm, rnn
@@ -25,8 +26,10 @@ __all__ = [
     "LSTMState",
     "RNNWeights",
     "__version__",
+    "add",
     "convert",
     "debug_checks",
+    "divide",
     "embedding",
     "embedding_bag",
     "export_checks",
@@ -37,6 +40,7 @@ __all__ = [
     "index_update",
     "init_rnn",
     "lstm",
+    "multiply",
     "pack_bags",
     "renorm_rows",
     "repeat_interleave",
@@ -46,4 +50,5 @@ __all__ = [
     "segment_min",
     "segment_softmax",
     "segment_sum",
+    "subtract",
 ]

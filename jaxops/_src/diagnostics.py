@@ -35,6 +35,10 @@ _CHECKS: dict[str, tuple[Callable[..., Any], list[float], list[float]]] = {
     "segment_softmax": (lambda op, x: op(x, _IDS), [0, 1, 1], [0, 0, 0]),
     "gather_reduce": (lambda op, x: op(x, _IDS, [0, 0, 1], 2), [101, 100], [1, 0, 2]),
     "repeat_interleave": (lambda op, x: op(x, _IDS), [1, 1, 100, 100], [2, 0, 2]),
+    "add": (lambda op, x: op(x, x.T)[0], [2, 11, 101], [4, 1, 1]),
+    "subtract": (lambda op, x: op(x, x.T)[0], [0, -9, -99], [2, -1, -1]),
+    "multiply": (lambda op, x: op(x, x.T)[0], [1, 10, 100], [112, 1, 1]),
+    "divide": (lambda op, x: op(x, x.T)[0], [1, 0.1, 0.01], [0.11, -0.01, -0.0001]),
     # These count the steps, go half of the way to 1 at each, and sum x.
     "lstm": (lambda op, x: op(x, _unit([99] * 4))[1].c, [3], [0, 0, 0]),
     "gru": (lambda op, x: op(x, _unit([0, 0, 99]))[0], [0.5, 0.75, 0.875], [0, 0, 0]),

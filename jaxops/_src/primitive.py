@@ -28,7 +28,7 @@ class Caller:
     implementation: Implementation
 
 
-def _vary_together(arrays: Sequence[Array]) -> list[Array]:
+def vary_together(arrays: Sequence[Array]) -> list[Array]:
     """Gives all operands the same varying axes, as `shard_map` expects of any operation.
 
     The transpose of that cast is the `psum` that a replicated operand's gradient needs.
@@ -107,7 +107,7 @@ class Primitive:
 
     def __call__(self, operands: Any, *, caller: Caller, **params: Any) -> list[Array]:
         leaves, tree = jax.tree.flatten(operands)
-        return self.primitive.bind(*_vary_together(leaves), tree=tree, caller=caller, **params)
+        return self.primitive.bind(*vary_together(leaves), tree=tree, caller=caller, **params)
 
     def _abstract_eval(self, *avals: Any, tree: Any, caller: Caller, **params: Any) -> list[Any]:
         # The first operand has the mesh and the varying axes, which all operands share.
@@ -178,6 +178,20 @@ class Primitive:
         pairs = self.transpose(tree.unflatten(leaves), *cotangents, **params)
         found = {id(leaf): cotangent for leaf, cotangent in pairs}
         return [found.get(id(leaf)) for leaf in leaves]
+
+
+def push_forward(function: Callable[[Any], Any], point: Any, tangents: Any) -> Any:
+    """The JVP of `function`, where `tangents` has None for zeros, in place of arrays."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(point)
+    pairs = zip(leaves, structure.flatten_up_to(tangents), strict=True)
+    moving = {i: pair for i, pair in enumerate(pairs) if pair[1] is not None}
+
+    def restricted(*values: Array) -> Any:
+        moved = dict(zip(moving, values, strict=True))
+        return function(structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return jax.jvp(restricted, [p for p, _ in moving.values()], [t for _, t in moving.values()])[1]
 
 
 def shape_of(operand: Any) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.interpreters import ad, partial_eval
 
-from jaxops._src.primitive import Caller, Primitive, shape_of
+from jaxops._src.primitive import Caller, Primitive, push_forward, shape_of
 from jaxops._src.primitives.recurrence import choice, passes
 from jaxops._src.primitives.recurrence.batching import (
     join_axis,
@@ -49,19 +49,6 @@ def _structure(tree: Any) -> Any:
 def _levels(layer: Layer) -> int:
     """How many leading axes `vmap` has added."""
     return len(shape_of(layer.x)) - 3
-
-
-def _push(function: Callable[[Any], Any], point: Any, tangents: Any) -> Any:
-    """The JVP of `function`, where `tangents` has None for zeros, in place of arrays."""
-    leaves, structure = jax.tree.leaves(point), _structure(point)
-    pairs = zip(leaves, structure.flatten_up_to(tangents), strict=True)
-    moving = {i: pair for i, pair in enumerate(pairs) if pair[1] is not None}
-
-    def restricted(*values: Array) -> Any:
-        moved = dict(zip(moving, values, strict=True))
-        return function(structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
-
-    return jax.jvp(restricted, [p for p, _ in moving.values()], [t for _, t in moving.values()])[1]
 
 
 def _summed_to(operand: Any, cotangent: Array) -> tuple[Any, Array]:
@@ -174,7 +161,9 @@ class _Linear(_Recurrence):
             one = functools.partial(self.plain, options=options)
             return over_leading_axes(one, operands, _levels(operands.layer))
 
-        return self(operands, caller=caller, options=options), _push(plain, operands, tangents)
+        return self(operands, caller=caller, options=options), push_forward(
+            plain, operands, tangents
+        )
 
 
 class _Tangent(_Linear):
@@ -187,7 +176,7 @@ class _Tangent(_Linear):
 
     def plain(self, operands: _Linearized, *, options: Options) -> list[Array]:
         function = functools.partial(passes.differentiable, options=options)
-        return _push(function, operands.layer, operands.linear)
+        return push_forward(function, operands.layer, operands.linear)
 
     def one(self, operands: _Linearized, *, options: Options, native: bool) -> list[Array]:
         return self.plain(operands, options=options)
