@@ -16,6 +16,8 @@ from tests.cases import CASES, Ops
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+# Compiling is most of the suite's time.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 hypothesis.settings.register_profile(
     "jaxops",
