@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 namespace jaxops::cpu {
 
@@ -12,6 +13,28 @@ struct Threads {
 
   // Calls `task(i)` for each i in [0, tasks), and rethrows the first exception.
   void ForEach(int64_t tasks, const std::function<void(int64_t)>& task) const;
+
+  // Calls `task(round, part)` for each part of each round, and starts a round only when the last is
+  // done. Threads spin in between, and keep to one part while they can. `task` must not throw.
+  void InRounds(int64_t rounds, int64_t parts,
+                const std::function<void(int64_t, int64_t)>& task) const;
+};
+
+// Two lines of 64 bytes, which processors fetch together.
+constexpr size_t kCacheLine = 128;
+
+// Zeros that start a cache line, so that threads which divide them do not write to the same one.
+template <typename T>
+class SharedArray {
+ public:
+  explicit SharedArray(size_t size) : lines_(size * sizeof(T) / kCacheLine + 1) {}
+  T& operator[](size_t i) { return reinterpret_cast<T*>(lines_.data())[i]; }
+
+ private:
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+  std::vector<Line> lines_;
 };
 
 // About 50 us of memory traffic: less does not pay for waking a thread.

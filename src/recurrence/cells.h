@@ -26,7 +26,7 @@ struct Derivatives {
 // `keep` compounds over many steps, so near 1 what is stored is its distance from 1, negated.
 template <typename Real>
 JAXOPS_HOST_DEVICE Real EncodeKeep(Real keep) {
-  return keep > Real(0.5) && keep < 1 ? keep - 1 : keep;
+  return keep > 0.5f && keep < 1 ? keep - 1 : keep;
 }
 
 template <typename Real>
@@ -47,7 +47,6 @@ JAXOPS_HOST_DEVICE Real Clipped(Real value, const CellOptions<Real>& options) {
 #ifdef __CUDA_ARCH__
   return fmin(fmax(value, options.low), options.high);
 #else
-  // The library's fmin and fmax would keep a loop from being vectorised.
   return Min(options.high, Max(options.low, value));
 #endif
 }
@@ -57,9 +56,9 @@ struct GateGradients {
   Real input[kGates], product[kGates];
 };
 
-// In each cell, `F` gives Sigmoid and Tanh, and `input` is x's projection plus the biases. Backward
-// takes the gradient of the new h, and turns `gradient` from what later steps passed back into what
-// this one does.
+// In each cell, `F` gives Sigmoid and Tanh, and `input` is x's projection plus the biases. On a
+// CPU, Forward's `Real` is a vector of units. Backward takes the gradient of the new h, and turns
+// `gradient` from what later steps passed back into what this one does.
 struct Lstm {
   static constexpr int kGates = 4, kBiases = 4;
   static constexpr bool kHasC = true, kHasLinks = true, kHasInputGradients = false;
@@ -132,7 +131,9 @@ struct Rnn {
                                                          State<Real>& state) {
     const Real gate = input[0] + product[0];
     state.h = options.is_relu ? (gate <= 0 ? 0 : gate) : F::Tanh(gate);
-    return {{options.is_relu ? Real(gate > 0) : 1 - state.h * state.h}};
+    Derivatives<Real, 1> d = {};
+    d.slopes[0] = options.is_relu ? (gate > 0 ? Real{} + 1 : Real{}) : 1 - state.h * state.h;
+    return d;
   }
 
   template <typename Real>

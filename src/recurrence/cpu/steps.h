@@ -5,6 +5,7 @@
 #include "recurrence/cells.h"
 #include "recurrence/contract.h"
 #include "recurrence/cpu/activations.h"
+#include "recurrence/cpu/planes.h"
 #include "recurrence/cpu/weights.h"
 
 namespace jaxops::recurrence::JAXOPS_LEVEL {
@@ -14,54 +15,57 @@ class Steps {
   static constexpr int kGates = Cell::kGates;
 
  public:
-  // `layer` counts models and directions.
-  Steps(const Sweep& sweep, int64_t layer)
+  // It serves `units` of them from `first` on. `layer` counts models and directions.
+  Steps(const Sweep& sweep, int64_t layer, int64_t first, int64_t units)
       : sweep_(sweep),
-        hidden_(sweep.hidden),
-        bias_(hidden_ * Cell::kBiases),
-        inputs_(hidden_ * kGates),
-        slopes_(hidden_ * kGates),
-        links_(hidden_ * 2) {
-    // A plane for each bias, which the vectorised loop need not pick apart.
+        first_(first),
+        units_(units),
+        bias_(units * Cell::kBiases),
+        inputs_(units * kGates),
+        slopes_(units * kGates),
+        links_(units * 2) {
+    // A plane for each bias, so that no step need pick them apart.
     const Real* bias = static_cast<const Real*>(sweep.bias);
-    for (int64_t i = 0; bias && i < hidden_ * Cell::kBiases; ++i) {
-      bias_[i % Cell::kBiases * hidden_ + i / Cell::kBiases] =
-          bias[layer * hidden_ * Cell::kBiases + i];
+    for (int64_t i = 0; bias && i < units * Cell::kBiases; ++i) {
+      bias_[i % Cell::kBiases * units + i / Cell::kBiases] =
+          bias[(layer * sweep.hidden + first) * Cell::kBiases + i];
     }
   }
 
-  // Leaves the message as it is stored, rounded.
+  int64_t first() const { return first_; }
+  int64_t end() const { return first_ + units_; }
+
+  // Its arguments point to the sequence's first unit. It leaves the message as stored, rounded.
   void Run(int64_t at, const Real* product, Real* h, Real* c, Real* message) {
     const DType dtype = sweep_.dtype;
     const int64_t size = sweep_.backward ? kGates : 1;
+    at += first_, product += first_ * kGates / size, h += first_, c += first_,
+        message += first_ * size;
     if (sweep_.backward) {
-      ReadAs(inputs_.data(), sweep_.inputs, dtype, at, hidden_);
-      ReadAs(slopes_.data(), sweep_.slopes, dtype, at * kGates, hidden_ * kGates);
-      if (Cell::kHasLinks) ReadAs(links_.data(), sweep_.links, dtype, at * 2, hidden_ * 2);
-      Backward(hidden_, inputs_.data(), product, slopes_.data(), links_.data(), h, c, message);
+      ReadAs(inputs_.data(), sweep_.inputs, dtype, at, units_);
+      ReadAs(slopes_.data(), sweep_.slopes, dtype, at * kGates, units_ * kGates);
+      if (Cell::kHasLinks) ReadAs(links_.data(), sweep_.links, dtype, at * 2, units_ * 2);
+      Backward(units_, inputs_.data(), product, slopes_.data(), links_.data(), h, c, message);
       if (Cell::kHasInputGradients)
-        WriteAs(sweep_.input_gradients, dtype, at * kGates, slopes_.data(), hidden_ * kGates);
+        WriteAs(sweep_.input_gradients, dtype, at * kGates, slopes_.data(), units_ * kGates);
     } else {
-      ReadAs(inputs_.data(), sweep_.inputs, dtype, at * kGates, hidden_ * kGates);
-      auto* forward = sweep_.cell == recurrence::Cell::kRelu || sweep_.clip.nan ? Forward<true>
-                                                                                : Forward<false>;
-      forward(hidden_, sweep_.clip.low, sweep_.clip.high, inputs_.data(), bias_.data(), product, h,
-              c, slopes_.data(), links_.data());
-      std::copy_n(h, hidden_, message);
+      ReadAs(inputs_.data(), sweep_.inputs, dtype, at * kGates, units_ * kGates);
+      Forward(product, h, c);
+      std::copy_n(h, units_, message);
       if (sweep_.slopes)
-        WriteAs(sweep_.slopes, dtype, at * kGates, slopes_.data(), hidden_ * kGates);
-      if (sweep_.links) WriteAs(sweep_.links, dtype, at * 2, links_.data(), hidden_ * 2);
+        WriteAs(sweep_.slopes, dtype, at * kGates, slopes_.data(), units_ * kGates);
+      if (sweep_.links) WriteAs(sweep_.links, dtype, at * 2, links_.data(), units_ * 2);
     }
-    WriteAs(sweep_.messages, dtype, at * size, message, hidden_ * size);
+    WriteAs(sweep_.messages, dtype, at * size, message, units_ * size);
     if (ByteWidth(dtype) < sizeof(Real))
-      ReadAs(message, sweep_.messages, dtype, at * size, hidden_ * size);
+      ReadAs(message, sweep_.messages, dtype, at * size, units_ * size);
   }
 
-  // Zeroes what a step of padding would have written.
+  // Zeroes what a step of padding would have written, for all units.
   void Pad(int64_t at) const {
     const auto clear = [&](void* array, int64_t size) {
       const int64_t bytes = size * ByteWidth(sweep_.dtype);
-      if (array) std::memset(static_cast<char*>(array) + at * bytes, 0, hidden_ * bytes);
+      if (array) std::memset(static_cast<char*>(array) + at * bytes, 0, sweep_.hidden * bytes);
     };
     clear(sweep_.messages, sweep_.backward ? kGates : 1);
     clear(sweep_.backward ? sweep_.input_gradients : sweep_.slopes, kGates);
@@ -69,30 +73,36 @@ class Steps {
   }
 
  private:
-  // `kFlag` is the cell's one flag: whether an LSTM clips NaN, or an RNN has ReLU.
-  template <bool kFlag>
-  __attribute__((noinline)) static void Forward(int64_t hidden, Real low, Real high,
-                                                const Real* __restrict inputs,
-                                                const Real* __restrict bias,
-                                                const Real* __restrict product, Real* __restrict h,
-                                                Real* __restrict c, Real* __restrict slopes,
-                                                Real* __restrict links) {
-    const CellOptions<Real> options = {low, high, kFlag, kFlag};
-    for (int64_t unit = 0; unit < hidden; ++unit) {
-      Real gates[Cell::kBiases];
+  void Forward(const Real* product, Real* h, Real* c) {
+    constexpr int kLeast = Min(kLanes<Real>, kUnitAlignment);
+    int64_t unit = 0;
+    for (; unit + kLanes<Real> <= units_; unit += kLanes<Real>)
+      Forward<kLanes<Real>>(unit, product, h, c);
+    if (kLeast < kLanes<Real> && unit < units_) Forward<kLeast>(unit, product, h, c);
+  }
+
+  template <int kSize>
+  JAXOPS_INLINE void Forward(int64_t unit, const Real* product, Real* h, Real* c) {
+    using Reals = Vector<Real, kSize>;
+    const CellOptions<Reals> options = {Reals{} + Real(sweep_.clip.low),
+                                        Reals{} + Real(sweep_.clip.high), sweep_.clip.nan,
+                                        sweep_.cell == recurrence::Cell::kRelu};
+    Reals inputs[kGates], products[kGates], gates[Cell::kBiases];
+    LoadPlanes<kSize>(&inputs_[unit * kGates], inputs);
+    LoadPlanes<kSize>(product + unit * kGates, products);
 #pragma GCC unroll 4
-      for (int i = 0; i < Cell::kBiases; ++i) {
-        gates[i] = bias[i * hidden + unit];
-        if (i < kGates) gates[i] += inputs[unit * kGates + i];
-      }
-      State<Real> state = {h[unit], c[unit]};
-      const auto derivatives =
-          Cell::template Forward<Activations>(gates, product + unit * kGates, options, state);
-      h[unit] = state.h, c[unit] = state.c;
-#pragma GCC unroll 4
-      for (int i = 0; i < kGates; ++i) slopes[unit * kGates + i] = derivatives.slopes[i];
-      links[2 * unit] = derivatives.link, links[2 * unit + 1] = EncodeKeep(derivatives.keep);
+    for (int i = 0; i < Cell::kBiases; ++i) {
+      gates[i] = Load<kSize>(&bias_[i * units_ + unit]);
+      if (i < kGates) gates[i] += inputs[i];
     }
+    State<Reals> state = {Load<kSize>(h + unit), Load<kSize>(c + unit)};
+    auto derivatives =
+        Cell::template Forward<Activations<Real, kSize>>(gates, products, options, state);
+    Store<kSize>(h + unit, state.h), Store<kSize>(c + unit, state.c);
+    if (!sweep_.slopes) return;
+    Reals links[] = {derivatives.link, EncodeKeep(derivatives.keep)};
+    StorePlanes<kSize>(&slopes_[unit * kGates], derivatives.slopes);
+    StorePlanes<kSize>(&links_[unit * 2], links);
   }
 
   // A GRU's slopes become the gradients of its inputs.
@@ -119,7 +129,7 @@ class Steps {
   }
 
   const Sweep& sweep_;
-  const int64_t hidden_;
+  const int64_t first_, units_;
   std::vector<Real> bias_, inputs_, slopes_, links_;
 };
 

@@ -22,11 +22,13 @@ class PackedWeights {
   static constexpr int kDepth = 128;
 
  public:
+  static constexpr int kBlock = kMostPanels * kPanel;  // of outputs
+
   // `weights` is [outputs, inputs], from element `at` on.
   PackedWeights(const void* weights, DType dtype, int64_t at, int64_t outputs, int64_t inputs,
                 const cpu::Threads& threads)
       : inputs_(inputs),
-        outputs_(RoundUp(outputs, kMostPanels * kPanel)),
+        outputs_(RoundUp(outputs, kBlock)),
         packed_(new Vector<Real>[outputs_ * inputs / kSize]) {
     cpu::PrepareToFill(packed_.get(), outputs_ * inputs * sizeof(Real));
     const int64_t panels = outputs_ / kPanel,
@@ -47,12 +49,13 @@ class PackedWeights {
 
   int64_t padded_outputs() const { return outputs_; }
 
-  // `messages` is [rows, inputs], and `products` [rows, padded_outputs()]. An element's sum has the
-  // same order however many rows there are.
+  // `messages` is [rows, inputs], and `products` [rows, padded_outputs()], of which it writes the
+  // whole blocks in [begin, end). An element's sum has the same order however many rows there are.
   // Steps take turns `from_the_end`, to start with the weights that are still in the cache.
-  void Multiply(const Real* messages, int rows, bool from_the_end, Real* products) const {
-    for (int64_t done = 0; done < outputs_; done += kMostPanels * kPanel) {
-      const int64_t column = from_the_end ? outputs_ - done - kMostPanels * kPanel : done;
+  void Multiply(const Real* messages, int rows, int64_t begin, int64_t end, bool from_the_end,
+                Real* products) const {
+    for (int64_t done = 0; begin + done < end; done += kBlock) {
+      const int64_t column = from_the_end ? RoundUp(end, kBlock) - done - kBlock : begin + done;
       for (int64_t first = 0; first < inputs_; first += kDepth) {
         for (int row = 0, tiles = CeilDiv(rows, kMostRows); tiles > 0; --tiles) {
           const int count = (rows - row) / tiles;
@@ -73,7 +76,7 @@ class PackedWeights {
     }
     constexpr int kPanels = std::bit_floor<unsigned>(Min(kSumRegisters / (2 * kRows), kMostPanels));
     const int64_t end = Min(first + kDepth, inputs_), inputs = inputs_;
-    for (int64_t at = column; at < column + kMostPanels * kPanel; at += kPanels * kPanel) {
+    for (int64_t at = column; at < column + kBlock; at += kPanels * kPanel) {
       const Vector<Real>* weights = packed_.get() + at * inputs / kSize;
       Vector<Real> sums[kRows * 2 * kPanels] = {};
       for (int64_t k = first; k < end; ++k) {

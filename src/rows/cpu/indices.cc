@@ -18,25 +18,30 @@ Status Run(const DuplicatesArgs& args, Workspace workspace, const cpu::Threads& 
   return Status::Ok();
 }
 
-template <typename Index>
-static void SumCounts(const OffsetsArgs args, Index* offsets) {
-  // Clipped counts cannot wrap the sum before it has passed the entries.
-  uint64_t total = 0;
-  int64_t signs = offsets[0] = 0;
-  for (int64_t row = 0; row < args.rows; ++row) {
-    const int64_t count = args.counts[row];
-    signs |= count;
-    total = Min<uint64_t>(total + Clamp(count, 0, args.entries), args.entries);
-    offsets[row + 1] = signs < 0 ? -1 : total;
+template <typename Count, typename Index>
+static void SumCounts(const Count* counts, int64_t rows, uint64_t entries, Index* offsets) {
+  // The first loop ends at a count that passes `entries`, as a negative one does when unsigned.
+  int64_t row = offsets[0] = 0;
+  for (uint64_t total = 0; row < rows; offsets[++row] = total) {
+    const uint64_t count = int64_t{counts[row]};
+    if (count > entries - total) break;
+    total += count;
   }
+  for (; row < rows && counts[row] >= 0; ++row) offsets[row + 1] = entries;
+  std::fill(offsets + row + 1, offsets + rows + 1, -1);
+}
+
+template <typename Index>
+static void SumCounts(const OffsetsArgs& args) {
+  const auto sum = [&]<typename Count>(Count) {
+    SumCounts(static_cast<const Count*>(args.counts.data), args.rows, args.entries,
+              static_cast<Index*>(args.offsets));
+  };
+  args.counts.is_64_bit ? sum(int64_t{}) : sum(int32_t{});
 }
 
 Status Run(const OffsetsArgs& args, Workspace, const cpu::Threads&) {
-  if (args.offsets_are_64_bit) {
-    SumCounts(args, static_cast<int64_t*>(args.offsets));
-  } else {
-    SumCounts(args, static_cast<int32_t*>(args.offsets));
-  }
+  args.offsets_are_64_bit ? SumCounts<int64_t>(args) : SumCounts<int32_t>(args);
   return Status::Ok();
 }
 

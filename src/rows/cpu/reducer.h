@@ -15,7 +15,7 @@ class Reducer {
   static constexpr bool kIsSum = kMode == Mode::kSum || kMode == Mode::kMaskedSum;
   // Sums nest in levels of 64 terms, which blocks them.
   static constexpr int kBatchBits = 6, kBatch = 1 << kBatchBits;
-  static constexpr int kStageSize = 512, kMostAhead = 32;
+  static constexpr int kStageSize = 512, kMostAhead = 64;
 
  public:
   // It stages no place from `end` on.
@@ -178,7 +178,7 @@ class Reducer {
     }
     const T* const* later = rows_ + ahead_;
     for (int i = slot; i < slot + count; ++i) {
-      if (later[i]) PrefetchRow(later[i] + column, kColumns);
+      if (later[i]) PrefetchRow<2>(later[i] + column, kColumns);
       const T* row = rows_[i];
       if (!row) continue;
       each([&](int v, int64_t at) __attribute__((always_inline)) {

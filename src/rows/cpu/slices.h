@@ -33,7 +33,9 @@ class Slices {
   void ForEach(int64_t steps, const cpu::Threads& threads, Visit visit) const {
     const int64_t count = args_.shape.outer * spans_ * chunks_;
     const int64_t size = cpu::kTaskBytes / (columns() * ByteWidth(args_.dtype) + 32);
-    const int64_t pieces = Max<int64_t>(steps / size, 1), piece = CeilDiv(steps, pieces);
+    // A task starts with searches and a cold cache, so each thread gets only a few.
+    const int64_t pieces = Clamp(steps / size, 1, 8 * threads.count),
+                  piece = CeilDiv(steps, pieces);
     const int64_t group = Max<int64_t>(size / Max<int64_t>(steps, 1), 1);
     threads.ForEach(CeilDiv(count, group) * pieces, [&](int64_t task) {
       const int64_t first = task / pieces * group, begin = Min(task % pieces * piece, steps);
@@ -77,10 +79,11 @@ JAXOPS_INLINE Wide<T> ScaleOf(const MapArgs& args, const Slice& slice, int64_t e
   return divisors ? weight / divisors[source] : weight;
 }
 
-template <typename T>
+// Processors fetch a line's neighbour by themselves, and only so many requests can be in flight. So
+// a loop that waits for memory does better to ask for one in two `kLines`.
+template <int kLines = 1, typename T>
 JAXOPS_INLINE void PrefetchRow(const T* row, int64_t columns) {
-  constexpr int kLine = 64 / sizeof(T);
-  for (int64_t i = 0; i < columns; i += kLine) __builtin_prefetch(row + i);
+  for (int64_t i = 0; i < columns; i += kLines * 64 / sizeof(T)) __builtin_prefetch(row + i);
 }
 
 template <typename T>
