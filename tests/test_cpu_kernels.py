@@ -82,10 +82,25 @@ def test_broadcast_and_step_at_each_level(rng):
 
 @pytest.mark.parametrize(
     ("width", "count", "rows"),
-    [(4, 300, 300), (4, 300, 301), (5, 300, 20), (1, 140_000, 99), (2049, 70, 3), (8, 270_000, 1)],
+    [
+        *[(4, 300, 300), (4, 300, 301), (5, 300, 20), (1, 140_000, 99), (3, 140_000, 17_000)],
+        *[(2049, 70, 3), (8, 270_000, 1)],
+    ],
 )
 def test_both_sides_of_the_narrow_sum_and_of_each_block(width, count, rows, rng):
     check_segments(NATIVE, rng, "float32", width, count, rows, "sum", skew="uniform")
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_threads_share_the_units_of_a_few_sequences(cell, rng):
+    with native.forced_on_cpu(threads=6):
+        Problem(cell, time=20, batch=2, hidden=200, directions=2).check("native", rng)
+
+
+def test_a_donated_bfloat16_array_is_not_copied():
+    x, values = (np.zeros((rows, 8), jnp.bfloat16) for rows in (100, 3))
+    add = jax.jit(NATIVE.index_add, donate_argnums=0).lower(x, np.arange(3), values)
+    assert " copy(" not in add.compile().as_text()
 
 
 @pytest.fixture
@@ -94,10 +109,13 @@ def every_engine(rng):
     table, ids = normal(rng, (3000, 64)), draw_ids(rng, 140_000, 3000)
     params, optimizer = jaxops.init_rnn(jax.random.key(0), "lstm", 64, 32), jaxops.sparse.adam(0.1)
 
+    wide = jaxops.init_rnn(jax.random.key(1), "gru", 64, 264)
+
     def loss(table, params):
         bags = NATIVE.embedding_bag(table, ids.reshape(7000, 20))
         y, _ = NATIVE.lstm(NATIVE.multiply(bags, table[0]).reshape(70, 100, 64), params)
-        return jnp.vdot(y, y)
+        stream, _ = NATIVE.gru(table[:50], wide)
+        return jnp.vdot(y, y) + stream.sum()
 
     @jax.jit
     def run(table, params):
@@ -141,6 +159,10 @@ def _gradient(op):
     return jax.grad(lambda x, y: jnp.sin(op(x, y)).sum(), (0, 1))
 
 
+def _by_ids(op, segments):
+    return lambda x: op(x, np.zeros(len(x), np.int32), segments)
+
+
 def _lstm(hidden):
     params = jax.eval_shape(lambda: jaxops.init_rnn(jax.random.key(0), "lstm", 2, hidden))
     return lambda x: jaxops.lstm(x, jax.tree.map(jnp.zeros_like, params))
@@ -152,6 +174,15 @@ def _lstm(hidden):
         (_gradient(jaxops.multiply), [(256, 256), (256,)], True),
         (_gradient(jaxops.multiply), [(255, 256), (256,)], False),
         (_gradient(jaxops.add), [(256, 256), (256,)], False),
+        (lambda x: jaxops.embedding(x, [1, 0]), [(2, 16)], False),
+        (lambda x: jaxops.embedding(x, [1, 0]), [(2, 17)], True),
+        (_by_ids(jaxops.segment_max, 3), [(3, 8)], False),
+        (_by_ids(jaxops.segment_max, 3), [(3, 9)], True),
+        (_by_ids(jaxops.segment_sum, 3), [(3, 4)], True),
+        (_by_ids(jaxops.segment_sum, 3), [(2, 4)], False),
+        (_by_ids(jaxops.segment_sum, 1), [(64, 16)], False),
+        (_by_ids(jaxops.segment_sum, 1), [(65, 16)], True),
+        (_by_ids(jaxops.segment_sum, 1), [(64, 17)], True),
         (_lstm(256), [(1, 2)], True),
         (_lstm(264), [(32, 2)], False),
         (_lstm(264), [(33, 2)], True),

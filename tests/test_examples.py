@@ -39,6 +39,11 @@ def test_the_graph_network_beats_its_baselines():
     assert accuracy > without_edges + 5 > majority + 5
 
 
+def test_the_sharded_table_beats_its_baseline():
+    accuracy, untrained = scores("sharded_table", "--steps", "60")
+    assert accuracy > untrained + 20
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_a_byte_order_mark_gives_the_encoding(tmp_path, encoding):
     (path := tmp_path / "text").write_bytes(f"\ufeff{TEXT}".replace("\n", "\r\n").encode(encoding))

@@ -106,6 +106,7 @@ def report() -> bool:
         print("For an NVIDIA GPU, JAX needs its CUDA plugin: the extra `cuda13`.")
     if reason := _why_not_native():
         print(f"The ops use their XLA forms, because {reason}.")
+    print("On a mesh: the kernels in shard_map and on Explicit axes, the XLA forms on Auto axes.")
     print(f"Native dtypes: {', '.join(map(str, native.NATIVE_DTYPES))}")
     print(f"\n{'op':20}{'implementation':16}value and gradient, in float32")
     failures = 0

@@ -17,6 +17,12 @@ def has_x64() -> bool:
     return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
 
+def check_countable(op: str, what: str, count: Any) -> None:
+    """For what is numbered outside a lowering, where 64-bit types need the user's consent."""
+    if isinstance(count, int) and count >= INT32_MAX and not has_x64():
+        raise ValueError(f"{op}: {INT32_MAX} or more {what} need jax_enable_x64, got {count}")
+
+
 def index_dtype(*sizes: Any) -> np.dtype:
     """The narrowest dtype that can count to all of `sizes`, which may be symbolic."""
     fits = all(isinstance(size, int) and size < INT32_MAX for size in sizes)

@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxops._src import native
+from jaxops._src import custom_call, native
 from jaxops._src.dtypes import has_x64
 from jaxops._src.native import Implementation
+from jaxops._src.sharding import Split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Caller:
 
     op: str
     implementation: Implementation
+    split: Split | None = None  # on a mesh with explicit axes
+
+    def resplit(self, **changes: Any) -> "Caller":
+        split = self.split and dataclasses.replace(self.split, **changes)
+        return dataclasses.replace(self, split=split)
 
 
 def vary_together(arrays: Sequence[Array]) -> list[Array]:
@@ -81,6 +87,11 @@ class Primitive:
     jvp: Callable[..., tuple[list[Array], list[Array]]]
     # (operands, each result's cotangent): yields (undefined operand, its cotangent).
     transpose: Callable[..., Iterable[tuple[Any, Array]]]
+    # Without the next two, a call on a mesh is left to XLA as `compute` has it.
+    # (operands, split=), on explicit axes: a `shard_map` that binds the primitive on each shard.
+    on_shards: Callable[..., list[Array]] | None = None
+    # (operands), on automatic axes: the XLA form, rearranged so that XLA can divide it.
+    compute_partitioned: Callable[..., list[Array]] | None = None
 
     def dtype(self, operands: Any) -> np.dtype | None:
         """The dtype that decides whether there is a native kernel."""
@@ -127,23 +138,44 @@ class Primitive:
         caller: Caller,
         **params: Any,
     ) -> Any:
+        split, is_partitioned = caller.split, _is_partitioned(ctx)
+        compute: Callable[..., list[Array]]
+        if is_partitioned and self.on_shards and split is not None and split.is_complete():
+            whole = dataclasses.replace(caller, split=None)
+            compute = functools.partial(self.on_shards, split=split, caller=whole)
+        elif self._is_native(platform, ctx, tree.unflatten(ctx.avals_in), caller, params):
+            compute = functools.partial(self.compute, native=True)
+        elif is_partitioned and self.compute_partitioned:
+            compute = self.compute_partitioned
+        else:
+            compute = functools.partial(self.compute, native=False)
+        lower = mlir.lower_fun(
+            lambda *leaves: compute(tree.unflatten(leaves), **params), multiple_results=True
+        )
+        # Row numbers may need 64 bits even where the user's arrays cannot have them.
+        # Symbolic sizes have the width that the rest of the program gave them.
+        is_symbolic = bool(ctx.module_context.shape_poly_state.dim_vars)
+        with (
+            jax.enable_x64(has_x64() or not is_symbolic),
+            custom_call.lowering(caller.op, platform),
+        ):
+            return lower(ctx, *values)
+
+    def _is_native(
+        self,
+        platform: str | None,
+        ctx: mlir.LoweringRuleContext,
+        operands: Any,
+        caller: Caller,
+        params: dict[str, Any],
+    ) -> bool:
         platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
-        operands = tree.unflatten(ctx.avals_in)
         no_kernel = native.why_no_kernel(platform, self.dtype(operands))
         no_kernel = no_kernel or self.why_no_kernel(operands, **params)
         is_xla_better = _is_partitioned(ctx) or self.is_slower(operands, platform, **params)
         # By default an export for CPUs needs neither `export_checks` nor jaxops to load it.
         is_xla_better |= platform == "cpu" and ctx.module_context.lowering_parameters.for_export
-        is_native = _uses_native(caller, platform, no_kernel, is_xla_better)
-
-        def compute(*leaves: Array) -> list[Array]:
-            return self.compute(tree.unflatten(leaves), native=is_native, **params)
-
-        # Row numbers may need 64 bits even where the user's arrays cannot have them.
-        # Symbolic sizes have the width that the rest of the program gave them.
-        is_symbolic = bool(ctx.module_context.shape_poly_state.dim_vars)
-        with jax.enable_x64(has_x64() or not is_symbolic):
-            return mlir.lower_fun(compute, multiple_results=True)(ctx, *values)
+        return _uses_native(caller, platform, no_kernel, is_xla_better)
 
     def _batch(
         self, axis: Any, leaves: Any, dims: Any, *, tree: Any, **params: Any
@@ -157,6 +189,10 @@ class Primitive:
             else batching.bdim_at_front(leaf, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
             for leaf, dim in zip(leaves, dims, strict=True)
         ]
+        if split := params["caller"].split:
+            with jax.sharding.use_abstract_mesh(split.mesh):  # in which the axis is still explicit
+                batch = (axis.explicit_mesh_axis or (), *split.batch)
+            params["caller"] = params["caller"].resplit(batch=batch)
         results = self.batch(tree.unflatten(leaves), axis.size, **params)
         return results, [0] * len(results)
 

@@ -25,6 +25,12 @@ def make_caller(op: str, implementation: Implementation) -> Caller:
     return Caller(op, implementation)
 
 
+def refuse_keywords(op: str, unknown: dict[str, Any]) -> None:
+    """Python's own error would name the private base class that they were passed on to."""
+    if unknown:
+        raise TypeError(f"{op}: got an unexpected keyword argument {next(iter(unknown))!r}")
+
+
 def check_choice(op: str, name: str, value: Any, choices: Sequence[str | None]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{op}: {name} must be one of {tuple(choices)}, got {value!r}")

@@ -3,10 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
+from jaxops._src.sharding import mesh_of
 from jaxops._src.validate import Checkable, describe, first_true
 
 _debugging = jax.make_user_context(default_value=False)
@@ -41,9 +44,19 @@ def checked(check: Callable[..., None], array: Checkable, *others: Checkable) ->
         return array
     # Adding the callback's zero makes the op wait for it, so that the error reaches the result.
     zero = jax.ShapeDtypeStruct((), array.dtype)
-    return array + jax.pure_callback(
-        run, zero, *jax.lax.stop_gradient(arrays), vmap_method="sequential"
-    )
+    call = functools.partial(jax.pure_callback, run, zero, vmap_method="sequential")
+    return array + _on_every_device(call, *jax.lax.stop_gradient(arrays))
+
+
+def _on_every_device(call: Callable[..., Array], *arrays: Any) -> Array:
+    """If only one device raised, the others would wait for it in their next collective."""
+    mesh = mesh_of(arrays)
+    if not (axes := frozenset(mesh.auto_axes + mesh.explicit_axes)):
+        return call(*arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        whole = jax.sharding.reshard(arrays, jax.P()) if mesh.explicit_axes else arrays
+        options: Any = {"in_specs": jax.P(), "out_specs": jax.P(), "axis_names": axes}
+        return jax.shard_map(call, **options)(*whole)
 
 
 def _refuse(op: str, name: str, array: np.ndarray, is_bad: np.ndarray, rule: str) -> None:
@@ -67,7 +80,7 @@ def check_sorted(op: str, name: str, *coordinates: np.ndarray, why: str) -> None
     """In lexicographic order, if there are several coordinates."""
     is_tied = np.ones(coordinates[0].shape, bool)
     for axis, ids in enumerate(coordinates):
-        previous = np.concatenate([ids[:1], ids[:-1]])
+        previous = np.concatenate([ids[..., :1], ids[..., :-1]], -1)
         label = name if len(coordinates) == 1 else f"{name}[{axis}]"
         _refuse(op, label, ids, is_tied & (ids < previous), f"not decrease{why}")
         is_tied &= ids == previous
@@ -80,7 +93,7 @@ def check_promise(op: str, name: str, *coordinates: Checkable) -> Checkable:
 
 
 def check_offsets(op: str, entries: int, offsets: np.ndarray) -> None:
-    _refuse(op, "offsets", offsets, offsets[:1] != 0, "start at 0")
+    _refuse(op, "offsets", offsets, offsets[..., :1] != 0, "start at 0")
     check_sorted(op, "offsets", offsets, why="")
     if not jax.export.is_symbolic_dim(entries):
         _refuse(op, "offsets", offsets, offsets > entries, f"not pass the {entries} indices")

@@ -13,11 +13,6 @@ namespace jaxops {
 
 namespace ffi = xla::ffi;
 
-inline ffi::Error ToError(const char* target, const Status& status) {
-  if (status.ok()) return ffi::Error::Success();
-  return ffi::Error::Internal(std::string(target) + ": " + status.message());
-}
-
 // An operand that a call does not use is an empty array.
 template <typename T = void>
 T* DataOrNull(const ffi::AnyBuffer& buffer) {

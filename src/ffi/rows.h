@@ -4,6 +4,7 @@
 // target and keep the old. Sizes come from the buffers, so that symbolic shapes can be exported.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "ffi/buffers.h"
@@ -32,11 +33,17 @@ namespace jaxops::rows {
 using Buffer = ffi::AnyBuffer;
 using Result = ffi::Result<ffi::AnyBuffer>;
 
-// `array` is [examples, outer, example_rows, heads, width].
+// An array is [examples, outer, example_rows, heads, width], or [rows, width] if the rest are 1.
+inline std::array<int64_t, 5> SizesOf(const Buffer& array) {
+  const auto sizes = array.dimensions();
+  if (sizes.size() == 2) return {1, 1, sizes[0], 1, sizes[1]};
+  return {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
+}
+
 inline Status ToSide(const SideAttributes& attributes, const Buffer& array, const Buffer& index,
                      const Buffer& divisors, Side& side) {
-  JAXOPS_TRY(CheckRank(array, 5));
-  const auto sizes = array.dimensions();
+  if (array.dimensions().size() != 2) JAXOPS_TRY(CheckRank(array, 5));
+  const auto sizes = SizesOf(array);
   side = {.addressing = static_cast<Addressing>(attributes.addressing),
           .rows = sizes[0] * sizes[2],
           .example_rows = sizes[2],
@@ -53,9 +60,10 @@ inline Status ToSide(const SideAttributes& attributes, const Buffer& array, cons
 // Ids are [examples, example_entries]. Without any, one side has a row for each entry.
 inline Shape ToShape(const Buffer& x, const Side& source, const Buffer& source_index,
                      const Side& target, const Buffer& target_index) {
+  const auto sizes = SizesOf(x);
   const auto shape = [&](int64_t entries, int64_t example_entries) {
-    return Shape{entries,           example_entries,   FastDivisor(example_entries),
-                 x.dimensions()[1], x.dimensions()[3], x.dimensions()[4]};
+    return Shape{entries,  example_entries, FastDivisor(example_entries),
+                 sizes[1], sizes[3],        sizes[4]};
   };
   for (const Buffer* ids : {&source_index, &target_index}) {
     if (ids->dimensions().size() == 2) return shape(ids->element_count(), ids->dimensions()[1]);

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <exception>
+#include <string>
 #include <utility>
 
 #include "ffi/buffers.h"
+#include "ffi/op_name.h"
 
 namespace jaxops {
 
@@ -11,6 +13,12 @@ struct Target {
   const char* name;
   XLA_FFI_Handler* handler;
 };
+
+inline ffi::Error ToError(const char* target, const Status& status) {
+  if (status.ok()) return ffi::Error::Success();
+  const std::string prefix = op_name.empty() ? "" : std::string(op_name) + ": ";
+  return ffi::Error::Internal(prefix + target + ": " + status.message());
+}
 
 // `binding` describes the parameters of `kFunction`, which returns a Status. On a GPU it only
 // enqueues work, so that XLA may record it in a CUDA graph.
@@ -25,7 +33,7 @@ Target MakeTarget(const char* name, Binding&& binding) {
   };
   static const auto* handler =
       std::move(binding).To(std::move(call), {ffi::Traits::kCmdBufferCompatible}).release();
-  return {name, [](XLA_FFI_CallFrame* frame) { return handler->Call(frame); }};
+  return {name, [](XLA_FFI_CallFrame* frame) { return CallNamingOp(*handler, frame); }};
 }
 
 }  // namespace jaxops

@@ -13,7 +13,7 @@ from tests.cases import distinct, normal
 from tests.modules.models import random_init
 from tests.sparse import oracle
 from tests.tolerance import assert_close, assert_equal
-from tests.transforms.test_lowering import lowered
+from tests.transforms.helpers import lowered
 
 ROWS, WIDTHS = (
     {"user": 5, "item": 7, "tag": 4, "area": 6},

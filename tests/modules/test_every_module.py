@@ -252,3 +252,9 @@ def test_names_of_a_stack():
     } == expected
     variables = jax.eval_shape(KINDS[3].linen(**options).init, jax.random.key(0), X)
     assert {name: array.shape for name, array in variables["params"].items()} == expected
+
+
+@pytest.mark.parametrize("name", ["Embed", "EmbeddingBag", "LSTM", "GRU"])
+def test_a_mistyped_keyword_names_the_module(name):
+    with pytest.raises(TypeError, match=f"^{name}: .* 'dtpye'"):
+        getattr(jaxops.nnx, name)(3, 2, dtpye=np.float32, rngs=nnx.Rngs(0))

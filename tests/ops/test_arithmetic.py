@@ -10,14 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
-from jax.sharding import AxisType
 
 import jaxops
 from tests import oracles
 from tests.cases import normal, pull_back
 from tests.tolerance import assert_all_close, assert_close, assert_equal, wide
-from tests.transforms.test_export import round_trip
-from tests.transforms.test_sharding import make_mesh
+from tests.transforms.helpers import round_trip
 
 NAMES = ["add", "subtract", "multiply", "divide"]
 FLOATS = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
@@ -224,19 +222,6 @@ def test_gradient_of_vmap_and_vmap_of_gradient(ops, name, axes, rng):
     check(value_and_gradients(jax.vmap(op, axes), x, y, cotangents), (out, summed))
     each = jax.vmap(functools.partial(value_and_gradients, op), (*axes, None))
     check(each(x, y, cotangents[0]), stacked([cotangents[0]] * 4))
-
-
-@pytest.mark.parametrize("kind", ["shard_map", "auto", "explicit"])
-@pytest.mark.parametrize("name", ["add", "multiply"])
-def test_a_replicated_operand_on_a_mesh(ops, name, kind, rng):
-    op, x, y, cotangent = getattr(ops, name), draw(rng, (4, 3)), draw(rng, 3), draw(rng, (4, 3))
-    if kind == "shard_map":
-        op = jax.shard_map(op, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
-    with jax.set_mesh(make_mesh(AxisType.Auto if kind == "auto" else AxisType.Explicit)):
-        sharded = jax.device_put(x, jax.P("data"))
-        g = jax.device_put(cotangent, jax.P() if kind == "explicit" else jax.P("data"))
-        dy = jax.jit(lambda x, y, g: jax.vjp(lambda y: op(x, y), y)[1](g)[0])(sharded, y, g)
-    assert_close(dy, oracle(name, x, y, cotangent)[1][1])
 
 
 def test_export_with_symbolic_sizes(ops, rng):

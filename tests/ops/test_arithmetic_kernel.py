@@ -21,7 +21,7 @@ from tests.ops.test_arithmetic import (  # noqa: F401  (a fixture)
     value_and_gradients,
 )
 from tests.tolerance import assert_all_close, assert_equal
-from tests.transforms.test_lowering import lowered
+from tests.transforms.helpers import lowered
 
 NATIVE = Ops("native")
 TARGET = "@jaxops_broadcast_gradients"
@@ -149,7 +149,7 @@ def calls(function, *shapes):
     """The types of each custom call's operands and results."""
     text = lowered(function, *(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
     lines = [line for line in text.splitlines() if TARGET in line]
-    assert all("{arithmetic = " in line for line in lines)
+    assert all(re.search(r'\{arithmetic = \d : i32, op = "\w+"\}', line) for line in lines)
     return [re.findall(r"tensor<(\w+)>", line.rpartition(" : ")[2]) for line in lines]
 
 

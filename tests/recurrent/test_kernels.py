@@ -112,11 +112,16 @@ def test_training_takes_no_more_memory_than_scan(cell, precision, rng):
 
 
 @pytest.mark.large
-def test_more_than_2_to_the_31_gates(paths, rng):
-    small = Problem(time=2, batch=8, features=8, hidden=64, precision="bfloat16", ragged=False)
+@pytest.mark.parametrize(
+    ("cell", "time", "spare"),
+    [("lstm", 2, -1), ("lstm", 2, 1), ("tanh", 16, 1)],
+    ids=["under", "over", "y over too"],
+)
+def test_about_2_to_the_31_gates(cell, time, spare, paths, rng):
+    small = Problem(cell, time, batch=8, features=8, hidden=64, precision="bfloat16", ragged=False)
     inputs, _, cotangents = small.draw(rng)
     (y, _), (dx, _, _) = small.expected(inputs, None, cotangents)
-    copies = 2**31 // (2 * 8 * 64 * 4) + 1
+    copies = 2**31 // (time * 8 * 64 * (4 if cell == "lstm" else 1)) + spare
 
     def last_sequences(inputs, cotangents):
         (x, state), cotangents = jax.tree.map(

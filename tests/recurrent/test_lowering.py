@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from tests.transforms.test_lowering import lowered
+from tests.transforms.helpers import lowered
 
 pytestmark = pytest.mark.usefixtures("cuda_module")
 

@@ -1,6 +1,5 @@
 """The recurrent ops under JAX's transforms."""
 
-import dataclasses
 import functools
 
 import jax
@@ -8,14 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType
 
 import jaxops
 from tests import oracles
 from tests.recurrent.problems import Problem, with_gradients
 from tests.tolerance import assert_all_close, assert_close
-from tests.transforms.test_export import round_trip
-from tests.transforms.test_sharding import make_mesh
+from tests.transforms.helpers import round_trip
 
 LSTM = Problem(time=3, batch=2, directions=2, projection=2)
 GRU = Problem("gru", time=3, batch=4, time_major=True)
@@ -185,22 +182,6 @@ def test_vmap_over_none_and_one(size, implementation, rng):
     batch = functools.partial(jax.tree.map, lambda array: array[None][:size])
     actual = jax.jit(jax.vmap(with_gradients(GRU.op(implementation))))(*batch(arguments))
     GRU.assert_close(actual, batch(GRU.expected(*arguments)))
-
-
-@pytest.mark.parametrize("kind", ["shard_map", "auto", "explicit"])
-def test_a_sharded_batch_with_replicated_weights(kind, implementation, rng):
-    problem = dataclasses.replace(LSTM, batch=4)
-    (x, params, state), lengths, cotangents = arguments = problem.draw(rng)
-    op, by_batch = problem.op(implementation), jax.P(None, "data")
-    if kind == "shard_map":
-        specs = (by_batch, jax.P(), by_batch, jax.P("data"))
-        op = jax.shard_map(op, in_specs=specs, out_specs=by_batch)
-    with jax.set_mesh(make_mesh(AxisType.Auto if kind == "auto" else AxisType.Explicit)):
-        x, state = jax.device_put((x, state), by_batch)
-        lengths = jax.device_put(lengths, jax.P("data"))
-        cotangents = jax.device_put(cotangents, jax.P() if kind == "explicit" else by_batch)
-        actual = jax.jit(with_gradients(op))((x, params, state), lengths, cotangents)
-    problem.assert_close(actual, problem.expected(*arguments))
 
 
 @both

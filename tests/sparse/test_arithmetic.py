@@ -11,7 +11,7 @@ from tests.cases import distinct, normal
 from tests.sparse import oracle
 from tests.sparse.test_gradient import BAGS, IDS, OFFSETS, ROWS, WIDTH, assert_views, views
 from tests.tolerance import assert_close
-from tests.transforms.test_export import round_trip
+from tests.transforms.helpers import round_trip
 
 
 def test_sums_and_multiples(implementation, rng):

@@ -1,3 +1,7 @@
+import pickle
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -5,15 +9,20 @@ import pytest
 import jaxops
 from tests import oracles
 from tests.cases import Ops, normal, pull_back
-from tests.tolerance import assert_all_close, assert_close
-from tests.transforms.test_vmap import draw_batch
+from tests.recurrent.problems import Problem, with_gradients
+from tests.sparse import oracle as sparse_oracle
+from tests.tolerance import assert_all_close, assert_close, wide
+from tests.transforms.helpers import draw_batch, round_trip
 
-
-def round_trip(function, *arguments, vjp_order=0):
-    exported = jax.export.export(jax.jit(function), disabled_checks=jaxops.export_checks())(
-        *arguments
-    )
-    return jax.export.deserialize(exported.serialize(vjp_order=vjp_order)).call
+# Nothing is traced here, so the import alone must register the kernels and the pytrees.
+LOAD_AND_CALL = """
+import pathlib, pickle, sys, jax, jaxops
+folder = pathlib.Path(sys.argv[1])
+call = jax.export.deserialize(bytearray((folder / "export").read_bytes())).call
+batches = pickle.loads((folder / "arguments").read_bytes())
+results = [jax.device_get(call(*arguments)) for arguments in batches]
+(folder / "results").write_bytes(pickle.dumps(results))
+"""
 
 
 def test_symbolic_batch_with_gradients(case, implementation, rng):
@@ -77,6 +86,81 @@ def test_an_export_can_be_differentiated(implementation):
         lambda t: Ops(implementation).embedding_bag(t, ids, mode="sum").sum(), table, vjp_order=1
     )
     assert_close(jax.grad(call)(table), [[1, 1], [0, 0], [2, 2]])
+
+
+@pytest.fixture
+def in_a_new_process(kernels, tmp_path, monkeypatch):
+    """Exports a function that uses `targets`, and has another process call it on each batch."""
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The two share a GPU.
+
+    def run(function, shapes, batches, targets):
+        specs = jax.export.symbolic_args_specs(batches[0], shapes)
+        export = jax.export.export(jax.jit(function), disabled_checks=jaxops.export_checks())
+        exported = export(*specs)
+        assert [name for name in targets if f"@jaxops_{name}(" not in exported.mlir_module()] == []
+        (tmp_path / "export").write_bytes(exported.serialize())
+        (tmp_path / "arguments").write_bytes(pickle.dumps(batches))
+        command = [sys.executable, "-c", LOAD_AND_CALL, tmp_path]
+        child = subprocess.run(command, capture_output=True, text=True)
+        assert child.returncode == 0, child.stderr
+        return zip(batches, pickle.loads((tmp_path / "results").read_bytes()), strict=True)
+
+    return run
+
+
+def test_a_new_process_runs_the_row_kernels(in_a_new_process, rng):
+    def function(table, ids, cotangent):
+        return pull_back(Ops("native").embedding_bag, [table], [ids], cotangent)
+
+    batches = [
+        (normal(rng, (7, 3)), rng.integers(0, 7, (b, 4), np.int32), normal(rng, (b, 3)))
+        for b in (2, 5)
+    ]
+    runs = in_a_new_process(function, (None, "b, _", "b, _"), batches, ["rows_map"])
+    for (table, ids, cotangent), (out, (gradient,)) in runs:
+        assert_close(out, oracles.embedding_bag(table, ids))
+        assert_close(gradient, sparse_oracle.bag_gradient(cotangent, table, ids)[0])
+
+
+def test_a_new_process_runs_the_recurrent_kernels(in_a_new_process, rng):
+    problems = [Problem("lstm", batch=b) for b in (2, 5)]
+    runs = in_a_new_process(
+        with_gradients(problems[0].op("native")),
+        (("_, b, _", None, "_, b, _"), "b", "_, b, _"),
+        [problem.draw(rng) for problem in problems],
+        ["recurrence_forward", "recurrence_backward"],
+    )
+    for problem, (arguments, actual) in zip(problems, runs, strict=True):
+        problem.assert_close(actual, problem.expected(*arguments))
+
+
+def test_a_new_process_runs_the_broadcast_gradient(in_a_new_process, rng):
+    def function(x, y, cotangent):
+        return pull_back(Ops("native").multiply, [x, y], [], cotangent)[1]
+
+    batches = [(normal(rng, (b, 3)), normal(rng, 3), normal(rng, (b, 3))) for b in (2, 5)]
+    runs = in_a_new_process(function, ("b, _", None, "b, _"), batches, ["broadcast_gradients"])
+    for arguments, gradients in runs:
+        x, y, cotangent = map(wide, arguments)
+        assert_all_close(gradients, [cotangent * y, (cotangent * x).sum(axis=0)])
+
+
+def test_a_new_process_runs_the_sparse_step(in_a_new_process, rng):
+    optimizer, table = jaxops.sparse.adam(0.1, implementation="native"), normal(rng, (20, 3))
+    old = table, sparse_oracle.warm_state(rng, optimizer, table)
+
+    def function(old, ids, cotangent):
+        gradient = jaxops.sparse.embedding_bag_grad(cotangent, old[0], ids, implementation="native")
+        return optimizer.step(*old, gradient)
+
+    batches = [
+        (old, rng.integers(0, 20, (b, 4), np.int32), sparse_oracle.quarters(rng, (b, 3)))
+        for b in (2, 5)
+    ]
+    runs = in_a_new_process(function, (None, "b, _", "b, _"), batches, ["rows_step"])
+    for (_, ids, cotangent), new in runs:
+        gradient, is_used = sparse_oracle.bag_gradient(cotangent, table, ids)
+        sparse_oracle.assert_step("adam", new, old, gradient, is_used, 0.1)
 
 
 def test_debug_checks_cannot_be_exported():

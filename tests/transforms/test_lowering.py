@@ -8,13 +8,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.transforms.test_vmap import draw_batch
+from tests.transforms.helpers import draw_batch, lowered
 
 pytestmark = pytest.mark.usefixtures("cuda_module")
-
-
-def lowered(function, *arguments):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_default_is_native_at_every_order(case, rng):
@@ -118,3 +114,5 @@ def test_custom_calls_keep_the_form_that_exports_store():
         ("jaxops_rows_duplicates", 2, 2, "side", *side),
         ("jaxops_rows_offsets", 2, 2),
     }
+    names = {re.findall(r'\bop = "(\w+)"', attributes)[0] for _, _, attributes, _ in calls}
+    assert names == {"embedding_bag", "repeat_interleave"}

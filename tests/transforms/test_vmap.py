@@ -5,14 +5,9 @@ import numpy as np
 
 from tests.cases import normal, pull_back
 from tests.tolerance import assert_all_close, assert_close
+from tests.transforms.helpers import draw_batch
 
 SIZE = 3
-
-
-def draw_batch(case, rng, size=SIZE):
-    """Each argument with a new first axis."""
-    examples = [list(itertools.chain(*case.draw(rng))) for _ in range(size)]
-    return [np.stack(argument) for argument in zip(*examples, strict=True)]
 
 
 def subsets(count):
@@ -31,7 +26,7 @@ def mapped_last(batch, mask):
 
 
 def test_every_subset_of_arguments(case, implementation, rng):
-    op, batch = case.op(implementation), draw_batch(case, rng)
+    op, batch = case.op(implementation), draw_batch(case, rng, SIZE)
     masks = subsets(len(batch))
     calls = [mapped_last(batch, mask) for mask in masks]
 
@@ -58,7 +53,7 @@ def _masks_for_gradients(case):
 
 
 def test_gradient_of_vmap_and_vmap_of_gradient(case, implementation, rng):
-    op, batch, count = case.op(implementation), draw_batch(case, rng), len(case.float_shapes)
+    op, batch, count = case.op(implementation), draw_batch(case, rng, SIZE), len(case.float_shapes)
     cotangents = normal(rng, (SIZE, *case.oracle(*(array[0] for array in batch)).shape))
     for mask in _masks_for_gradients(case):
         arguments, axes = mapped_last(batch, mask)
@@ -86,7 +81,7 @@ def test_gradient_of_vmap_and_vmap_of_gradient(case, implementation, rng):
 
 def test_nested_vmap_in_both_orders(case, implementation, rng):
     op, count = case.op(implementation), len(case.float_shapes)
-    floats, integers = draw_batch(case, rng, 2)[:count], draw_batch(case, rng)[count:]
+    floats, integers = draw_batch(case, rng, 2)[:count], draw_batch(case, rng, SIZE)[count:]
     over_floats = [0] * count + [None] * len(integers)
     over_integers = [None] * count + [0] * len(integers)
     pairs = [

@@ -1,37 +1,27 @@
-"""Bags of many tables. Those of one width are stored end to end, and share one launch."""
+"""What the NNX and Linen collections share: their tables, and the checks of their inputs."""
 
 import dataclasses
-import itertools
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops._src import validate
 from jaxops._src.bags import Bags
-from jaxops._src.dtypes import accumulation_dtype, index_dtype
 from jaxops._src.foreign import check_state_dict
-from jaxops._src.modules import tables
+from jaxops._src.modules import joined_bags, tables
+from jaxops._src.modules.joined_bags import OP, Stored, Table, by_width
 from jaxops._src.ops import lookups
 from jaxops._src.ops.compiled import compiled
 from jaxops._src.primitive import Caller
+from jaxops._src.sharding import axes_of, spec_of
 from jaxops._src.value_checks import check_range, checked
 
-OP = "EmbeddingBagCollection"
 Sizes = Sequence[int] | Mapping[str, int]
-Stored = dict[str, Any]  # by width, as a string
-
-
-class Table(NamedTuple):
-    name: int | str
-    rows: int
-    width: int
-    start: int  # its first row, among the tables of its width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +50,7 @@ class Collection:
         return cls(tuple(found), isinstance(num_embeddings, Mapping))
 
     def groups(self) -> dict[str, list[Table]]:
-        widths = dict.fromkeys(table.width for table in self.tables)
-        return {str(w): [table for table in self.tables if table.width == w] for w in widths}
+        return by_width(self.tables)
 
     def store(self, make: Callable[[Table], Any]) -> Stored:
         """`make` gives a table, in any box that Flax put it in."""
@@ -81,7 +70,7 @@ class Collection:
     def rows_of(self, stored: Stored, name: int | str) -> Array:
         for table in self.tables:
             if table.name == name:
-                return stored[str(table.width)][table.start : table.start + table.rows]
+                return _rows_of(stored[str(table.width)], table=table)
         raise KeyError(f"{OP}: there is no table {name!r}, only {[t.name for t in self.tables]}")
 
     def checked_inputs(self, inputs: Any, mode: str, dtype: Any) -> Any:
@@ -121,23 +110,13 @@ class Collection:
 
     def look_up(self, stored: Stored, inputs: Any, mode: str, caller: Caller) -> Any:
         """`inputs` are checked. The results are arranged as they were."""
-        out = _look_up(stored, inputs, collection=self, mode=mode, caller=caller)
+        out = joined_bags.look_up(self.tables, stored, inputs, mode, caller)
         is_dict = self.has_names and isinstance(out, list)
         return (
             {table.name: one for table, one in zip(self.tables, out, strict=True)}
             if is_dict
             else out
         )
-
-    def used_rows(self, inputs: Any) -> Stored:
-        """For each width, the stored rows that checked inputs name, and -1 for the other ids."""
-        if not isinstance(inputs, list):
-            return {key: _stored_ids(inputs, group) for key, group in self.groups().items()}
-        given = dict(zip(self.tables, inputs, strict=True))
-        return {
-            key: jnp.concatenate([_Piece(table, *given[table]).ids for table in group])
-            for key, group in self.groups().items()
-        }
 
 
 def find_tables(state_dict: Mapping[str, Any], prefix: str) -> tuple[Sizes, Sizes, np.dtype]:
@@ -155,6 +134,11 @@ def find_tables(state_dict: Mapping[str, Any], prefix: str) -> tuple[Sizes, Size
     return {k: len(t) for k, t in found.items()}, {k: t.shape[1] for k, t in found.items()}, dtype
 
 
+@compiled(lambda stored, **_: (spec_of((), axes_of(stored)[1]), {}))
+def _rows_of(stored: Array, *, table: Table) -> Array:
+    return stored[table.start : table.start + table.rows]
+
+
 def _by_name(values: Any) -> dict[Any, Any]:
     return dict(values.items() if isinstance(values, Mapping) else enumerate(values))
 
@@ -164,61 +148,3 @@ def _check_names(name: str, given: Mapping[Any, Any], names: Any) -> None:
         raise ValueError(
             f"{OP}: {name} must have an item for each of {list(names)}, got {list(given)}"
         )
-
-
-def _stored_ids(ids: Array, group: list[Table]) -> Array:
-    """`ids` are [..., tables, length]. One that is out of range must not reach another table."""
-    dtype = index_dtype(group[-1].start + group[-1].rows)
-    columns = np.array([(table.rows, table.start) for table in group], dtype).T
-    rows, starts = (jnp.broadcast_to(column[:, None], ids.shape) for column in columns)
-    narrow = ids.astype(dtype)
-    is_valid = (narrow.astype(ids.dtype) == ids) & (narrow >= 0) & (narrow < rows)
-    return jnp.where(is_valid, narrow + starts, -1)
-
-
-class _Piece:
-    """One table's bags, and after them one more that takes its padding, as invalid ids."""
-
-    def __init__(self, table: Table, ids: Array, offsets: Array | None, weights: Any) -> None:
-        self.weights, self.is_valid = weights, None
-        self.ids = _stored_ids(ids.reshape(1, ids.size), [table])[0]
-        if offsets is None:
-            self.shape = ids.shape[:-1]
-            self.starts: Any = np.arange(math.prod(self.shape) + 1) * ids.shape[-1]
-            return
-        bounds = lookups.bounds_of(offsets, ids.size, True)
-        self.shape, self.is_valid = (offsets.size - 1,), bounds[-1] >= 0
-        self.starts = jnp.where(self.is_valid, bounds, 0)
-        self.ids = jnp.where(jnp.arange(ids.size, dtype=bounds.dtype) < bounds[-1], self.ids, -1)
-
-    def result(self, bags: Array) -> Array:
-        out = lax.slice_in_dim(bags, 0, bags.shape[0] - 1).reshape(*self.shape, bags.shape[1])
-        return out if self.is_valid is None else jnp.where(self.is_valid, out, math.nan)
-
-
-def _look_up_group(table: Array, pieces: list[_Piece], mode: str, caller: Caller) -> list[Array]:
-    *firsts, count = itertools.accumulate((piece.ids.size for piece in pieces), initial=0)
-    dtype, weights = lookups.offset_dtype(count), None
-    starts = [jnp.asarray(p.starts, dtype) + first for p, first in zip(pieces, firsts, strict=True)]
-    if any(piece.weights is not None for piece in pieces):
-        each = [jnp.ones(p.ids.size) if p.weights is None else p.weights for p in pieces]
-        weights = jnp.concatenate([own.astype(accumulation_dtype(table.dtype)) for own in each])
-    ids = jnp.concatenate([piece.ids for piece in pieces])
-    out = lookups.unchecked_bags(table, ids, jnp.concatenate(starts), weights, mode, caller)
-    parts = lax.split(out, [own.size for own in starts])
-    return [piece.result(part) for piece, part in zip(pieces, parts, strict=True)]
-
-
-@compiled
-def _look_up(
-    stored: Stored, inputs: Any, *, collection: Collection, mode: str, caller: Caller
-) -> Any:
-    if not isinstance(inputs, list):
-        ((key, ids),) = collection.used_rows(inputs).items()
-        return lookups.unchecked_bags(stored[key], ids, None, None, mode, caller)
-    given = dict(zip(collection.tables, inputs, strict=True))
-    results: dict[Table, Array] = {}
-    for key, group in collection.groups().items():
-        pieces = [_Piece(table, *given[table]) for table in group]
-        results |= dict(zip(group, _look_up_group(stored[key], pieces, mode, caller), strict=True))
-    return [results[table] for table in collection.tables]

@@ -11,9 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 from jaxops._src import validate
 from jaxops._src.dtypes import is_inexact
 from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.compiled import Layout, compiled
 from jaxops._src.primitive import Caller, vary_together
 from jaxops._src.primitives.broadcast import Arithmetic, Pair, tangent_of
+from jaxops._src.sharding import Axes, axes_of, spec_of
 from jaxops._src.validate import Input
 
 
@@ -80,7 +81,19 @@ def _check_and_run(
     return _run(x, y, shapes=_aligned_shapes(op, x, y, axis), arithmetic=arithmetic, caller=caller)
 
 
-@compiled
+def _layout(x: Array, y: Array, *, shapes: Any, **_: Any) -> Layout:
+    def aligned(array: Array, shape: tuple[int, ...]) -> list[Axes]:
+        """`shape` is the array's, with more axes of size 1."""
+        own = iter(
+            axes for axes, size in zip(axes_of(array), array.shape, strict=True) if size != 1
+        )
+        return [() if size == 1 else next(own) for size in shape]
+
+    axes = [a or b for a, b in zip(*map(aligned, (x, y), shapes), strict=True)]
+    return spec_of(*axes), {"batch": tuple(axes)}
+
+
+@compiled(_layout)
 def _run(x: Array, y: Array, *, shapes: Any, arithmetic: Arithmetic, caller: Caller) -> Array:
     # A tangent varies as its operand does, and the result's must vary as both do.
     x, y = vary_together([x.reshape(shapes[0]), y.reshape(shapes[1])])

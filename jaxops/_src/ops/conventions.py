@@ -14,26 +14,33 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxops._src.dtypes import accumulation_dtype, is_inexact
 from jaxops._src.ops import reduction
+from jaxops._src.ops.offsets import is_before_end
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives import rows
-from jaxops._src.primitives.rows import Entries
+from jaxops._src.primitives.rows import Entries, Side
+from jaxops._src.sharding import merged
 
 
-def _is_used(entries: Entries) -> Array:
-    """False for the padding past a last offset."""
+def _pooled(entries: Entries, caller: Caller) -> tuple[Side, Array, Caller]:
+    """The ids of all shards of a `Bags` as one list, which of them are used, and its caller."""
     (ids,) = entries.source.index
-    if not entries.target.index:
-        return jnp.ones(ids.size, bool)
-    (offsets,) = entries.target.index
-    return jnp.arange(ids.size, dtype=offsets.dtype) < offsets[-1]
+    is_used = (
+        is_before_end(ids, *entries.target.index)
+        if entries.target.index
+        else jnp.ones(ids.shape, bool)
+    )
+    if caller.split and ids.ndim > 1:
+        caller = caller.resplit(batch=(), entries=merged(caller.split.batch))
+    return entries.source.with_index(ids.ravel()), is_used.ravel(), caller
 
 
 def _over_frequency(entries: Entries, table: Array, caller: Caller) -> Entries:
     """Divides each entry's weight by the number of times that its row is looked up."""
-    counts = rows.count_duplicates(entries.source, table.shape[:1], caller, _is_used(entries))
+    source, is_used, caller = _pooled(entries, caller)
+    counts = rows.count_duplicates(source, table.shape[:1], caller, is_used)
     weights = 1 if entries.weights is None else entries.weights
     divisors = jnp.maximum(counts, 1).astype(accumulation_dtype(table.dtype))
-    return entries._replace(weights=weights / divisors[:, None])
+    return entries._replace(weights=weights / divisors.reshape(*entries.source.index[0].shape, 1))
 
 
 def _slow_down(table: Array, entries: Entries, caller: Caller) -> Array:
@@ -44,9 +51,8 @@ def _slow_down(table: Array, entries: Entries, caller: Caller) -> Array:
     @identity.defjvp
     def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
         (table, entries), dtype = primals, accumulation_dtype(tangents[0].dtype)
-        counts = reduction.count_per_target(
-            _is_used(entries), entries.source, table.shape[0], caller
-        )
+        source, is_used, pooling = _pooled(entries, caller)
+        counts = reduction.count_per_target(is_used, source, table.shape[0], pooling)
         divisors = jnp.maximum(counts, 1).astype(dtype)[:, None, None]
         return identity(*primals), (tangents[0].astype(dtype) / divisors).astype(table.dtype)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,21 @@ from jax import Array
 from jaxops._src import validate
 from jaxops._src.dtypes import accumulation_dtype, is_inexact
 from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.compiled import Layout, compiled
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
+from jaxops._src.primitives.rows.partitioned import are_few
+from jaxops._src.sharding import axes_of, merged, spec_of
 from jaxops._src.validate import Checkable, Input
 from jaxops._src.value_checks import check_promise, check_range, checked
 
 Coordinates = tuple[Checkable, ...]
+
+
+@compiled(lambda stack: (spec_of(axes_of(stack)[1]), {}))
+def _unstack(stack: Array) -> tuple[Array, ...]:
+    return jnp.unstack(stack)
 
 
 def _as_coordinates(op: str, indices: Input, x: Array, axis: int, *, stacked: bool) -> Coordinates:
@@ -33,7 +41,11 @@ def _as_coordinates(op: str, indices: Input, x: Array, axis: int, *, stacked: bo
                 "Pass tuple(indices) if its rows are coordinates, or use embedding to look up rows "
                 "with indices of any shape."
             )
-        arrays = list(array) if array.ndim == 2 else [array]
+        arrays = (
+            [array]
+            if array.ndim != 2
+            else list(array if isinstance(array, np.ndarray) else _unstack(array))
+        )
     shapes = [array.shape for array in arrays]
     lengths = {shape for shape in shapes if shape != ()} or {(1,)}
     if not arrays or len(lengths) > 1 or any(len(shape) > 1 for shape in shapes):
@@ -104,7 +116,35 @@ def _checked_reads(op: str, coordinates: Coordinates, sizes: tuple[int, ...]) ->
     )
 
 
-@compiled
+def _split(x: Array, coordinates: tuple[Array, ...], axis: int) -> dict[str, Any]:
+    axes = axes_of(x)
+    return {
+        "batch": (merged(axes[:axis]),),
+        "rows": axes[axis],
+        "width": merged(axes[axis + len(coordinates) :]),
+        "entries": max((axes_of(ids)[0] for ids in coordinates), key=len),
+    }
+
+
+def _read_layout(
+    x: Array, coordinates: tuple[Array, ...], _: Any, *, axis: int, **__: Any
+) -> Layout:
+    axes, split = axes_of(x), _split(x, coordinates, axis)
+    return spec_of(*axes[:axis], split["entries"], *axes[axis + len(coordinates) :]), split
+
+
+def _write_layout(
+    x: Array, coordinates: tuple[Array, ...], values: Array, *, axis: int, **_: Any
+) -> Layout:
+    split, later = _split(x, coordinates, axis), x.ndim - axis - len(coordinates)
+    if values.ndim > later:
+        split["entries"] = axes_of(values)[-1 - later] or split["entries"]
+    if are_few(coordinates[0].size, math.prod(x.shape[axis : axis + len(coordinates)])):
+        split["entries"] = ()
+    return spec_of(*axes_of(x)), split
+
+
+@compiled(_read_layout)
 def _index_select(
     x: Array, coordinates: tuple[Array, ...], fill: Array | None, *, axis: int, caller: Caller
 ) -> Array:
@@ -200,7 +240,7 @@ def _sum_dtype(x: Array, values: Array) -> np.dtype:
         return jnp.promote_types(accumulation_dtype(x.dtype), accumulation_dtype(values.dtype))
 
 
-@compiled
+@compiled(_write_layout)
 def _index_add(
     x: Array,
     coordinates: tuple[Array, ...],
@@ -235,7 +275,7 @@ def index_update(
     return _index_update(x, coordinates, values, axis=axis, caller=caller)
 
 
-@compiled
+@compiled(_write_layout)
 def _index_update(
     x: Array, coordinates: tuple[Array, ...], values: Array, *, axis: int, caller: Caller
 ) -> Array:

@@ -13,15 +13,16 @@ from jax import Array, lax
 
 from jaxops._src import validate
 from jaxops._src.bags import Bags
-from jaxops._src.dtypes import INT32_MAX, has_x64, index_dtype
 from jaxops._src.native import Implementation
 from jaxops._src.ops import reduction
-from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.compiled import Layout, compiled
 from jaxops._src.ops.conventions import look_up
+from jaxops._src.ops.offsets import bounds_of, is_before_end, offset_dtype
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
 from jaxops._src.primitives.rows.flatten import signed
+from jaxops._src.sharding import axes_of, merged, spec_of
 from jaxops._src.validate import Checkable, Input
 from jaxops._src.value_checks import check_offsets, check_range, checked
 
@@ -93,7 +94,12 @@ def plan_embedding(
     return Lookup(_embedding, (ids,), tuple(options.items()))
 
 
-@compiled
+def _embedding_layout(table: Array, indices: Array, **_: Any) -> Layout:
+    (rows, width), batch = axes_of(table), axes_of(indices)
+    return spec_of(*batch, width), {"rows": rows, "width": width, "entries": merged(batch)}
+
+
+@compiled(_embedding_layout)
 def _embedding(
     table: Array, indices: Array, *, padding: int | None, by_frequency: bool, caller: Caller
 ) -> Array:
@@ -118,7 +124,7 @@ def _unpack(op: str, bags: Bags, offsets: Any, weights: Any) -> tuple[Any, Any, 
 
 
 def _checked_layout(
-    op: str, table: Array, ids: Checkable, offsets: Any, include_last_offset: bool
+    op: str, table: Array, ids: Checkable, offsets: Any, include_last_offset: bool, is_packed: bool
 ) -> tuple[Checkable, Checkable | None]:
     if offsets is None:
         if ids.ndim == 0 or include_last_offset:
@@ -128,16 +134,22 @@ def _checked_layout(
             )
         return checked_ids(op, ids, table), None
     offsets = validate.as_indices(op, "offsets", offsets)
-    validate.check_rank(op, "indices, when there are offsets,", ids, ["ids"])
-    validate.check_rank(op, "offsets", offsets, ["bags + 1" if include_last_offset else "bags"])
-    if include_last_offset and offsets.size == 0:
+    if is_packed and ids.ndim == 2:
+        validate.check_rank(op, "offsets", offsets, ["shards", "bags + 1"])
+        shape = (ids.shape[0], offsets.shape[1])
+        validate.check_shape(op, "offsets", offsets, shape, "a row for each shard of indices")
+    else:
+        validate.check_rank(op, "indices, when there are offsets,", ids, ["ids"])
+        validate.check_rank(op, "offsets", offsets, ["bags + 1" if include_last_offset else "bags"])
+    if include_last_offset and offsets.shape[-1] == 0:
         raise ValueError(f"{op}: offsets must not be empty when include_last_offset is true")
-    offsets = checked(functools.partial(check_offsets, op, ids.size), offsets)
+    offsets = checked(functools.partial(check_offsets, op, ids.shape[-1]), offsets)
     if not include_last_offset:
         return checked_ids(op, ids, table), offsets
 
     def check_used_ids(ids: np.ndarray, offsets: np.ndarray) -> None:
-        check_range(op, "indices", 0, table.shape[0], ids[: offsets[-1]])
+        is_used = np.arange(ids.shape[-1]) < offsets[..., -1:]
+        check_range(op, "indices", 0, table.shape[0], ids, is_used)
 
     return checked(check_used_ids, ids, offsets), offsets
 
@@ -204,7 +216,7 @@ def plan_embedding_bag(
     op, weights = caller.op, per_sample_weights
     by_frequency = validate.static_flag(op, "scale_grad_by_freq", scale_grad_by_freq)
     include_last_offset = validate.static_flag(op, "include_last_offset", include_last_offset)
-    if isinstance(indices, Bags):
+    if is_packed := isinstance(indices, Bags):
         indices, offsets, weights = _unpack(op, indices, offsets, weights)
         include_last_offset = True
     reduction.check_mode(
@@ -218,7 +230,7 @@ def plan_embedding_bag(
     if weights is not None:
         weights = validate.as_data(op, "per_sample_weights", weights)
         validate.check_shape(op, "per_sample_weights", weights, ids.shape, "like indices")
-    ids, bounds = _checked_layout(op, table, ids, offsets, include_last_offset)
+    ids, bounds = _checked_layout(op, table, ids, offsets, include_last_offset, is_packed)
     options = {
         "mode": mode,
         "include_last_offset": include_last_offset,
@@ -246,49 +258,32 @@ def used_ids(bags: Lookup) -> Array:
     ids, offsets, _ = bags.arrays
     if not dict(bags.options)["include_last_offset"]:
         return jnp.asarray(ids)
-    end = bounds_of(jnp.asarray(offsets), ids.size, True)[-1]
-    return jnp.where(jnp.arange(ids.size, dtype=end.dtype) < end, signed(jnp.asarray(ids)), -1)
+    return _without_padding(ids, offsets)
 
 
-def offset_dtype(count: int) -> np.dtype:
-    if isinstance(count, int) and count >= INT32_MAX and not has_x64():
-        raise ValueError(
-            f"embedding_bag: {INT32_MAX} or more indices need jax_enable_x64, got {count}"
-        )
-    return index_dtype(count)
-
-
-def bounds_of(offsets: Array, count: int, include_last: bool) -> Array:
-    """[bags + 1] offsets, whose last is -1 if the given ones are invalid."""
-    dtype = offset_dtype(count)
-    bounds, end = offsets.astype(dtype), jnp.full(1, count, dtype)
-    # A value that the cast changed is out of range: it is negative now, or differs when cast back.
-    is_exact = bounds.astype(offsets.dtype) == offsets
-    is_ordered = bounds <= jnp.append(bounds, end)[1:]
-    starts_at_zero = (jnp.arange(offsets.size, dtype=dtype) > 0) | (bounds == 0)
-    is_valid = _all(is_exact & is_ordered & starts_at_zero) & (offsets.size != 0)
-    if include_last:
-        bounds, end = bounds[:-1], bounds[-1:]
-    return jnp.append(bounds, jnp.where(is_valid, end, -1))
-
-
-def _all(flags: Array, pieces: int = 16) -> Array:
-    """In two steps, the second so short that XLA can fuse it into the thread that needs it. Left
-    to itself it spends two more launches on the whole, or fuses the whole into that one thread."""
-    padded = jnp.pad(flags, (0, -flags.size % pieces), constant_values=True)
-    return lax.optimization_barrier(padded.reshape(pieces, padded.size // pieces).all(axis=1)).all()
+@compiled(lambda ids, _: (spec_of(*axes_of(ids)), {}))
+def _without_padding(ids: Array, offsets: Array) -> Array:
+    return jnp.where(is_before_end(ids, bounds_of(offsets, ids.shape[-1], True)), signed(ids), -1)
 
 
 def _bag_sizes(source: Side, target: Side, caller: Caller) -> Array:
     """Without the padding index."""
     (ids,), (offsets,), padding = source.index, target.index, source.skip
     if padding is None or (isinstance(padding, int) and padding > jnp.iinfo(ids.dtype).max):
-        return jnp.diff(offsets)
+        return jnp.diff(offsets) if target.run is None else jnp.full(offsets.size - 1, target.run)
     is_counted = ids != jnp.asarray(padding, ids.dtype)
-    return reduction.count_per_target(is_counted, target, offsets.size - 1, caller)
+    return reduction.count_per_target(is_counted, target, offsets.shape[-1] - 1, caller)
 
 
-@compiled
+def bags_layout(table: Array, indices: Array, offsets: Array | None, *_: Any, **__: Any) -> Layout:
+    (rows, width), batch = axes_of(table), axes_of(indices)[:-1]
+    fields: dict[str, Any] = {"rows": rows, "width": width}
+    if offsets is None:
+        return spec_of(*batch, width), fields | {"entries": merged(batch)}
+    return spec_of(merged(batch), width), fields | {"batch": tuple(batch)}
+
+
+@compiled(bags_layout)
 def _embedding_bag(
     table: Array,
     indices: Array,
@@ -302,24 +297,24 @@ def _embedding_bag(
     caller: Caller,
 ) -> Array:
     table, weights = reduction.promote(caller.op, table, weights, mode)
-    ids = indices.ravel()
     if offsets is None:
-        bag_shape = indices.shape[:-1]
-        offsets = jnp.arange(math.prod(bag_shape) + 1, dtype=offset_dtype(ids.size))
-        offsets *= indices.shape[-1]
+        ids, (*bag_shape, run) = indices.ravel(), indices.shape
+        bounds = jnp.arange(math.prod(bag_shape) + 1, dtype=offset_dtype(ids.size)) * run
     else:
-        offsets = bounds_of(offsets, ids.size, include_last_offset)
-        bag_shape = (offsets.size - 1,)
-    bags = math.prod(bag_shape)
+        ids, run = indices, None
+        bounds = bounds_of(offsets, ids.shape[-1], include_last_offset)
+        bag_shape = [math.prod(ids.shape[:-1]) * (bounds.shape[-1] - 1)]
+    shards, bags = ids.shape[:-1], bounds.shape[-1] - 1
 
     source = Side(Addressing.INDICES, (ids,), skip=padding)
-    target = Side(Addressing.OFFSETS, (offsets,))
+    target = Side(Addressing.OFFSETS, (bounds,), run=run)
     if mode == "mean":
         target = reduction.divided_by(target, _bag_sizes(source, target, caller), table.dtype)
 
     def lookup(table: Array, entries: Entries) -> Array:
+        table = lax.expand_dims(table, range(len(shards)))
         return reduction.reduce_rows(table, entries, bags, mode, caller, strict=True)
 
-    entries = Entries(source, target, None if weights is None else weights.reshape(ids.size, 1))
+    entries = Entries(source, target, None if weights is None else weights.reshape(*ids.shape, 1))
     out = look_up(lookup, table[:, None], entries, caller, by_frequency=by_frequency)
     return out.reshape(*bag_shape, table.shape[1])

@@ -42,7 +42,9 @@ def count_per_target(is_counted: Array, target: Side, targets: int, caller: Call
     is_long = isinstance(is_counted.size, int) and is_counted.size > INT32_MAX
     ones = is_counted.astype(np.float32 if is_long else np.int32)
     entries = Entries(rows.BY_POSITION, target)
-    return rows.sum_rows(ones[:, None, None], entries, (targets, 1, 1), caller)[:, 0, 0]
+    return rows.sum_rows(ones[..., None, None], entries, (*ones.shape[:-1], targets, 1, 1), caller)[
+        ..., 0, 0
+    ]
 
 
 def divided_by(target: Side, counts: Array, dtype: np.dtype) -> Side:
@@ -60,8 +62,8 @@ def reduce_rows(
     fill: Array | None = None,
     strict: bool = False,
 ) -> Array:
-    """`x` is [rows, heads, width]. For a mean, the target side carries the counts."""
-    shape = (targets, *x.shape[1:])
+    """`x` is [..., rows, heads, width]. For a mean, the target side carries the counts."""
+    shape = (*entries.target.index[0].shape[:-1], targets, *x.shape[-2:])
     if mode in EXTREMA:
         is_min = mode == "min"
         return rows.extremum_rows(

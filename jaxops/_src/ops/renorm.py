@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,11 +12,12 @@ from jaxops._src import validate
 from jaxops._src.dtypes import accumulation_dtype, is_inexact
 from jaxops._src.native import Implementation
 from jaxops._src.ops import reduction
-from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.compiled import Layout, compiled
 from jaxops._src.ops.lookups import as_table, checked_ids
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
+from jaxops._src.sharding import axes_of, merged, spec_of
 from jaxops._src.validate import Input
 from jaxops._src.value_checks import check_not_negative, checked
 
@@ -78,14 +80,26 @@ def _clip_norms(x: Array, max_norm: Array, p: float) -> Array:
     return jnp.where(is_long, clipped.astype(x.dtype), x)
 
 
-@compiled
+def _layout(table: Array, indices: Array, *_: Any, **__: Any) -> Layout:
+    rows, width = axes_of(table)
+    # Every device needs each new row, and its id is less to send.
+    entries = () if _works_on_named_rows(indices, table) else merged(axes_of(indices))
+    return spec_of(rows, width), {"rows": rows, "width": width, "entries": entries}
+
+
+def _works_on_named_rows(indices: Array, table: Array) -> bool:
+    count, size = indices.size, table.shape[0]
+    return isinstance(count, int) and isinstance(size, int) and count < size
+
+
+@compiled(_layout)
 def unchecked_renorm(
     table: Array, indices: Array, max_norm: Array, *, p: float, caller: Caller
 ) -> Array:
     (size, width), count = table.shape, indices.size
     named = Side(Addressing.INDICES, (indices.ravel(),))
     # Works on the named rows or on the whole table, whichever is smaller.
-    if isinstance(count, int) and isinstance(size, int) and count < size:
+    if _works_on_named_rows(indices, table):
         x = table[:, None]
         selected = rows.sum_rows(x, Entries(named, BY_POSITION), (count, 1, width), caller)
         entries = Entries(BY_POSITION, named, keep=rows.is_last_duplicate(named, (size,), caller))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,11 @@ from jax import Array
 from jaxops._src import validate
 from jaxops._src.dtypes import accumulation_dtype
 from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.compiled import Layout, compiled
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
+from jaxops._src.sharding import axes_of, merged, spec_of
 from jaxops._src.validate import Checkable, Input
 from jaxops._src.value_checks import check_not_negative, checked
 
@@ -85,7 +86,17 @@ def _along(x: Array, axis: int | None) -> tuple[Array, int]:
     return (x.ravel(), 0) if axis is None else (x, axis)
 
 
-@compiled
+def _even_layout(x: Array, *, axis: int | None, **_: Any) -> Layout:
+    return spec_of(*([merged(axes_of(x))] if axis is None else axes_of(x))), {}
+
+
+def _layout(x: Array, *_: Any, axis: int | None, **__: Any) -> Layout:
+    """Where a slice goes depends on all counts before it, so the repeated axis is gathered."""
+    before, after = ([], []) if axis is None else (axes_of(x)[:axis], axes_of(x)[axis + 1 :])
+    return spec_of(*before, (), *after), {"batch": (merged(before),), "width": merged(after)}
+
+
+@compiled(_even_layout)
 def _repeat_evenly(x: Array, *, count: int, axis: int | None) -> Array:
     x, axis = _along(x, axis)
     before, slices, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -95,7 +106,7 @@ def _repeat_evenly(x: Array, *, count: int, axis: int | None) -> Array:
     return out.reshape(*before, slices * count, *after).astype(x.dtype)
 
 
-@compiled
+@compiled(_layout)
 def _repeat(
     x: Array, counts: Array, fill: Array, *, axis: int | None, size: int, caller: Caller
 ) -> Array:

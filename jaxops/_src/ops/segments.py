@@ -1,5 +1,6 @@
 """Reductions by segment id. Ids behave as in `jax.ops.segment_sum`."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -13,10 +14,11 @@ from jaxops._src import validate
 from jaxops._src.dtypes import accumulation_dtype, extreme_value, inexact_dtype
 from jaxops._src.native import Implementation
 from jaxops._src.ops import reduction
-from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.compiled import Layout, compiled
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
+from jaxops._src.sharding import axes_of, merged, spec_of
 from jaxops._src.validate import Checkable, Input
 from jaxops._src.value_checks import check_promise, check_range, checked
 
@@ -54,7 +56,17 @@ def _flat_rows(x: Array) -> Array:
     return x.reshape(x.shape[0], 1, math.prod(x.shape[1:]))
 
 
-@compiled
+def _reduce_layout(
+    x: Array, sources: Array | None, targets: Array, weights: Array | None, *_: Any, **__: Any
+) -> Layout:
+    first, *later = axes_of(x)
+    entries = axes_of(targets)[0] or (first if sources is None else axes_of(sources)[0])
+    heads = int(weights is not None and weights.ndim == 2)
+    split = {"entries": entries, "heads": merged(later[:heads]), "width": merged(later[heads:])}
+    return spec_of((), *later), split
+
+
+@compiled(_reduce_layout)
 def _reduce(
     x: Array,
     sources: Array | None,
@@ -204,7 +216,11 @@ def segment_softmax(
     )
 
 
-@compiled
+def _softmax_layout(logits: Array, ids: Array, **_: Any) -> Layout:
+    return spec_of(*axes_of(logits)), _reduce_layout(logits, None, ids, None)[1]
+
+
+@compiled(_softmax_layout)
 def _segment_softmax(
     logits: Array, ids: Array, *, segments: int, is_sorted: bool, caller: Caller
 ) -> Array:
@@ -218,7 +234,7 @@ def _segment_softmax(
 def _softmax(logits: Array, entries: Entries, segments: int, caller: Caller) -> Array:
     def spread(per_segment: Array) -> Array:
         # XLA's gather fuses with the arithmetic around it, and is as reproducible as ours.
-        fused = Caller(caller.op, "xla")
+        fused = dataclasses.replace(caller, implementation="xla")
         return rows.sum_rows(per_segment, entries.transposed(), logits.shape, fused)
 
     largest = reduction.reduce_rows(logits, entries, segments, "max", caller)

@@ -17,9 +17,10 @@ from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import primitives
 
+from jaxops._src.primitive import vary_together
 from jaxops._src.primitives.rows import terms
 from jaxops._src.primitives.rows.entries import Addressing, Operation
-from jaxops._src.primitives.rows.linear import map_primitive
+from jaxops._src.primitives.rows.linear import map_rows
 from jaxops._src.primitives.rows.terms import Term
 from jaxops._src.sparse.gradient import RowGradient, from_terms
 
@@ -27,6 +28,7 @@ _RESHAPES = (
     *(primitives.reshape_p, primitives.squeeze_p),
     *(primitives.broadcast_in_dim_p, primitives.reduce_sum_p),  # if they keep the size
 )
+_MOVES = ("reshard", "sharding_constraint", "psum_invariant")  # JAX does not export all of these
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +69,7 @@ class _Interpreter:
 
     def written_table(self, equation: Any) -> tuple[int, int] | None:
         """The shape of the table whose gradient `equation` might be."""
-        if equation.primitive is not map_primitive:
+        if equation.primitive is not map_rows.primitive:
             return None
         _, entries, _, fill = equation.params["tree"].unflatten(equation.invars)
         source, target = entries.source, entries.target
@@ -108,7 +110,13 @@ class _Interpreter:
             return self.run(body, _behind_barrier(equation, operands))
 
         def hold(table: tuple[int, int], parts: Callable[[], list[Term]]) -> list[_Held]:
-            return [_Held(table, parts, functools.cache(lambda: _bind(equation, operands)[0]))]
+            def on_its_mesh() -> list[Term]:
+                with equation.ctx.manager:
+                    return parts()
+
+            return [
+                _Held(table, on_its_mesh, functools.cache(lambda: _bind(equation, operands)[0]))
+            ]
 
         if table := self.written_table(equation):
             x, entries, _, _ = equation.params["tree"].unflatten(map(_dense, operands))
@@ -116,9 +124,27 @@ class _Interpreter:
         if held and (primitive is primitives.add_jaxvals_p or _is_reshape(equation)):
             own = held[0].table
             return hold(own, lambda: [term for one in operands for term in _terms(one, own)])
+        if len(operands) == len(held) == 1 and primitive.name in _MOVES:
+            return hold(
+                held[0].table,
+                lambda: [_moved(equation, t, held[0].table[0]) for t in held[0].terms()],
+            )
         if _is_zeros(equation) and equation.outvars[0].aval.shape in self.tables:
             return hold(equation.outvars[0].aval.shape, list)  # as for a table that is not used
         return _bind(equation, operands)
+
+
+def _moved(equation: Any, term: Term, rows: int) -> Term:
+    """Where the gradient would be summed over devices, its terms are gathered instead."""
+    if equation.primitive.name == "psum_invariant":
+        own = vary_together(jax.tree.leaves(term := terms.listed(term, rows)))
+        axes = equation.params["axes"]
+        stacks = [lax.all_gather(one, axes, to="invarying") for one in own]
+        return terms.unstacked(jax.tree.unflatten(jax.tree.structure(term), stacks))
+    if equation.primitive.name == "reshard":
+        whole = equation.outvars[0].aval.sharding.update(spec=jax.P())
+        return jax.sharding.reshard(term, whole)
+    return term
 
 
 def _is_reshape(equation: Any) -> bool:
@@ -147,7 +173,8 @@ def _behind_barrier(equation: Any, operands: list[Any]) -> list[Any]:
 def pull_back_rows(pull_back: Callable[[Any], tuple[Any, Any]], cotangent: Any) -> tuple[Any, Any]:
     """Calls a `pull_back` from `jax.vjp` of two pytrees, whose first gets `RowGradient`s."""
     jaxpr, shapes = jax.make_jaxpr(pull_back, return_shape=True)(cotangent)
-    tables, count = jax.tree.leaves(shapes[0]), len(jax.tree.leaves(shapes[0]))
+    count = len(jax.tree.leaves(shapes[0]))
+    tables = jaxpr.out_avals[:count]
     results = _Interpreter(tables).run(jaxpr, jax.tree.leaves(cotangent))
     sparse: list[RowGradient] = [
         from_terms(_terms(result, table.shape), table)

@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array
 
 from jaxops._src import validate
-from jaxops._src.dtypes import INT32_MAX, accumulation_dtype, has_x64
+from jaxops._src.dtypes import accumulation_dtype, check_countable
 from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.compiled import Layout, compiled
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives.rows import step, sum_rows, terms
 from jaxops._src.primitives.rows.terms import Term
+from jaxops._src.sharding import axes_of, spec_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -28,8 +29,8 @@ class RowGradient:
     """
 
     _terms: tuple[Term, ...]
-    # Both are empty. One is [rows, 0, width] in the table's dtype, so that these may be symbolic.
-    # The other has the dtype of random keys, which refuses arithmetic.
+    # Both are empty. One is [rows, 0, width] in the table's dtype and sharding, so that sizes may
+    # be symbolic. The other has the dtype of random keys, which refuses arithmetic.
     _like: Array
     _guard: Array
 
@@ -113,14 +114,17 @@ def check_table(op: str, table: Any) -> None:
     validate.check_rank(op, "table", table, ["rows", "width"])
     if not jnp.issubdtype(table.dtype, jnp.floating):
         raise TypeError(f"{op}: table must be of real floats, got dtype {table.dtype}")
-    if isinstance(rows := table.shape[0], int) and rows >= INT32_MAX and not has_x64():
-        raise ValueError(f"{op}: {INT32_MAX} or more rows need jax_enable_x64, got {rows}")
+    check_countable(op, "rows", table.shape[0])
 
 
 def from_terms(parts: Iterable[Term], table: Any) -> RowGradient:
-    rows, width = table.shape
+    """`table` is an abstract value."""
+    (rows, width), sharding = table.shape, None
+    if table.sharding is not None and any(spec := table.sharding.spec.partitions):
+        sharding = table.sharding.update(spec=jax.P(spec[0], None, spec[1]))
+    like = jnp.zeros((rows, 0, width), table.dtype, out_sharding=sharding)
     guard = jax.random.wrap_key_data(jnp.zeros((0, 2), np.uint32), impl="threefry2x32")
-    return RowGradient(tuple(parts), jnp.zeros((rows, 0, width), table.dtype), guard)
+    return RowGradient(tuple(parts), like, guard)
 
 
 def as_term(op: str, gradient: RowGradient) -> Term:
@@ -130,11 +134,22 @@ def as_term(op: str, gradient: RowGradient) -> Term:
             "or use vmap."
         )
     rows, width = gradient.shape
+    check_countable(op, "ids", sum(term.ids.size for term in gradient._terms))
+    check_countable(op, "cotangent rows", sum(term.values.shape[0] for term in gradient._terms))
     nothing = Term(jnp.zeros((0, width), gradient.dtype), jnp.zeros(0, np.int32))
     return terms.joined(gradient._terms or [nothing], rows)
 
 
-@compiled
+def _specs_of_sum(stack: RowGradient) -> Any:
+    return RowGradient(jax.P(), spec_of(*axes_of(stack._like)[-3:]), jax.P())  # type: ignore[arg-type]
+
+
+def _layout(gradient: RowGradient, **options: Any) -> Layout:
+    *_, rows, _, width = axes_of(gradient._like)
+    return spec_of(rows, width), {"rows": rows, "width": width}
+
+
+@compiled(lambda stack: (_specs_of_sum(stack), {}))
 def _sum(stack: RowGradient) -> RowGradient:
     *leading, rows, width = stack.shape
 
@@ -145,19 +160,19 @@ def _sum(stack: RowGradient) -> RowGradient:
     return from_terms(map(total, stack._terms), jax.ShapeDtypeStruct((rows, width), stack.dtype))
 
 
-@compiled
+@compiled(_layout)
 def _to_dense(gradient: RowGradient, *, caller: Caller) -> Array:
     term, (rows, width) = as_term(caller.op, gradient), gradient.shape
     term = term if term.scale is None else terms.listed(term, rows)
     return sum_rows(term.values[:, None], term.entries(), (rows, 1, width), caller)[:, 0]
 
 
-@compiled
+@compiled(lambda gradient, **_: (jax.P(), {}))
 def _coalesce(gradient: RowGradient, *, caller: Caller) -> tuple[Array, Array]:
     rows, values = step.coalesce(as_term(caller.op, gradient), gradient.shape[0], caller)
     return rows, values.astype(gradient.dtype)
 
 
-@compiled
+@compiled(lambda gradient, **_: (jax.P(), _layout(gradient)[1]))
 def _norm(gradient: RowGradient, *, caller: Caller) -> Array:
     return jnp.sqrt(step.square_norm(as_term(caller.op, gradient), gradient.shape[0], caller))

@@ -1,14 +1,15 @@
 """The row-sparse gradients of the lookups."""
 
+import functools
+
 import jax
 from jax import Array
 
 from jaxops._src import validate
 from jaxops._src.bags import Bags
 from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import compiled
 from jaxops._src.ops.lookups import Lookup, as_table, plan_embedding, plan_embedding_bag
-from jaxops._src.primitive import Caller
+from jaxops._src.primitive import Caller, vary_together
 from jaxops._src.sparse.extraction import pull_back_rows
 from jaxops._src.sparse.gradient import RowGradient, check_table
 from jaxops._src.validate import Input
@@ -71,10 +72,12 @@ def _check(
     return caller, validate.as_data(op, "cotangent", cotangent), table
 
 
-@compiled
+@functools.partial(jax.jit, static_argnames="op")
 def _gradient(cotangent: Array, table: Array, lookup: Lookup, *, op: str) -> RowGradient:
     out, pull_back = jax.vjp(lambda table, _: lookup(table), table, None)
     validate.check_shape(op, "cotangent", cotangent, out.shape, "like the lookup's result")
     if cotangent.dtype.kind == "c":
         raise TypeError(f"{op}: cotangent must be real, got dtype {cotangent.dtype}")
-    return pull_back_rows(pull_back, cotangent.astype(out.dtype))[0]
+    if (sharding := jax.typeof(out).sharding).mesh.explicit_axes:
+        cotangent = jax.sharding.reshard(cotangent, sharding)
+    return pull_back_rows(pull_back, vary_together([cotangent, out])[0].astype(out.dtype))[0]

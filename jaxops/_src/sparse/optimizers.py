@@ -14,10 +14,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._src import validate
 from jaxops._src.dtypes import INT32_MAX, accumulation_dtype
 from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.compiled import Layout, compiled
 from jaxops._src.ops.lookups import as_table
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives.rows.step import Arrays, Rule, Settings, step_rows
+from jaxops._src.sharding import axes_of, spec_of
 from jaxops._src.sparse.gradient import RowGradient, as_term, check_table
 from jaxops._src.validate import Input
 
@@ -68,9 +69,10 @@ class Optimizer:
             )
 
         def filled(shape: tuple[int, ...] | None, value: Any) -> Array | None:
+            if shape is None:
+                return None
             # These are placed and sharded as the table is.
-            like = table if shape == table.shape else table[:, :1].sum(axis=1)
-            return shape and jnp.full_like(like, value, wide)  # type: ignore[return-value]
+            return jnp.full_like(table if shape == table.shape else table.sum(axis=1), value, wide)
 
         count = jnp.zeros((), np.int32)
         return OptimizerState(count, filled(means, 0), filled(squares, self._initial_square))
@@ -95,8 +97,7 @@ class Optimizer:
         rate = self._learning_rate
         rate = _scalar(op, "learning_rate", rate(state.steps)) if callable(rate) else rate
         options = {"rule": self._rule, "nesterov": self._nesterov, "caller": self._caller}
-        new = _step(table, state, gradient, self._settings._replace(gradient_rate=rate), **options)
-        return jax.tree.map(sharded_like, new, (table, state))
+        return _step(table, state, gradient, self._settings._replace(gradient_rate=rate), **options)
 
     def _check_state(self, table: Array, state: Any) -> None:
         op, wide = self._caller.op, accumulation_dtype(table.dtype)
@@ -109,12 +110,6 @@ class Optimizer:
                 f"{op}: state must be from this optimizer's init for this table: its means and "
                 f"squares must be {expected}, got {actual}"
             )
-
-
-def sharded_like(new: Array, old: Array) -> Array:
-    """On a mesh with explicit axes an op's result is replicated, but an update must not be."""
-    sharding = jax.typeof(old).sharding
-    return jax.sharding.reshard(new, sharding) if any(sharding.spec) else new
 
 
 def _bias_corrected(settings: Settings, count: Array, nesterov: bool) -> Settings:
@@ -134,7 +129,13 @@ def _bias_corrected(settings: Settings, count: Array, nesterov: bool) -> Setting
     )
 
 
-@compiled
+def _layout(table: Array, state: OptimizerState, *_: Any, **__: Any) -> Layout:
+    rows, width = axes_of(table)
+    specs = jax.tree.map(lambda array: spec_of(*axes_of(array)), (table, state))
+    return specs, {"rows": rows, "width": width}
+
+
+@compiled(_layout)
 def _step(
     table: Array,
     state: OptimizerState,

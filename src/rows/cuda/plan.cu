@@ -13,13 +13,15 @@ constexpr int kBlocksToFillDevice = 512;
 
 Columns SplitColumns(const Shape& shape, int vector_size, int64_t span, int lanes) {
   const int64_t total = shape.outer * shape.row_size() / vector_size;
-  const uint32_t chunks_per_span = CeilDiv(span, lanes);
+  // Counts that are too large stay too large, for the launch to refuse.
+  const uint32_t chunks_per_span = Min<int64_t>(CeilDiv(span, lanes), UINT32_MAX);
+  const uint32_t chunks = Min<int64_t>(chunks_per_span * (total / span), UINT32_MAX);
   return {.vector_size = vector_size,
           .lanes = lanes,
           .groups = kBlockSize / lanes,
           .span = span,
           .chunks_per_span = chunks_per_span,
-          .chunks = static_cast<uint32_t>(chunks_per_span * (total / span)),
+          .chunks = chunks,
           .group_of_thread = FastDivisor(lanes),
           .span_of_chunk = FastDivisor(chunks_per_span),
           .outer_of_element = FastDivisor(shape.row_size()),

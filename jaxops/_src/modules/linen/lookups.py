@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 from jaxops._src import validate
 from jaxops._src.bags import Bags
 from jaxops._src.modules import tables
-from jaxops._src.modules.collection import OP, Collection, Sizes
+from jaxops._src.modules.collection import Collection, Sizes
+from jaxops._src.modules.joined_bags import OP
 from jaxops._src.native import Implementation
 from jaxops._src.ops import lookups, reduction
 from jaxops._src.validate import Input

@@ -1,6 +1,7 @@
 """The NNX lookup modules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -13,12 +14,12 @@ from jax.typing import DTypeLike
 from jaxops._src import validate
 from jaxops._src.bags import Bags
 from jaxops._src.modules import tables
-from jaxops._src.modules.collection import OP, Collection, Sizes, find_tables
+from jaxops._src.modules.collection import Collection, Sizes, find_tables
+from jaxops._src.modules.joined_bags import OP, Table, used_rows
 from jaxops._src.modules.nnx.loading import assign, build, loader
 from jaxops._src.native import Implementation
 from jaxops._src.ops import lookups, reduction, renorm
-from jaxops._src.primitive import Caller
-from jaxops._src.sparse.optimizers import sharded_like
+from jaxops._src.primitive import Caller, vary_together
 from jaxops._src.validate import Input
 
 
@@ -29,6 +30,19 @@ def _standing_in_for(table: Array, renormalised: Array) -> Array:
 
 # As in PyTorch, the table gets the gradient of its renormalised rows.
 _standing_in_for.defjvp(lambda primals, tangents: (_standing_in_for(*primals), tangents[0]))
+
+
+def _drawn(draw: Callable[[Any], nnx.Param[Array]], keys: Any) -> nnx.Param[Array]:
+    """On explicit axes, a table that is sharded after it is drawn would be whole on each device."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return draw(keys)
+    shardings = jax.tree.map(lambda array: array.sharding, jax.eval_shape(draw, keys))
+    if not any(any(sharding.spec) for sharding in jax.tree.leaves(shardings)):
+        return draw(keys)
+    try:
+        return jax.jit(jax.sharding.auto_axes(draw, out_sharding=shardings))(keys)
+    except ValueError:  # The initialiser names explicit axes itself.
+        return draw(keys)
 
 
 class _Lookups(nnx.Module):
@@ -43,8 +57,9 @@ class _Lookups(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation = None,
+        **unknown: Any,
     ) -> None:
-        op = type(self).__name__
+        validate.refuse_keywords(op := type(self).__name__, unknown)
         if max_norm is not None and not validate.static_float(op, "max_norm", max_norm) >= 0:
             raise ValueError(f"{op}: max_norm must not be negative, got {max_norm}")
         self.max_norm, self.norm_type = max_norm, renorm.checked_norm_type(op, norm_type)
@@ -59,7 +74,7 @@ class _Lookups(nnx.Module):
         """Ignores ids out of range."""
         fixed, limit = jax.lax.stop_gradient(table[...]), jnp.asarray(self.max_norm)
         new = renorm.unchecked_renorm(fixed, ids, limit, p=self.norm_type, caller=caller)
-        table.set_value(_standing_in_for(table[...], sharded_like(new, fixed)))
+        table.set_value(_standing_in_for(*vary_together([table[...], new])))
 
 
 class _Table(_Lookups):
@@ -79,10 +94,14 @@ class _Table(_Lookups):
         shape = tables.table_shape(op := type(self).__name__, num_embeddings, features)
         self.num_embeddings, self.features = shape
         self.padding_idx, self.scale_grad_by_freq = padding_idx, scale_grad_by_freq
-        table = embedding_init(rngs.params(), shape, self.param_dtype)
-        self.embedding = tables.without_padding(
-            op, self._parameter(table, embedding_metadata), padding_idx
-        )
+
+        def draw(key: Array) -> nnx.Param[Array]:
+            table = self._parameter(
+                embedding_init(key, shape, self.param_dtype), embedding_metadata
+            )
+            return tables.without_padding(op, table, padding_idx)
+
+        self.embedding = _drawn(draw, rngs.params())
 
     def _options(self, overrides: dict[str, Any], *more: str) -> tuple[Caller, dict[str, Any]]:
         names = ("padding_idx", "scale_grad_by_freq", "implementation", *more)
@@ -179,16 +198,20 @@ class EmbeddingBagCollection(_Lookups):
         super().__init__(**options)
         validate.check_choice(OP, "mode", mode, reduction.MODES)
         self.mode, self.collection = mode, Collection.of(num_embeddings, features)
-        # Boxed first, since an initialiser may bring metadata. Only the whole is sharded.
-        stored = self.collection.store(
-            lambda table: nnx.Param(
-                embedding_init(rngs.params(), table[1:3], self.param_dtype), eager_sharding=False
-            )
-        )
+
+        def draw(group: list[Table], keys: list[Array]) -> nnx.Param[Array]:
+            # Boxed first, since an initialiser may bring metadata. Only the whole is sharded.
+            boxes = [
+                nnx.Param(embedding_init(key, table[1:3], self.param_dtype), eager_sharding=False)
+                for table, key in zip(group, keys, strict=True)
+            ]
+            whole = jnp.concatenate([box[...] for box in boxes])
+            return self._parameter(whole, {**_own_metadata(boxes[0]), **embedding_metadata})
+
         self.embedding = nnx.Dict(
             {
-                key: self._parameter(boxed[...], {**_own_metadata(boxed), **embedding_metadata})
-                for key, boxed in stored.items()
+                width: _drawn(partial(draw, group), [rngs.params() for _ in group])
+                for width, group in self.collection.groups().items()
             }
         )
 
@@ -203,7 +226,7 @@ class EmbeddingBagCollection(_Lookups):
         caller = validate.make_caller(OP, self.implementation)
         inputs = self.collection.checked_inputs(inputs, self.mode, self.param_dtype)
         if self.max_norm is not None:
-            for key, ids in self.collection.used_rows(jax.tree.map(jnp.asarray, inputs)).items():
+            for key, ids in used_rows(self.collection.tables, inputs).items():
                 self._renormalise(self.embedding[key], ids, caller)
         out = self.collection.look_up(self._stored(), inputs, self.mode, caller)
         return tables.cast(out, self.dtype)

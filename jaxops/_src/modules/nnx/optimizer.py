@@ -92,7 +92,7 @@ class Optimizer(nnx.Optimizer[Any]):
 
     def _step(self, table: nnx.Variable[Array], variables: dict[str, Any], gradient: Any) -> None:
         if not isinstance(gradient, RowGradient):
-            gradient = from_terms([term_of_dense(gradient)], gradient)
+            gradient = from_terms([term_of_dense(gradient)], jax.typeof(gradient))
         arrays = {field: variable[...] for field, variable in variables.items()}
         state = optimizers.OptimizerState(**arrays)
         new_table, state = self.sparse.step(table[...], state, gradient)

@@ -47,8 +47,9 @@ class _Recurrent(nnx.Module):
         bias_metadata: Mapping[str, Any] = MappingProxyType({}),
         implementation: Implementation = None,
         rngs: nnx.Rngs,
+        **unknown: Any,
     ) -> None:
-        op = type(self).__name__
+        validate.refuse_keywords(op := type(self).__name__, unknown)
         self.architecture = Architecture.of_arguments(
             op, self.cell, in_features, hidden_features, num_layers, bidirectional, projection_size
         )

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._src.dtypes import accumulation_dtype, inexact_dtype, is_inexact
-from jaxops._src.ops.compiled import compiled
+from jaxops._src.ops.compiled import Layout, compiled
 from jaxops._src.ops.recurrent.packing import pack_layer
 from jaxops._src.primitive import Caller
 from jaxops._src.primitives import recurrence
 from jaxops._src.primitives.recurrence import Cell, Clip, Options, State
 from jaxops._src.recurrent_params import Params, architecture_of
+from jaxops._src.sharding import axes_of, merged, spec_of
 
 
 def _resolve(op: str, precision: Any, dtype: np.dtype) -> Any:
@@ -51,7 +52,18 @@ def _nan_unless(is_valid: Array, array: Array, batch_axis: int) -> Array:
     return jnp.where(is_valid, array, fill)
 
 
-@compiled
+def _layout(
+    x: Array, _: Params, given: State | None, *__: Any, cell: Cell, time_major: bool, **___: Any
+) -> Layout:
+    """A state keeps the sharding that it was given in, so that a `scan` can carry it."""
+    steps = axes_of(x)[:-1]
+    batch = [steps[time_major]] if x.ndim == 3 else []
+    states = [spec_of((), *batch, ())] * (2 if cell is Cell.LSTM else 1)
+    states = states if given is None else [spec_of(*axes_of(array)) for array in given]
+    return (spec_of(*steps, ()), tuple(states)), {"entries": merged(batch)}
+
+
+@compiled(_layout)
 def run_stack(
     x: Array,
     params: Params,
@@ -101,8 +113,8 @@ def run_stack(
         else:
             layer = pack_layer(x, weights, state, lengths, cell)
             y, state = recurrence.run_layer(layer, options, caller)
-        x = lax.collapse(y[..., : sizes[0]], 2)
-        finals.append([array[..., :size] for array, size in zip(state, sizes, strict=True)])
+        x = lax.collapse(y, 2)
+        finals.append(state)
 
     final = tuple(
         _as_given(jnp.concatenate(parts), array, lengths)

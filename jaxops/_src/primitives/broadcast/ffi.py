@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._src import custom_call
 from jaxops._src.dtypes import NATIVE_DTYPES, accumulation_dtype, is_inexact
 from jaxops._src.primitives.broadcast.operands import Arithmetic, Operands, Pair, full_shape
 
@@ -49,7 +50,7 @@ def gradients(operands: Operands, *, arithmetic: Arithmetic, like: Pair) -> list
 
     size = _workspace_bytes(full_shape(operands, like), like, wide)
     results = [*map(result, like), ShapeDtypeStruct((size,), np.uint8)]
-    *both, _ = jax.ffi.ffi_call("jaxops_broadcast_gradients", results)(
+    *both, _ = custom_call.ffi_call("jaxops_broadcast_gradients", results)(
         cotangent, *map(operand, operands.values), arithmetic=np.int32(arithmetic)
     )
     pairs = zip(both, like, strict=True)

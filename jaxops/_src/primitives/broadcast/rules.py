@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import ad, partial_eval
 
+from jaxops._src.dtypes import accumulation_dtype
 from jaxops._src.primitive import Caller, Primitive, push_forward
 from jaxops._src.primitives.broadcast import choice, ffi, xla_form
 from jaxops._src.primitives.broadcast.operands import (
@@ -19,6 +20,7 @@ from jaxops._src.primitives.broadcast.operands import (
     full_shape,
     needed_values,
 )
+from jaxops._src.sharding import Split, local_shape, on_each_shard, summed_axes
 
 
 def tangent_of(
@@ -98,6 +100,26 @@ class _Gradients(_Linear):
 
     def compute(self, operands: Operands, *, native: bool, **params: Any) -> list[Array]:
         return (ffi if native else xla_form).gradients(operands, **params)
+
+    def on_shards(
+        self, operands: Operands, split: Split, *, like: Pair, **params: Any
+    ) -> list[Array]:
+        specs, results = jax.tree.map(lambda array: split.spec(array.shape), (operands, like))
+
+        def part(whole: ShapeDtypeStruct, spec: jax.P) -> ShapeDtypeStruct:
+            dtype = accumulation_dtype(whole.dtype) if summed_axes(specs, spec) else whole.dtype
+            return ShapeDtypeStruct(local_shape(whole.shape, spec), dtype)
+
+        def compute(operands: Operands) -> list[Array]:
+            parts = self(operands, like=jax.tree.map(part, like, results), **params)
+            return [
+                lax.psum(own, summed_axes(specs, spec)).astype(whole.dtype)
+                for own, whole, spec in zip(
+                    parts, jax.tree.leaves(like), jax.tree.leaves(results), strict=True
+                )
+            ]
+
+        return on_each_shard(compute, operands, specs, jax.tree.leaves(results))
 
     def transpose(
         self, operands: Operands, *tangents: Array, like: Pair, **params: Any

@@ -2,7 +2,6 @@
 
 from jaxops._src.primitives.recurrence.choice import path_on_gpu
 from jaxops._src.primitives.recurrence.layer import (
-    UNIT_ALIGNMENT,
     Cell,
     Clip,
     Layer,
@@ -14,7 +13,6 @@ from jaxops._src.primitives.recurrence.layer import (
 from jaxops._src.primitives.recurrence.rules import run_layer
 
 __all__ = [
-    "UNIT_ALIGNMENT",
     "Cell",
     "Clip",
     "Layer",

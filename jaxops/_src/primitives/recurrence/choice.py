@@ -7,9 +7,10 @@ from jax.typing import DTypeLike
 
 from jaxops._src import native
 from jaxops._src.dtypes import INT32_MAX, NATIVE_DTYPES
-from jaxops._src.primitives.recurrence.batching import leading_shape
+from jaxops._src.primitives.batching import leading_shape
 from jaxops._src.primitives.recurrence.ffi import allows_tf32
-from jaxops._src.primitives.recurrence.layer import UNIT_ALIGNMENT, Cell, Layer, Options, Path
+from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Path
+from jaxops._src.primitives.recurrence.padding import aligned
 
 
 def path_on_gpu(
@@ -24,7 +25,7 @@ def path_on_gpu(
 ) -> Path:
     """The path that the kernels take on the first GPU, for tests and benchmarks."""
     assert native.cuda.module is not None, native.cuda.problem
-    code, padded = NATIVE_DTYPES.index(np.dtype(dtype)), hidden + -hidden % UNIT_ALIGNMENT
+    code, padded = NATIVE_DTYPES.index(np.dtype(dtype)), aligned(hidden)
     ask = native.cuda.module.recurrence_path
     return Path(ask(int(cell), backward, code, tf32, batch, directions, padded))
 

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxops._src.primitives.recurrence.batching import join_axis, split_axis
+from jaxops._src import custom_call
+from jaxops._src.primitives.batching import join_axis, split_axis
 from jaxops._src.primitives.recurrence.layer import Cell, Clip, Options, State
 
 # (weights, steps, state, lengths) -> (steps, state). Unused arrays are None.
@@ -29,7 +30,15 @@ def allows_tf32(precision: Any) -> bool | None:
     return known.get(precision)
 
 
-def _custom_call(
+def _compact(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """On a CPU, XLA copies the steps' gates just to place their axes of size 1. So they go as the
+    matrix that its products take. The handlers read no sizes from them."""
+    if len(shape) == 6 and custom_call.is_for_cpu():
+        return math.prod(shape[:3]), math.prod(shape[3:])
+    return shape
+
+
+def _call_kernel(
     target: str, operands: list[Any], results: list[Any], aliases: dict[int, int], options: Options
 ) -> list[Any]:
     """Passes None as an empty array, and returns it for results that are None."""
@@ -46,12 +55,13 @@ def _custom_call(
     }
     empty = jnp.zeros(0, np.int32)
     shapes = [empty if result is None else result for result in results]
-    arrays = jax.ffi.ffi_call(
+    arrays = custom_call.ffi_call(
         target,
-        [ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes],
+        [ShapeDtypeStruct(_compact(shape.shape), shape.dtype) for shape in shapes],
         input_output_aliases=aliases,
-    )(*(empty if operand is None else operand for operand in operands), options=attributes)
-    return [None if result is None else a for result, a in zip(results, arrays, strict=True)]
+    )(*(empty if a is None else a.reshape(_compact(a.shape)) for a in operands), options=attributes)
+    pairs = zip(results, arrays, strict=True)
+    return [None if result is None else array.reshape(result.shape) for result, array in pairs]
 
 
 def _as_one_model(call: _Call, options: Options, *arguments: Any) -> tuple[Any, State]:
@@ -100,7 +110,7 @@ def forward(
     ) -> tuple[Any, State]:
         (h, c), units, dtype = _h_and_c(state), projected.shape[:-1], projected.dtype
         links = ShapeDtypeStruct((*units, 2), dtype) if save and options.cell.has_links else None
-        *steps, h, c = _custom_call(
+        *steps, h, c = _call_kernel(
             "jaxops_recurrence_forward",
             [projected, *constants, lengths, h.astype(dtype), h, c],
             [ShapeDtypeStruct(units, dtype), projected if save else None, links, h, c],
@@ -128,7 +138,7 @@ def backward(
 
     def call(weights: Array, steps: Any, state: State, lengths: Array | None) -> tuple[Any, State]:
         gates = steps[1]
-        *gradients, dh, dc = _custom_call(
+        *gradients, dh, dc = _call_kernel(
             "jaxops_recurrence_backward",
             [*steps, weights, lengths, *_h_and_c(state)],
             [gates if options.cell is Cell.GRU else None, gates, *_h_and_c(state)],

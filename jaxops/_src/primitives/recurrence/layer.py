@@ -12,6 +12,7 @@ A unit's gates lie side by side, so that a thread moves them as one vector.
 
 import dataclasses
 import enum
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-# The hidden size is a multiple of this. The numbers here are those of src/recurrence/contract.h.
+# The numbers here are those of src/recurrence/contract.h.
 UNIT_ALIGNMENT = 8
 
 
@@ -55,6 +56,11 @@ class Clip(NamedTuple):
     nan: bool
 
 
+def by_gate(array: Array, axes: int = 2) -> Array:
+    """[..., h, g] with g first, and its last `axes` as one: XLA copies to sum over several."""
+    return jax.lax.collapse(array.mT, array.ndim - axes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     cell: Cell
@@ -63,6 +69,9 @@ class Options:
     clip: Clip | None
     precision: Any  # as lax.dot_general holds it, and never None
     path: Path
+    # For the weights' gradients, which are sums over sequences:
+    is_one_part: bool = False  # other devices have more sequences, so they stay wide
+    is_partitioned: bool = False  # XLA may divide the sequences, so no reshape may hide them
 
     @property
     def time_axis(self) -> int:
@@ -76,6 +85,17 @@ class Options:
         dtype = dtype or b.dtype
         a = a.astype(b.dtype)
         return jnp.einsum(formula, a, b, precision=self.precision, preferred_element_type=dtype)
+
+    def einsum_by_gate(
+        self, formula: str, a: Array, b: Array, dtype: DTypeLike | None = None
+    ) -> Array:
+        """The same with g before h, as in the caller's weights. XLA then cancels the transposition
+        that packed them, and transposes the steps instead."""
+        of_a, of_b, of_result = (part.endswith("hg") for part in re.split(",|->", formula))
+        result = self.einsum(
+            formula.replace("hg", "gh"), a.mT if of_a else a, b.mT if of_b else b, dtype
+        )
+        return result.mT if of_result else result
 
 
 # h as [d, b, r] and, for an LSTM, c as [d, b, h]. They are "wide": float32 or wider.
@@ -96,7 +116,7 @@ class Layer(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What a forward pass leaves for the backward pass. See cells.py."""
+    """What a forward pass leaves for the backward pass. See cells.py and padding.py."""
 
     y: Array  # [t, b, d, r]
     slopes: Array  # [t, b, d, h, g]

@@ -1,21 +1,43 @@
 """A layer's two passes: the large matrix products, which XLA does, around a loop over time."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxops._src.dtypes import accumulation_dtype
 from jaxops._src.primitives.recurrence import native_form, xla_form
 from jaxops._src.primitives.recurrence.ffi import allows_tf32
-from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Saved, State
+from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Saved, State, by_gate
+from jaxops._src.primitives.recurrence.padding import Units, aligned
 from jaxops._src.primitives.recurrence.timeline import Timeline
+
+
+def _has_few_steps(a: Array) -> bool:
+    """Whether the weights that multiply `a`, [t, b, ..., size], are larger than their product."""
+    spare = a.shape[-1] - a.shape[0] * a.shape[1]
+    return isinstance(spare, int) and spare > 0
+
+
+def _product(a: Array, options: Options) -> Callable[..., Array]:
+    return options.einsum_by_gate if _has_few_steps(a) else options.einsum
 
 
 def forward(
     layer: Layer, options: Options, *, native: bool, save: bool
 ) -> tuple[Array, State, Saved | None]:
-    projected = options.einsum("tbf,fdhg->tbdhg", layer.x, layer.w_ih)
-    return (native_form if native else xla_form).sweep_forward(layer, projected, options, save=save)
+    hidden = layer.bias.shape[1]
+    layer, given = (
+        Units(layer, aligned(hidden) if native else hidden).layer(layer),
+        Units(layer, hidden),
+    )
+    projected = _product(layer.x, options)("tbf,fdhg->tbdhg", layer.x, layer.w_ih)
+    form = native_form if native else xla_form
+    y, state, saved = form.sweep_forward(layer, projected, options, save=save)
+    return given.y(y), given.state(state), saved and Units(layer, aligned(hidden)).saved(saved)
 
 
 def _is_exact(array: Array, options: Options) -> bool:
@@ -26,7 +48,7 @@ def _is_exact(array: Array, options: Options) -> bool:
 
 
 def _sum_steps(gates: Array, wide: DTypeLike, options: Options) -> Array:
-    if not _is_exact(gates, options):
+    if options.is_partitioned or not _is_exact(gates, options):
         return gates.sum((0, 1), wide)
     # In two levels, which the barrier keeps XLA from merging.
     return lax.optimization_barrier(gates.sum(options.time_axis, wide)).sum(0)
@@ -38,13 +60,26 @@ def _over_steps(formula: str, a: Array, b: Array, options: Options) -> Array:
     With exact products, the rounding of that long sum is most of the error, so it is blocked. The
     partial sums take at most an eighth of the memory of `b`.
     """
-    steps, blocks = a.shape[0] * a.shape[1], 1
+    steps, blocks, product = a.shape[0] * a.shape[1], 1, _product(a, options)
+    if options.is_partitioned:
+        return product("tb" + formula.replace(",", ",tb"), a, b)
     if _is_exact(b, options) and isinstance(steps * a.shape[-1], int):
         most = min(steps // (8 * max(a.shape[-1], 1)), 32)
         blocks = max((count for count in range(1, most + 1) if steps % count == 0), default=1)
     a, b = (array.reshape(blocks, steps // blocks, *array.shape[2:]) for array in (a, b))
     if blocks == 1:
-        return options.einsum("s" + formula.replace(",", ",s"), a[0], b[0])
+        whole, wide = (
+            functools.partial(product, "s" + formula.replace(",", ",s")),
+            accumulation_dtype(b.dtype),
+        )
+        if not options.is_one_part:
+            return whole(a[0], b[0])
+        return lax.platform_dependent(
+            a[0],
+            b[0],
+            cpu=lambda a, b: whole(a, b.astype(wide)),  # It lacks this product for bfloat16.
+            default=lambda a, b: whole(a, b, wide),
+        )
     return options.einsum("ks" + formula.replace(",", ",ks").replace(">", ">k"), a, b).sum(0)
 
 
@@ -52,9 +87,19 @@ def backward(
     layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options, *, native: bool
 ) -> Layer:
     """Every gradient. XLA drops the products of those that are not used."""
-    # Else XLA folds the weights' transposes into the products, and transposes the gates instead.
-    w_ih, w_hh = lax.optimization_barrier((layer.w_ih, layer.w_hh))
-    layer = layer._replace(w_ih=w_ih, w_hh=w_hh)
+    hidden = layer.bias.shape[1]
+    units = Units(layer, aligned(hidden) if native else hidden)
+    arrays = units.layer(layer), units.saved(saved), units.y(dy), units.state(d_state)
+    return Units(layer, hidden).layer(_gradients(*arrays, options, native))
+
+
+def _gradients(
+    layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options, native: bool
+) -> Layer:
+    if not _has_few_steps(layer.x):
+        # Else XLA folds their transposes into the products, and transposes the gates instead.
+        w_ih, w_hh = lax.optimization_barrier((layer.w_ih, layer.w_hh))
+        layer = layer._replace(w_ih=w_ih, w_hh=w_hh)
     d = (native_form if native else xla_form).sweep_backward(layer, saved, dy, d_state, options)
     previous = Timeline(layer, options).previous(saved.y, layer.state[0])
     d_bias = _sum_steps(d.inputs, layer.bias.dtype, options)
@@ -62,11 +107,15 @@ def backward(
         d_bias = jnp.concatenate(
             [d_bias, _sum_steps(d.products, d_bias.dtype, options)[..., 2:]], -1
         )
+    if _has_few_steps(layer.x):
+        dx = options.einsum("tbk,fk->tbf", by_gate(d.inputs, 3), by_gate(layer.w_ih, 3))
+    else:
+        dx = options.einsum("tbdhg,fdhg->tbf", d.inputs, layer.w_ih)
     dw_hr = None
     if saved.unprojected is not None and d.outputs is not None:
         dw_hr = _over_steps("dh,dr->dhr", saved.unprojected, d.outputs, options)
     return Layer(
-        x=options.einsum("tbdhg,fdhg->tbf", d.inputs, layer.w_ih),
+        x=dx,
         w_ih=_over_steps("f,dhg->fdhg", layer.x, d.inputs, options),
         w_hh=_over_steps("dr,dhg->drhg", previous, d.products, options),
         bias=d_bias,

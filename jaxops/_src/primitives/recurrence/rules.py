@@ -5,6 +5,7 @@ The JVP of `forward` is the linear `tangent`, which transposes to `backward`, an
 primitives, differentiate the XLA form from the layer's operands and do not read what was saved.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,18 +13,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import ad, partial_eval
 
 from jaxops._src.primitive import Caller, Primitive, push_forward, shape_of
-from jaxops._src.primitives.recurrence import choice, passes
-from jaxops._src.primitives.recurrence.batching import (
+from jaxops._src.primitives.batching import (
     join_axis,
     leading_shape,
     over_leading_axes,
     split_axis,
 )
+from jaxops._src.primitives.recurrence import choice, passes
 from jaxops._src.primitives.recurrence.layer import Layer, Options, Saved, State
+from jaxops._src.primitives.recurrence.padding import aligned
+from jaxops._src.primitives.recurrence.shards import Specs
+from jaxops._src.sharding import Split, on_each_shard
 
 
 def run_layer(layer: Layer, options: Options, caller: Caller) -> tuple[Array, State]:
@@ -99,6 +103,7 @@ def _saved_shapes(layer: Layer, options: Options) -> Saved:
         return ShapeDtypeStruct((*layer.x.shape[:-1], directions, *sizes), layer.x.dtype)
 
     directions, recurring, hidden, gates = layer.w_hh.shape[-4:]
+    hidden = aligned(hidden)
     links = steps(hidden, 2) if options.cell.has_links else None
     unprojected = None if layer.w_hr is None else steps(hidden)
     return Saved(steps(recurring), steps(hidden, gates), links, unprojected)
@@ -120,6 +125,13 @@ class _Forward(_Recurrence):
         y, state, saved = passes.forward(layer, options, native=native, save=save)
         return jax.tree.leaves([y, state, saved and saved[1:]])
 
+    def on_shards(self, layer: Layer, split: Split, **params: Any) -> list[Array]:
+        specs, run = Specs(split, layer, params["options"]), functools.partial(self, **params)
+        results = self.results(layer, options=params["options"], save=params["save"])
+        return on_each_shard(
+            run, layer, specs.layer(layer), specs.outputs(results, len(layer.state))
+        )
+
     def batch(self, layer: Layer, /, size: int, **params: Any) -> list[Array]:
         """Examples that share all weights become one batch, so their gradients are never apart."""
         weights = layer._replace(x=None, state=None, lengths=None)  # type: ignore[arg-type]
@@ -136,6 +148,9 @@ class _Forward(_Recurrence):
             state=join_axis(state, state_axis),
             lengths=join_axis(lengths, levels),
         )
+        if split := params["caller"].split:
+            entries = split.batch[0] + split.entries
+            params["caller"] = params["caller"].resplit(batch=split.batch[1:], entries=entries)
         return [
             split_axis(result, state_axis if 0 < i <= len(state) else steps_axis, size, each)
             for i, result in enumerate(self(joined, **params))
@@ -200,7 +215,34 @@ class _Backward(_Linear):
     name = "jaxops_recurrence_backward"
 
     def results(self, operands: _Linearized, *, options: Options) -> list[ShapeDtypeStruct]:
-        return self.with_leading_axes(operands, operands.layer._replace(lengths=None))
+        layer = operands.layer._replace(lengths=None)
+        if options.is_one_part:
+            wide = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, layer.bias.dtype), layer)
+            layer = wide._replace(x=layer.x)
+        return self.with_leading_axes(operands, layer)
+
+    def on_shards(
+        self, operands: _Linearized, split: Split, *, caller: Caller, options: Options
+    ) -> list[Array]:
+        layer, saved, linear = operands
+        specs, wholes = Specs(split, layer, options), self.results(operands, options=options)
+        structure = _structure(layer._replace(lengths=None))
+        of_linear = tuple(specs.outputs(linear, len(layer.state)))
+
+        def compute(operands: _Linearized) -> list[Array]:
+            own = dataclasses.replace(options, is_one_part=bool(specs.sequences))
+            parts = structure.unflatten(self(operands, caller=caller, options=own))
+            sums = lax.psum(parts._replace(x=None, state=None), specs.sequences)
+            gradients = jax.tree.leaves(sums._replace(x=parts.x, state=parts.state))
+            return [one.astype(whole.dtype) for one, whole in zip(gradients, wholes, strict=True)]
+
+        given = _Linearized(specs.layer(layer), specs.steps(saved), of_linear)
+        results = jax.tree.leaves(specs.layer(structure.unflatten(wholes)))
+        return on_each_shard(compute, operands, given, results)
+
+    def compute_partitioned(self, operands: _Linearized, *, options: Options) -> list[Array]:
+        options = dataclasses.replace(options, is_partitioned=True)
+        return self.compute(operands, native=False, options=options)
 
     def one(self, operands: _Linearized, *, options: Options, native: bool) -> list[Array]:
         layer, saved, (dy, *d_state) = operands

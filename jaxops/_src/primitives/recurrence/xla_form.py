@@ -1,4 +1,7 @@
-"""The loops over time as `lax.scan`, one for each direction."""
+"""The loops over time as `lax.scan`, one for each direction.
+
+The recurrent products have g before h, so XLA cancels the transposition that packed the weights.
+"""
 
 from typing import Any
 
@@ -14,6 +17,7 @@ from jaxops._src.primitives.recurrence.layer import (
     Saved,
     State,
     SweepGradients,
+    by_gate,
 )
 
 
@@ -52,11 +56,11 @@ def sweep_forward(
     layer: Layer, projected: Array, options: Options, *, save: bool
 ) -> tuple[Array, State, Saved | None]:
     dtype, wide = layer.x.dtype, layer.bias.dtype
-    w_hh, bias = jnp.unstack(layer.w_hh), jnp.unstack(layer.bias[:, None])
+    w_hh, bias = jnp.unstack(layer.w_hh.mT), jnp.unstack(layer.bias[:, None])
     w_hr = None if layer.w_hr is None else jnp.unstack(layer.w_hr)
 
     def step(direction: int, old: State, projected: Array) -> tuple[State, Any]:
-        product = options.einsum("br,rhg->bhg", old[0], w_hh[direction], wide)
+        product = options.einsum("br,rgh->bgh", old[0], w_hh[direction], wide).mT
         new, derivatives = cells.step(
             projected.astype(wide), product, bias[direction], old, options
         )
@@ -75,7 +79,7 @@ def sweep_backward(
     layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options
 ) -> SweepGradients:
     dtype, wide, is_gru = layer.x.dtype, layer.bias.dtype, options.cell is Cell.GRU
-    w_hh = jnp.unstack(layer.w_hh)
+    w_hh = jnp.unstack(by_gate(layer.w_hh))
     w_hr = None if layer.w_hr is None else jnp.unstack(layer.w_hr)
 
     def step(direction: int, later: State, now: Any) -> tuple[State, Any]:
@@ -85,7 +89,7 @@ def sweep_backward(
             dh, d_output = options.einsum("br,hr->bh", dh, w_hr[direction], wide), dh
         dc = later[1] if options.cell is Cell.LSTM else None
         d_input, d_product, d_kept = cells.step_back(derivatives, dh, dc, options.cell)
-        dh = options.einsum("bhg,rhg->br", d_product, w_hh[direction], wide)
+        dh = options.einsum("bk,rk->br", by_gate(d_product), w_hh[direction], wide)
         earlier = (dh,) if d_kept is None else (dh + d_kept,) if is_gru else (dh, d_kept)
         outputs = (d_input, d_product if is_gru else None, d_output)
         return earlier, jax.tree.map(lambda array: array.astype(dtype), outputs)

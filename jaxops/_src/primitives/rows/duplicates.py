@@ -1,5 +1,7 @@
 """Which entries name the same row, at a cost that follows the entries and not the rows."""
 
+import functools
+import math
 from typing import Any
 
 import jax
@@ -7,10 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._src.dtypes import INT32_MAX, index_dtype
 from jaxops._src.primitive import Caller, Primitive
+from jaxops._src.primitives.batching import over_leading_axes
 from jaxops._src.primitives.rows import ffi, xla_form
 from jaxops._src.primitives.rows.entries import BY_POSITION, Entries, Side
-from jaxops._src.primitives.rows.flatten import Batch, Shape, broadcast_batch, flatten
+from jaxops._src.primitives.rows.flatten import (
+    Batch,
+    Shape,
+    broadcast_batch,
+    flatten,
+    rows_of_entries,
+    signed,
+)
+from jaxops._src.primitives.rows.partitioned import are_few
+from jaxops._src.sharding import Split, on_each_shard
 
 
 def is_last_duplicate(side: Side, rows: Shape, caller: Caller) -> Array:
@@ -21,12 +34,29 @@ def is_last_duplicate(side: Side, rows: Shape, caller: Caller) -> Array:
 
 def count_duplicates(side: Side, rows: Shape, caller: Caller, keep: Array | None = None) -> Array:
     """[*batch, entries]: how many entries name this entry's row, or 0 if it is absent."""
+    if isinstance(count := side.index[0].shape[-1], int) and count > INT32_MAX:
+        raise ValueError(
+            f"{caller.op}: scale_grad_by_freq counts at most {INT32_MAX} indices, got {count}"
+        )
     entries = Entries(side, BY_POSITION, keep=keep)
     return _duplicates(entries, caller=caller, rows=rows, dtype=np.dtype(np.int32))[0]
 
 
 def _result_shape(entries: Entries) -> Shape:
     return broadcast_batch(entries.source.index[0].ndim, entries)
+
+
+def _by_row(entries: Entries, *, rows: Shape, dtype: np.dtype) -> list[Array]:
+    """For one example, through an array with a number for each row. XLA can divide its entries."""
+    (count,), side = _result_shape(entries), entries.source
+    ids = rows_of_entries(side.with_index(*map(signed, side.index)), rows, count)
+    ids = ids if entries.keep is None else jnp.where(entries.keep, ids, -1)
+    options: dict[str, Any] = {"wrap_negative_indices": False}
+    numbers = jnp.arange(count, dtype=index_dtype(count))
+    by_row = jnp.zeros(math.prod(rows), numbers.dtype).at[ids]
+    found = by_row.max(numbers, **options) if dtype == np.bool_ else by_row.add(1, **options)
+    own = found.at[ids].get(mode="fill", fill_value=-1, **options)
+    return [own == numbers if dtype == np.bool_ else jnp.maximum(own, 0).astype(dtype)]
 
 
 class _Duplicates(Primitive):
@@ -46,6 +76,23 @@ class _Duplicates(Primitive):
         flat = flatten(entries, *shapes, Batch(entries, *shapes))
         form = ffi if native else xla_form
         return [form.describe_duplicates(flat.source, flat.count, dtype).reshape(shape)]
+
+    def on_shards(
+        self, entries: Entries, split: Split, *, caller: Caller, **params: Any
+    ) -> list[Array]:
+        """Only examples can be sorted apart."""
+        shape = _result_shape(entries)
+        if split.dividing(split.entries, shape[-1]) and not split.rows and 0 not in params["rows"]:
+            return over_leading_axes(functools.partial(_by_row, **params), entries, len(shape) - 1)
+        specs = jax.tree.map(lambda array: split.spec(array.shape, ()), entries)
+        run = functools.partial(self, caller=caller, **params)
+        return on_each_shard(run, entries, specs, [split.spec(shape, ())])
+
+    def compute_partitioned(self, entries: Entries, **params: Any) -> list[Array]:
+        shape, rows = _result_shape(entries), math.prod(params["rows"])
+        is_sorted = rows == 0 or are_few(shape[-1], rows)
+        one = functools.partial(self.compute, native=False) if is_sorted else _by_row
+        return over_leading_axes(functools.partial(one, **params), entries, len(shape) - 1)
 
     def batch(self, entries: Entries, size: int, **params: Any) -> list[Array]:
         return self(entries, **params)

@@ -48,6 +48,8 @@ class Side:
     wrap: bool = dataclasses.field(default=False, metadata=_STATIC)
     # An id that is absent without being out of range.
     skip: int | None = dataclasses.field(default=None, metadata=_STATIC)
+    # For offsets that are evenly spaced: the entries of each row.
+    run: int | None = dataclasses.field(default=None, metadata=_STATIC)
     # These two have no batch axis that the side's array lacks.
     divisors: Array | None = None  # [*batch, rows], in the accumulation dtype
     winners: Array | None = None  # like the array: the one entry that each element admits

@@ -8,10 +8,12 @@ from jax.interpreters import partial_eval
 
 from jaxops._src.dtypes import INT32_MAX
 from jaxops._src.primitive import Caller
+from jaxops._src.primitives.rows import shards
 from jaxops._src.primitives.rows.entries import Entries, MapOperands, Operation
 from jaxops._src.primitives.rows.flatten import Shape, count_entries
-from jaxops._src.primitives.rows.linear import sum_rows
+from jaxops._src.primitives.rows.linear import map_rows, sum_rows
 from jaxops._src.primitives.rows.mapping import RowMap
+from jaxops._src.sharding import Split
 
 
 def extremum_rows(
@@ -39,6 +41,15 @@ class _Extremum(RowMap):
     """With `keep_winners` there is a second result: each element's winning entry, or -1."""
 
     name = "jaxops_extremum_rows"
+
+    def on_shards(
+        self, operands: MapOperands, split: Split, *, caller: Caller, **params: Any
+    ) -> list[Array]:
+        def run(operands: MapOperands, **params: Any) -> list[Array]:
+            primitive = map_rows if params["operation"] is Operation.SUM else self
+            return primitive(operands, caller=caller, **params)
+
+        return shards.map_on_shards(run, operands, split, **params)
 
     def jvp(
         self, operands: MapOperands, tangents: MapOperands, **params: Any

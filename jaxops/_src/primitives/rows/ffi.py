@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxops._src.dtypes import accumulation_dtype, index_dtype
+from jaxops._src import custom_call
+from jaxops._src.dtypes import INT32_MAX, accumulation_dtype, index_dtype
 from jaxops._src.primitives.rows.entries import Addressing, Operation, Side
 from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide
 from jaxops._src.primitives.rows.terms import Term
@@ -42,16 +43,11 @@ def _attributes(side: Side) -> dict[str, Any]:
     }
 
 
-def _layouts(*arrays: Any) -> list[Any]:
-    """On a CPU, jax 0.10 copies a bfloat16 array of rows unless its one head comes before the rows.
-    The bytes are the same either way."""
-    is_affected = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
-    return [
-        (0, 1, 3, 2, 4)
-        if is_affected and a.dtype == jnp.bfloat16 and a.shape[3:4] == (1,)
-        else None
-        for a in arrays
-    ]
+def _compact(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """On a CPU, XLA may copy an array just to place its axes of size 1. So those are left out."""
+    examples, outer, rows, heads, width = shape
+    is_matrix = (examples, outer, heads) == (1, 1, 1)
+    return (rows, width) if is_matrix and custom_call.is_for_cpu() else shape
 
 
 def _workspace(size: int) -> ShapeDtypeStruct:
@@ -88,6 +84,26 @@ def _map_workspace(
     return size
 
 
+def _check_blocks(entries: FlatEntries, operation: Operation) -> None:
+    """A block of src/rows/cuda/plan.cu takes up to 2,048 steps, and shares itself among heads and
+    outer slices, except in two cases. Only those can outgrow a CUDA grid and still fit in memory.
+    """
+    (_, outer, _, heads, width), weights = entries.target.shape, entries.weights
+    visits_rows = operation not in (Operation.ADD_TO, Operation.OVERWRITE)
+    visits_rows &= entries.target.side.addressing is not Addressing.POSITION
+    steps = entries.count + (entries.target.rows if visits_rows else 0)
+    if not all(isinstance(size, int) for size in (outer, heads, width, steps)):
+        return
+    have_own_weights = weights is not None and weights.shape[0] * heads > 1
+    are_scalars = heads * width == 1 and steps >= 256
+    blocks = outer * heads * -(-steps // 2048)
+    if (have_own_weights or are_scalars) and blocks > INT32_MAX:
+        raise custom_call.refusal(
+            f"{outer * heads} heads and batch slices need {blocks} blocks, and the native kernels "
+            f"have at most {INT32_MAX}. Split the call, or pass implementation='xla'"
+        )
+
+
 def map_rows(
     x: Array,
     entries: FlatEntries,
@@ -97,21 +113,23 @@ def map_rows(
     strict: bool,
     keep_winners: bool,
 ) -> tuple[Array, Array | None]:
+    _check_blocks(entries, operation)
     source, target = entries.source.side, entries.target.side
+    shape = entries.target.shape
+    base = None if base is None else base.reshape(_compact(shape))
     operands = [
-        x,
+        x.reshape(_compact(x.shape)),
         *(_index(source), _optional(source.divisors), _optional(source.winners)),
         *(_index(target), _optional(target.divisors), _optional(target.winners)),
         *map(_optional, (entries.weights, entries.fill, base)),
     ]
     results = [
-        ShapeDtypeStruct(entries.target.shape, x.dtype),
-        ShapeDtypeStruct(entries.target.shape if keep_winners else (0,), np.int32),
+        ShapeDtypeStruct(_compact(shape), x.dtype),
+        ShapeDtypeStruct(shape if keep_winners else (0,), np.int32),
         _workspace(_map_workspace(entries, x.dtype, operation, keep_winners)),
     ]
     aliases = {} if base is None else {len(operands) - 1: 0}
-    layouts: Any = {"input_layouts": _layouts(*operands), "output_layouts": _layouts(*results)}
-    call = jax.ffi.ffi_call("jaxops_rows_map", results, input_output_aliases=aliases, **layouts)
+    call = custom_call.ffi_call("jaxops_rows_map", results, input_output_aliases=aliases)
     out, winners, _ = call(
         *operands,
         source=_attributes(source),
@@ -119,16 +137,16 @@ def map_rows(
         operation=np.int32(operation),
         strict=strict,
     )
-    return out, winners if keep_winners else None
+    return out.reshape(shape), winners if keep_winners else None
 
 
 def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
     source, target = entries.source.side, entries.target.side
     _, outer, _, heads, _ = x.shape
     result = ShapeDtypeStruct((outer, entries.count, heads), accumulation_dtype(x.dtype))
-    return jax.ffi.ffi_call("jaxops_rows_dot", result)(
-        *(x, _index(source), _optional(source.divisors)),
-        *(y, _index(target), _optional(target.divisors)),
+    return custom_call.ffi_call("jaxops_rows_dot", result)(
+        *(x.reshape(_compact(x.shape)), _index(source), _optional(source.divisors)),
+        *(y.reshape(_compact(y.shape)), _index(target), _optional(target.divisors)),
         source=_attributes(source),
         target=_attributes(target),
     )
@@ -136,7 +154,7 @@ def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
 
 def describe_duplicates(side: FlatSide, count: int, dtype: np.dtype) -> Array:
     results = [ShapeDtypeStruct((count,), dtype), _workspace(_sort_bytes(count, side.rows))]
-    call = jax.ffi.ffi_call("jaxops_rows_duplicates", results)
+    call = custom_call.ffi_call("jaxops_rows_duplicates", results)
     return call(_index(side.side), _size(side.rows), side=_attributes(side.side))[0]
 
 
@@ -157,7 +175,7 @@ def step_rows(
         settings,
         *arrays,
     ]
-    call = jax.ffi.ffi_call(
+    call = custom_call.ffi_call(
         "jaxops_rows_step",
         [*map(_optional, arrays), _workspace(size)],
         input_output_aliases={7 + i: i for i, a in enumerate(arrays) if a is not None},
@@ -172,4 +190,4 @@ def sum_counts(counts: Array, entries: int) -> Array:
         ShapeDtypeStruct((*counts.shape[:-1], rows + 1), index_dtype(entries)),
         _workspace(rows // 8 + _SLACK),  # CUB keeps up to 40 bytes for each tile of 768 or more
     ]
-    return jax.ffi.ffi_call("jaxops_rows_offsets", results)(counts, _size(entries))[0]
+    return custom_call.ffi_call("jaxops_rows_offsets", results)(counts, _size(entries))[0]

@@ -72,7 +72,7 @@ def signed(index: Array) -> Array:
     return index.astype(dtype)
 
 
-def _widened(index: Array, size: int) -> Array:
+def widened(index: Array, size: int) -> Array:
     return index.astype(np.promote_types(index.dtype, index_dtype(size)))
 
 
@@ -81,7 +81,7 @@ def sum_counts(counts: Array, entries: int) -> Array:
     dtype = index_dtype(entries)
     unsigned = np.dtype(f"u{dtype}")
     # Clipped counts first pass `entries` before an unsigned sum wraps, and cummax holds them there.
-    clipped = jnp.clip(_widened(counts, entries), 0, entries).astype(unsigned)
+    clipped = jnp.clip(widened(counts, entries), 0, entries).astype(unsigned)
     ends = jnp.minimum(jnp.cumsum(clipped, -1, unsigned), jnp.asarray(entries, unsigned))
     ends = lax.cummax(ends.astype(dtype), counts.ndim - 1)
     ends = jnp.where((counts >= 0).all(axis=-1, keepdims=True), ends, -1)
@@ -97,6 +97,8 @@ def rows_of_entries(side: Side, rows: Shape, entries: int) -> Array:
     """Each entry's row within its example, or SKIPPED or OUT_OF_RANGE."""
     if side.addressing is Addressing.POSITION:
         return _positions((entries,), index_dtype(entries))
+    if side.run is not None:
+        return _positions((entries,), index_dtype(entries)) // jax.core.max_dim(side.run, 1)
     if side.addressing is Addressing.OFFSETS:
         ends = side.index[0][..., 1:]
 
@@ -109,7 +111,7 @@ def rows_of_entries(side: Side, rows: Shape, entries: int) -> Array:
     dtype = index_dtype(math.prod(rows))
     row, in_range = jnp.zeros((), dtype), jnp.ones((), bool)
     for coordinate, size in zip(side.index, rows, strict=True):
-        coordinate = _widened(coordinate, size)
+        coordinate = widened(coordinate, size)
         if side.wrap:
             coordinate = jnp.where(coordinate < 0, coordinate + size, coordinate)
         in_range &= (coordinate >= 0) & (coordinate < size)
@@ -213,7 +215,8 @@ class _SideFlattener:
         ids = jnp.where(rows >= 0, rows + self._spread(self._starts(self.rows)), rows)
         if keep is not None:
             ids = jnp.where(self._spread(keep), ids, SKIPPED)
-        return self._finish(addressing=Addressing.INDICES, index=(ids,), wrap=False, skip=SKIPPED)
+        changes = {"wrap": False, "skip": SKIPPED, "run": None}
+        return self._finish(addressing=Addressing.INDICES, index=(ids,), **changes)
 
     def as_ordered(self) -> tuple[FlatSide, Array]:
         """For offsets and sorted ids, which stay in order if absent entries join a row nearby.
@@ -228,7 +231,7 @@ class _SideFlattener:
             flat = jnp.append(starts, jnp.full(1, self.examples * self.entries, dtype))
             is_present = _positions((*index.shape[:-1], self.entries), dtype) < index[..., -1:]
             return self._finish(index=(flat,)), is_present
-        index, starts = _widened(index, self.rows), self._starts(self.rows)
+        index, starts = widened(index, self.rows), self._starts(self.rows)
         flat = self._spread(jnp.clip(index, 0, self.rows - 1).astype(starts.dtype) + starts)
         return self._finish(index=(flat,)), (index >= 0) & (index < self.rows)
 

@@ -20,7 +20,8 @@ from jax.interpreters import ad
 
 from jaxops._src.dtypes import accumulation_dtype
 from jaxops._src.primitive import Caller, Primitive, shape_of
-from jaxops._src.primitives.rows import ffi, xla_form
+from jaxops._src.primitives.batching import over_leading_axes
+from jaxops._src.primitives.rows import ffi, shards, xla_form
 from jaxops._src.primitives.rows.entries import (
     Addressing,
     DotOperands,
@@ -31,6 +32,7 @@ from jaxops._src.primitives.rows.entries import (
 )
 from jaxops._src.primitives.rows.flatten import Batch, Shape, count_entries, flatten
 from jaxops._src.primitives.rows.mapping import RowMap, cover_batch
+from jaxops._src.sharding import Split
 
 
 def sum_rows(
@@ -44,12 +46,12 @@ def sum_rows(
 ) -> Array:
     """A new array of `shape`, in which each row is the sum of its entries."""
     operands = MapOperands(x, entries, fill=fill)
-    return _map(operands, caller=caller, shape=shape, operation=Operation.SUM, strict=strict)[0]
+    return map_rows(operands, caller=caller, shape=shape, operation=Operation.SUM, strict=strict)[0]
 
 
 def _update(operation: Operation, base: Array, x: Array, entries: Entries, caller: Caller) -> Array:
     operands = MapOperands(x, entries, base)
-    return _map(operands, caller=caller, shape=base.shape, operation=operation, strict=False)[0]
+    return map_rows(operands, caller=caller, shape=base.shape, operation=operation, strict=False)[0]
 
 
 def add_rows(base: Array, x: Array, entries: Entries, caller: Caller) -> Array:
@@ -137,6 +139,15 @@ class _Dot(Primitive):
         products = form.dot_rows(x.reshape(flat.source.shape), y.reshape(flat.target.shape), flat)
         return [batch.unflatten_weights(products, flat.example_entries)]
 
+    def on_shards(self, operands: DotOperands, split: Split, *, caller: Caller) -> list[Array]:
+        run = functools.partial(self, caller=caller)
+        return shards.dot_on_shards(run, operands, split, self.results(operands)[0].shape)
+
+    def compute_partitioned(self, operands: DotOperands) -> list[Array]:
+        x, y, entries = operands
+        compute = functools.partial(self.compute, native=False)
+        return over_leading_axes(compute, operands, Batch(entries, x.shape, y.shape).split)
+
     def batch(self, operands: DotOperands, size: int, *, caller: Caller) -> list[Array]:
         x, y, entries = operands
         x, y = cover_batch(x, entries.source, size), cover_batch(y, entries.target, size)
@@ -163,5 +174,4 @@ class _Dot(Primitive):
             yield y, sum_rows(x, entries, shape_of(y), caller)
 
 
-_map, _dot = _Map(), _Dot()
-map_primitive = _map.primitive
+map_rows, _dot = _Map(), _Dot()

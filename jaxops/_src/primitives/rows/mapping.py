@@ -1,5 +1,6 @@
 """What sums and extrema share: both map the rows of `x` to a new array of `shape`."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxops._src.dtypes import invalid_value
-from jaxops._src.primitive import Primitive
-from jaxops._src.primitives.rows import ffi, xla_form
+from jaxops._src.primitive import Caller, Primitive
+from jaxops._src.primitives.rows import choice, ffi, partitioned, shards, xla_form
 from jaxops._src.primitives.rows.entries import MapOperands, Operation, Side
 from jaxops._src.primitives.rows.flatten import Batch, Shape, count_entries, flatten
+from jaxops._src.sharding import Split
 
 
 def cover_batch(array: Array, side: Side, size: int) -> Array:
@@ -34,6 +36,23 @@ class RowMap(Primitive):
 
     def dtype(self, operands: MapOperands) -> np.dtype:
         return operands.x.dtype
+
+    def is_slower(self, operands: MapOperands, platform: str, **params: Any) -> bool:
+        return platform == "cpu" and choice.is_slower_on_cpu(
+            operands, params["shape"], params["operation"]
+        )
+
+    def on_shards(
+        self, operands: MapOperands, split: Split, *, caller: Caller, **params: Any
+    ) -> list[Array]:
+        return shards.map_on_shards(
+            functools.partial(self, caller=caller), operands, split, **params
+        )
+
+    def compute_partitioned(self, operands: MapOperands, **params: Any) -> list[Array]:
+        return partitioned.map_by_example(
+            functools.partial(self.compute, native=False), operands, **params
+        )
 
     def compute(
         self,

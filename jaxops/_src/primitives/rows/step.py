@@ -16,9 +16,11 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxops._src.dtypes import INT32_MAX, accumulation_dtype, index_dtype
 from jaxops._src.primitive import Caller, Primitive, push_forward
 from jaxops._src.primitives.rows import ffi
+from jaxops._src.primitives.rows.division import own_ids
 from jaxops._src.primitives.rows.entries import BY_POSITION, Addressing, Entries, Side
 from jaxops._src.primitives.rows.linear import overwrite_rows, sum_rows
 from jaxops._src.primitives.rows.terms import Term, listed
+from jaxops._src.sharding import Axes, Split, on_each_shard, spec_of
 
 
 class Rule(enum.IntEnum):
@@ -95,7 +97,9 @@ def coalesce(term: Term, rows: int, caller: Caller) -> tuple[Array, Array]:
     return unique, sum_rows(values, entries, (size, *values.shape[1:]), caller)[:, 0]
 
 
-def _updated(rule: Rule, settings: Settings, gradient: Array, old: Arrays) -> Arrays:
+def _updated(
+    rule: Rule, settings: Settings, gradient: Array, old: Arrays, width_axes: Axes
+) -> Arrays:
     """The formulas of src/rows/optimizers.h."""
     table, means, squares = old
     change = settings.gradient_rate * gradient
@@ -105,13 +109,18 @@ def _updated(rule: Rule, settings: Settings, gradient: Array, old: Arrays) -> Ar
         change += settings.mean_rate * means
         change /= jnp.sqrt(squares + settings.eps_root) + settings.eps
     elif squares is not None:
-        is_rowwise = rule is Rule.ROWWISE_ADAGRAD
-        squares += (gradient**2).mean(axis=1, keepdims=True) if is_rowwise else gradient**2
+        if rule is Rule.ROWWISE_ADAGRAD:
+            squares += lax.pmean((gradient**2).mean(axis=1, keepdims=True), width_axes)
+        else:
+            squares += gradient**2
         change *= jnp.where(squares > 0, lax.rsqrt(squares + settings.eps_root), 0)
     return Arrays((table.astype(change.dtype) - change).astype(table.dtype), means, squares)
 
 
-def _composed(operands: _Operands, *, rule: Rule, caller: Caller) -> list[Array]:
+def _composed(
+    operands: _Operands, *, rule: Rule, caller: Caller, width_axes: Axes = ()
+) -> list[Array]:
+    """`width_axes` divide the columns, if this is one shard."""
     settings, rows = Settings(*operands.settings), operands.arrays.table.shape[0]
     unique, gradient = coalesce(operands.term, rows, caller)
     gradient *= settings.scale
@@ -134,7 +143,7 @@ def _composed(operands: _Operands, *, rule: Rule, caller: Caller) -> list[Array]
     if old.squares is not None:
         # The padding is not written, but a root of its zeros would put NaN into derivatives.
         old = old._replace(squares=jnp.where((unique < rows)[:, None], old.squares, 1))
-    new = _updated(rule, settings, gradient, old)
+    new = _updated(rule, settings, gradient, old, width_axes)
     # Else XLA fuses the reads into the writes, and copies a whole array to keep them apart.
     new = lax.optimization_barrier(new)
     return jax.tree.leaves(jax.tree.map(write, operands.arrays, new))
@@ -156,13 +165,37 @@ class _Step(Primitive):
         # The kernel counts in 32 bits, and needs room to step past the end of a row.
         sizes = term.ids.size, term.values.shape[0], 2 * term.values.shape[1], arrays.table.shape[0]
         if not native or any(isinstance(size, int) and size >= INT32_MAX for size in sizes):
-            caller = Caller("step", "native" if native else "xla")
+            caller = Caller(rule.name.lower(), "native" if native else "xla")
             return _composed(operands, rule=rule, caller=caller)
         if rule is Rule.SQUARE_NORM:
             by_entry = jnp.zeros(term.ids.size, settings.dtype)
             return [ffi.step_rows(term, settings, arrays._replace(squares=by_entry), rule)[2].sum()]
         results = ffi.step_rows(term, settings, arrays, rule)
         return [new for new, old in zip(results, arrays, strict=True) if old is not None]
+
+    def on_shards(
+        self, operands: _Operands, split: Split, *, caller: Caller, rule: Rule
+    ) -> list[Array]:
+        """Each device gets all entries, for its own columns, and keeps those of its own rows."""
+        total, width = operands.arrays.table.shape[0], operands.term.values.shape[1]
+        row_axes, width_axes = split.dividing(split.rows, total), split.dividing(split.width, width)
+        specs = jax.tree.map(lambda _: jax.P(), operands)
+        arrays = jax.tree.map(lambda a: spec_of(*(row_axes, width_axes)[: a.ndim]), operands.arrays)
+        specs = specs._replace(
+            term=specs.term._replace(values=spec_of((), width_axes)), arrays=arrays
+        )
+
+        def compute(operands: _Operands) -> list[Array]:
+            if row_axes:
+                ids, _ = own_ids(operands.term.ids, row_axes, len(operands.arrays.table), total)
+                operands = operands._replace(term=operands.term._replace(ids=ids))
+            if rule is Rule.ROWWISE_ADAGRAD and width_axes:
+                return _composed(operands, rule=rule, caller=caller, width_axes=width_axes)
+            results = self(operands, caller=caller, rule=rule)
+            return lax.psum(results, row_axes + width_axes) if rule is Rule.SQUARE_NORM else results
+
+        results = [jax.P()] if rule is Rule.SQUARE_NORM else jax.tree.leaves(arrays)
+        return on_each_shard(compute, operands, specs, results)
 
     def batch(self, operands: _Operands, size: int, **params: Any) -> list[Array]:
         axes = jax.tree.map(lambda array: 0 if array.shape[0] == size else None, operands)

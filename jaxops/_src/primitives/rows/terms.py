@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src.dtypes import accumulation_dtype, index_dtype
+from jaxops._src.dtypes import accumulation_dtype, check_countable, index_dtype
 from jaxops._src.primitives.rows.entries import Addressing, Entries, Side
 from jaxops._src.primitives.rows.flatten import (
     broadcast_batch,
@@ -90,6 +90,7 @@ def unstacked(stack: Term) -> Term:
     """One term for the sum of listed terms that are stacked along a first axis."""
     assert stack.sources is not None and stack.weights is not None
     count, size, width = stack.values.shape
+    check_countable("RowGradient", "cotangent rows", count * size)
     dtype = index_dtype(count * size)
     sources = stack.sources.astype(dtype) + jnp.arange(count, dtype=dtype)[:, None] * size
     values = stack.values.reshape(count * size, width)

@@ -12,6 +12,7 @@ from jaxops._src.primitives.rows.flatten import (
     FlatSide,
     rows_of_entries,
 )
+from jaxops._src.primitives.rows.order import from_keys, to_keys
 
 
 def _by_row(array: Array) -> Array:
@@ -34,6 +35,21 @@ def _take(array: Array, rows: Array) -> Array:
     if array.shape[1] == 0:
         return jnp.zeros((array.shape[0], rows.size, *array.shape[2:]), array.dtype)
     return array.at[:, rows].get(mode="clip", wrap_negative_indices=False)
+
+
+def _per_entry(array: Array, side: FlatSide, rows: Array) -> Array:
+    """Each entry's row of `array`. XLA can fuse and partition a repeat better than a gather."""
+    if side.side.addressing is Addressing.POSITION:
+        return array
+    if side.side.run is None:
+        return _take(array, rows)
+    return lax.collapse(
+        lax.broadcast_in_dim(
+            array, (*array.shape[:2], side.side.run, *array.shape[2:]), (0, 1, 3, 4)
+        ),
+        1,
+        3,
+    )
 
 
 def _scatter(
@@ -65,8 +81,7 @@ class _Resolved:
         return _column(lax.broadcasted_iota(np.int32, shape, 1).ravel())
 
     def read(self, x: Array, side: FlatSide, rows: Array) -> Array:
-        x = _by_row(x)
-        return x if side.side.addressing is Addressing.POSITION else _take(x, rows)
+        return _per_entry(_by_row(x), side, rows)
 
     def values(self, x: Array) -> Array:
         """What each entry contributes. Rows that are only moved keep their dtype and bits."""
@@ -75,16 +90,22 @@ class _Resolved:
         if weights is not None:
             values = values.astype(dtype) * weights[..., None]
         if source.side.divisors is not None:
-            values = values.astype(dtype) / _take(_column(source.side.divisors), self.sources)
-        for side, rows in ((source.side, self.sources), (target.side, self.targets)):
-            if side.winners is not None:
-                has_won = _take(_by_row(side.winners), rows) == self.numbers()
+            values = values.astype(dtype) / _per_entry(
+                _column(source.side.divisors), source, self.sources
+            )
+        for side, rows in ((source, self.sources), (target, self.targets)):
+            if side.side.winners is not None:
+                has_won = self.read(side.side.winners, side, rows) == self.numbers()
                 values = jnp.where(has_won, values, jnp.zeros((), values.dtype))
         return values
 
     def reduce(self, method: str, values: Array, identity: np.ndarray) -> Array:
         """Into the targets. On a GPU, XLA is much faster if it knows that they are sorted."""
         target = self.entries.target
+        if target.side.run is not None:
+            values = jnp.where(_column(self.is_present), values, identity)
+            runs = values.reshape(values.shape[0], target.rows, target.side.run, *values.shape[2:])
+            return lax.reduce(runs, identity, getattr(lax, method), [2])
         start = jnp.full((values.shape[0], target.rows, *values.shape[2:]), identity)
         if target.side.addressing is Addressing.OFFSETS:
             ordered = jnp.where(self.all_targets < 0, target.rows, self.all_targets)
@@ -99,9 +120,11 @@ class _Resolved:
         """For each target, whether one of the `selected` entries names it."""
         if self.is_gather:
             return _column(selected)
+        if (run := self.entries.target.side.run) is not None:
+            return _column(selected.reshape(self.entries.target.rows, run).any(axis=1))
         rows = jnp.where(selected, self.all_targets, -1)
         marks = jnp.zeros((1, self.entries.target.rows), np.int32)
-        return _column(_scatter("set", marks, rows, jnp.ones((), np.int32))[0] > 0)
+        return _column(_scatter("max", marks, rows, jnp.ones((), np.int32))[0] > 0)
 
     def filled(self, out: Array) -> Array:
         fill, (examples, _, rows, _, _) = self.entries.fill, self.entries.target.shape
@@ -145,17 +168,18 @@ def _extremum(
     resolved: _Resolved, values: Array, is_min: bool, keep_winners: bool
 ) -> tuple[Array, Array | None]:
     targets, dtype = resolved.targets, values.dtype
-    values = values.astype(accumulation_dtype(dtype))
-    identity = extreme_value(values.dtype, highest=is_min)
-    out = resolved.reduce("min" if is_min else "max", values, identity)
+    keys = to_keys(values, is_min)
+    identity = extreme_value(keys.dtype, highest=is_min)
+    best = resolved.reduce("min" if is_min else "max", keys, identity)
+    out = from_keys(best, dtype)
     winners = None
     if keep_winners:
-        is_best = (values == _take(out, targets)) | jnp.isnan(values)
+        is_best = (values == _per_entry(out, resolved.entries.target, targets)) | jnp.isnan(values)
         none = extreme_value(np.int32, highest=True)
         candidates = jnp.where(is_best, resolved.numbers(), none)
         winners = resolved.reduce("min", candidates, none)
         winners = _by_example(jnp.where(winners == none, -1, winners), resolved.entries.target)
-    return resolved.filled(out.astype(dtype)), winners
+    return resolved.filled(out), winners
 
 
 def map_rows(
@@ -186,7 +210,7 @@ def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
     others = resolved.read(y, entries.target, resolved.targets).astype(dtype)
     products = (values * others).sum(axis=-1, keepdims=True)
     if (divisors := entries.target.side.divisors) is not None:
-        products /= _take(_column(divisors), resolved.targets)
+        products /= _per_entry(_column(divisors), entries.target, resolved.targets)
     return jnp.where(_column(resolved.is_present), products, 0)[..., 0]
 
 

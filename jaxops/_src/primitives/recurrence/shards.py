@@ -1,0 +1,41 @@
+"""The specs of the recurrence's arrays on an explicit mesh: only sequences and `vmap`'s axes are
+divided."""
+
+from typing import Any
+
+import jax
+
+from jaxops._src.primitives.recurrence.layer import Layer, Options
+from jaxops._src.sharding import Axes, Split
+
+
+class Specs:
+    """Each method maps a pytree of arrays to their specs."""
+
+    def __init__(self, split: Split, layer: Layer, options: Options) -> None:
+        self.split, self.levels, self.batch_axis = split, layer.x.ndim - 3, 1 - options.time_axis
+        self.sequences: Axes = split.dividing(split.entries, layer.state[0].shape[-2])
+
+    def _along(self, axis: int | None, tree: Any) -> Any:
+        def spec(array: Any) -> jax.P:
+            own = range(array.ndim - self.levels)
+            return self.split.spec(array.shape, *(self.sequences if i == axis else () for i in own))
+
+        return jax.tree.map(spec, tree)
+
+    def steps(self, tree: Any) -> Any:
+        return self._along(self.batch_axis, tree)
+
+    def state(self, tree: Any) -> Any:
+        return self._along(1, tree)
+
+    def outputs(self, arrays: Any, states: int) -> list[jax.P]:
+        """Of y, the state, and any more steps."""
+        return [(self.state if 0 < i <= states else self.steps)(a) for i, a in enumerate(arrays)]
+
+    def layer(self, layer: Layer) -> Layer:
+        return self._along(None, layer)._replace(
+            x=self.steps(layer.x),
+            state=self.state(layer.state),
+            lengths=self._along(0, layer.lengths),
+        )

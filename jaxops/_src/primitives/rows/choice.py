@@ -1,0 +1,29 @@
+"""Which maps a CPU should leave to XLA. The limits are from an AMD EPYC."""
+
+import math
+
+from jaxops._src.primitives.rows.entries import Addressing, MapOperands, Operation
+from jaxops._src.primitives.rows.flatten import Shape, count_entries
+
+_NARROW_SUM = 4  # as in src/rows/cpu/narrow.h
+
+
+def is_slower_on_cpu(operands: MapOperands, shape: Shape, operation: Operation) -> bool:
+    """On short rows, XLA's one loop is done before the kernels have arranged the entries."""
+    x, entries, _, _ = operands
+    source, target = entries.source, entries.target
+    size, rows = math.prod(shape[-2:]), math.prod(shape[-2 - target.row_axes : -2])
+    count = count_entries(entries, x.shape, shape)
+    # XLA converts a whole array of half precision before it reads any row.
+    if x.dtype.itemsize < 4 or not all(isinstance(one, int) for one in (size, rows, count)):
+        return False
+    if target.addressing is Addressing.POSITION:
+        return source.has_ids and size <= 16
+    if target.addressing is not Addressing.INDICES or source.addressing is not Addressing.POSITION:
+        return False
+    if operation >= Operation.MAX:
+        return size <= 8
+    has_own_kernel = size <= _NARROW_SUM and rows <= count
+    # Long sums stay with the kernels, which block them.
+    is_short = count <= 64 * rows
+    return operation is not Operation.OVERWRITE and size <= 16 and is_short and not has_own_kernel

@@ -1,0 +1,25 @@
+import jax
+import pytest
+
+from tests.sharding.meshes import make_mesh
+
+
+@pytest.fixture(autouse=True)
+def on_host_devices():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(params=["shard_map", "explicit", "auto"])
+def kind(request):
+    with jax.set_mesh(make_mesh(request.param)):
+        yield request.param
+
+
+@pytest.fixture
+def best(kind, request):
+    """The implementation. Only "native" keeps the kernels for calls as small as these."""
+    if kind == "auto":
+        return None
+    request.getfixturevalue("cpu_module")
+    return "native"
