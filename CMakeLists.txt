@@ -3,6 +3,7 @@ project(jaxops LANGUAGES NONE)
 
 set(JAXOPS_CPU AUTO CACHE STRING "Build the CPU module: AUTO, ON or OFF")
 set(JAXOPS_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO, ON or OFF")
+set(JAXOPS_NVCC AUTO CACHE STRING "Where nvcc comes from: AUTO or PYPI")
 include(cmake/ChooseCpu.cmake)
 include(cmake/ChooseCuda.cmake)
 if(NOT build_cpu AND NOT build_cuda)

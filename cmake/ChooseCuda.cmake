@@ -1,12 +1,18 @@
-# Reads JAXOPS_CUDA and sets build_cuda, the architectures and, if there is a toolkit, the compiler.
+# Reads JAXOPS_CUDA and JAXOPS_NVCC. Sets build_cuda, the architectures, and a toolkit's compiler.
 
 string(TOUPPER "${JAXOPS_CUDA}" JAXOPS_CUDA)
 if(NOT JAXOPS_CUDA MATCHES "^(AUTO|ON|OFF)$")
   message(FATAL_ERROR "JAXOPS_CUDA must be AUTO, ON or OFF, got '${JAXOPS_CUDA}'")
 endif()
+string(TOUPPER "${JAXOPS_NVCC}" JAXOPS_NVCC)
+if(NOT JAXOPS_NVCC MATCHES "^(AUTO|PYPI)$")
+  message(FATAL_ERROR "JAXOPS_NVCC must be AUTO or PYPI, got '${JAXOPS_NVCC}'")
+endif()
 
 # tools/build_backend.py looks in the same places.
-if(NOT CMAKE_CUDA_COMPILER AND NOT "$ENV{CUDACXX}" STREQUAL "")
+if(JAXOPS_NVCC STREQUAL "PYPI")
+  set(CMAKE_CUDA_COMPILER "")  # PythonPackages.cmake finds it.
+elseif(NOT CMAKE_CUDA_COMPILER AND NOT "$ENV{CUDACXX}" STREQUAL "")
   set(CMAKE_CUDA_COMPILER $ENV{CUDACXX})
 elseif(NOT CMAKE_CUDA_COMPILER)
   find_program(toolkit_nvcc nvcc PATHS /usr/local/cuda/bin NO_CMAKE_SYSTEM_PATH NO_CACHE)
@@ -21,7 +27,7 @@ if(JAXOPS_CUDA STREQUAL "AUTO")
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
     OUTPUT_VARIABLE capabilities RESULT_VARIABLE failed ERROR_QUIET)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${capabilities}")
-  if(failed OR NOT capabilities OR NOT CMAKE_CUDA_COMPILER)
+  if(failed OR NOT capabilities OR NOT (CMAKE_CUDA_COMPILER OR JAXOPS_NVCC STREQUAL "PYPI"))
     set(build_cuda OFF)
   else()
     set(build_cuda ON)

@@ -19,7 +19,8 @@ find_python_package(nanobind nanobind_ROOT)
 if(build_cuda AND NOT CMAKE_CUDA_COMPILER)
   find_python_package(nvidia.cu13 pypi_cuda)
   if(NOT EXISTS "${pypi_cuda}/bin/nvcc")
-    message(FATAL_ERROR "JAXOPS_CUDA=ON needs nvcc: set CUDACXX, or build with isolation")
+    message(FATAL_ERROR "The CUDA module needs nvcc: build with isolation, or set CUDACXX and "
+      "leave JAXOPS_NVCC at AUTO")
   endif()
   set(CMAKE_CUDA_COMPILER ${pypi_cuda}/bin/nvcc)
   # The wheels keep their libraries in lib, and nvcc looks in lib64.

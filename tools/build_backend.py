@@ -1,4 +1,4 @@
-"""scikit-build-core, with nvcc from PyPI when JAXOPS_CUDA=ON finds no toolkit."""
+"""scikit-build-core, with nvcc from PyPI when JAXOPS_CUDA=ON has no toolkit to use."""
 
 import os
 import shutil
@@ -14,16 +14,22 @@ _PYPI_NVCC = [
 ]
 
 
+def _option(name: str, settings: dict[str, Any]) -> str:
+    return settings.get(f"cmake.define.{name}", os.environ.get(name, "AUTO")).upper()
+
+
 def _compiler_requirements(settings: dict[str, Any] | None) -> list[str]:
     settings = settings or {}
-    option = settings.get("cmake.define.JAXOPS_CUDA", os.environ.get("JAXOPS_CUDA", "AUTO"))
+    cuda = _option("JAXOPS_CUDA", settings)
+    if _option("JAXOPS_NVCC", settings) == "PYPI":
+        return [] if cuda == "OFF" else _PYPI_NVCC
     has_toolkit = (
         settings.get("cmake.define.CMAKE_CUDA_COMPILER")
         or os.environ.get("CUDACXX")
         or shutil.which("nvcc")
         or shutil.which("/usr/local/cuda/bin/nvcc")
     )
-    return _PYPI_NVCC if option.upper() == "ON" and not has_toolkit else []
+    return _PYPI_NVCC if cuda == "ON" and not has_toolkit else []
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:  # type: ignore[no-redef]
