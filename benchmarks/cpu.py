@@ -78,10 +78,10 @@ def _recurrent() -> Iterator[Row]:
 
 
 def _microseconds(call: Callable[[], Any]) -> float:
-    """The median of the calls that fit in a third of a second, or of three."""
-    jax.block_until_ready(call())
+    """The median of the calls that fit in a tenth of a second."""
+    time.sleep(0.02)  # Another contender's threads may still spin.
     times: list[float] = []
-    while sum(times) < 0.3 or len(times) < (1 if sum(times) > 0.6 else 3):
+    while sum(times) < 0.1:
         start = time.perf_counter()
         jax.block_until_ready(call())
         times.append(time.perf_counter() - start)
@@ -94,10 +94,14 @@ def measure(name: str, call: Call) -> dict[str, float]:
     ours, *peers = (timing.JaxContender(function, call) for function in (call.ours, *call.xla))
     reference = peers[0] if call.reference is None else timing.JaxContender(call.reference, call)
     timing.check(name, ours(), reference(), call.tolerance)
-    own, *others = map(_microseconds, (ours, *peers))
     assert call.torch is not None
     tensors = jax.tree.map(lambda array: torch.from_dlpack(array).clone(), call.arguments)
-    return {"ours": own, "xla": min(others), "torch": _microseconds(call.torch(*tensors))}
+    contenders: list[Callable[[], Any]] = [ours, call.torch(*tensors), *peers]
+    jax.block_until_ready([contender() for contender in contenders])
+    # They take turns, so that a slow spell of the machine falls on all.
+    rounds = [list(map(_microseconds, contenders)) for _ in range(3)]
+    own, pytorch, *others = map(statistics.median, zip(*rounds, strict=True))
+    return {"ours": own, "xla": min(others), "torch": pytorch}
 
 
 def main() -> None:

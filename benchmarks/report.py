@@ -85,6 +85,16 @@ def _cpu_line(row: Row, bandwidth: float) -> list[Any]:
     ]
 
 
+def _scaling_line(row: Row, bandwidth: float) -> list[Any]:
+    times, sizes = (row["base"], row["ours"]), (row["base_temporary"], row["our_temporary"])
+    return [
+        *(row["name"], row["description"], *(f"{time:,.0f}" for time in times)),
+        f"**{times[1] / times[0]:.2f}**",
+        *(f"{size / 1e6:,.1f}" for size in sizes),
+        f"{sizes[1] / sizes[0]:.2f}" if sizes[0] else "",
+    ]
+
+
 def sections(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The results, by the part of the page that shows them."""
     rows: dict[str, list[Row]] = {}
@@ -109,6 +119,11 @@ def tables(section: str, results: dict[str, Any]) -> str:
         header = "Row | jaxops | XLA | PyTorch | Over XLA | Over PyTorch | Met"
         mean = f"Geometric mean over the faster peer, B, I and R rows: **{results['mean']:.2f}**."
         return f"{machine}\n\n{table(header, _cpu_line, 'xla')}\n\n{mean}"
+    if section == "scaling":
+        growth = "Call | Ten times the | 1x | 10x | Ratio | Temp. MB, 1x | 10x | Ratio"
+        skew = "Call at 10x | Skew | Even | Skewed | Ratio | Temp. MB, even | Skewed | Ratio"
+        parts = [table(growth, _scaling_line, "growth"), table(skew, _scaling_line, "skew")]
+        return "\n\n".join([machine, *parts])
     if section == "training":
         header = f"Row | Step | jaxops | XLA or Flax | PyTorch | {verdict} XLA"
         scaling = "Adagrad step | 4M rows† | 400k rows† | Ratio | At most | Met | Temp. MB"
@@ -152,7 +167,7 @@ def main() -> None:
         before, rest = page.read_text("utf-8").split(start := f"<!-- {section} -->\n")
         _, after = rest.split(end := f"\n<!-- end of {section} -->")
         page.write_text(before + start + tables(section, results) + end + after, "utf-8")
-        if section != "cpu":
+        if section not in ("cpu", "scaling"):
             draw_chart(section, results)
 
 
