@@ -1,0 +1,204 @@
+"""What a release stores, written on the public names alone, and what each export must give.
+
+Sizes are symbolic, so one small file holds the formula of a workspace for calls of every size.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import jaxops
+import jaxops.linen
+import jaxops.nnx
+from jaxops import sparse
+from tests import oracles
+from tests.cases import Ops
+from tests.recurrent.problems import Problem, with_gradients
+from tests.sparse import oracle as sparse_oracle
+from tests.sparse.oracle import RULES, quarters
+from tests.tolerance import assert_all_close, assert_close, assert_equal, wide
+
+NATIVE, ROWS, WIDTH, RATE = Ops("native"), 50, 8, 0.125
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    targets: tuple
+    function: Callable
+    shapes: tuple  # for `symbolic_args_specs`
+    draw: Callable  # (rng, n): the arguments
+    check: Callable  # (results, *arguments)
+    sizes: tuple = (3, 2100)  # With four ids each, on both sides of the radix sort.
+
+
+def _draw_bags(rng, n):
+    ids = rng.integers(0, ROWS, (n, 4), np.int32)
+    return quarters(rng, (ROWS, WIDTH)), ids, quarters(rng, (n, 4)), quarters(rng, (n, WIDTH))
+
+
+def _bags(table, ids, weights, cotangent):
+    def both(table, weights):
+        weighted = NATIVE.embedding_bag(table, ids, per_sample_weights=weights)
+        return weighted + NATIVE.embedding_bag(table, ids, mode="max")
+
+    out, pull_back = jax.vjp(both, table, weights)
+    return out, *pull_back(cotangent)
+
+
+def _check_bags(results, table, ids, weights, cotangent):
+    calls = [{"per_sample_weights": weights}, {"mode": "max"}]
+    out = sum(oracles.embedding_bag(table, ids, **call) for call in calls)
+    d_table = sum(sparse_oracle.bag_gradient(cotangent, table, ids, **call)[0] for call in calls)
+    d_weights = np.einsum("nkw,nw->nk", wide(table)[ids], cotangent) / 4
+    jax.tree.map(assert_equal, results, (out, d_table, d_weights))
+
+
+def _draw_writes(rng, n):
+    ids, counts = rng.integers(-ROWS, ROWS, 4 * n, np.int32), rng.integers(0, 3, 4 * n, np.int32)
+    return quarters(rng, (ROWS, WIDTH)), ids, quarters(rng, (4 * n, WIDTH)), counts
+
+
+def _writes(ops, x, ids, values, counts):
+    repeated = ops.repeat_interleave(values, counts, 0, output_size=ids.shape[0])
+    return ops.index_add(x, ids, values), ops.index_update(x, ids, values), repeated
+
+
+def _layer(problem):
+    def sized(n):
+        return dataclasses.replace(problem, time=n + 1, batch=n)
+
+    steps, state = "t, b, _", "_, b, _"
+    return Program(
+        ("recurrence_forward", "recurrence_backward"),
+        with_gradients(problem.op("native")),
+        ((steps, None, state), "b", (steps, state)),
+        lambda rng, n: sized(n).draw(rng),
+        lambda results, *a: sized(len(a[1])).assert_close(results, problem.expected(*a)),
+        sizes=(2, 19),
+    )
+
+
+def _step(rule, dtype):
+    def optimizer():
+        return getattr(sparse, rule)(RATE, implementation="native")
+
+    def draw(rng, n):
+        table, ids, _, cotangent = _draw_bags(rng, n)
+        table = table.astype(dtype)
+        state = sparse_oracle.warm_state(rng, optimizer(), table)
+        return (table, state), ids, cotangent.astype(dtype)
+
+    def step(old, ids, cotangent):
+        gradient = sparse.embedding_bag_grad(cotangent, old[0], ids, implementation="native")
+        return optimizer().step(*old, gradient), gradient.norm(implementation="native")
+
+    def check(results, old, ids, cotangent):
+        gradient, is_used = sparse_oracle.bag_gradient(cotangent, old[0], ids)
+        sparse_oracle.assert_step(rule, results[0], old, gradient, is_used, RATE)
+        assert_close(results[1], np.linalg.norm(gradient))
+
+    return Program(("rows_step",), step, (None, "n, _", "n, _"), draw, check)
+
+
+def _check_product(results, x, y, cotangent):
+    assert_all_close(results, [wide(cotangent) * y, (wide(cotangent) * x).sum(axis=0)])
+
+
+PROGRAMS = {
+    "bags": Program(
+        ("rows_map", "rows_dot"), _bags, (None, *["n, _"] * 3), _draw_bags, _check_bags
+    ),
+    "writes": Program(
+        ("rows_map", "rows_duplicates", "rows_offsets"),
+        lambda *arguments: _writes(NATIVE, *arguments),
+        (None, "n", "n, _", "n"),
+        _draw_writes,
+        lambda results, *a: jax.tree.map(assert_equal, results, _writes(oracles, *a)),
+    ),
+    "lstm": _layer(Problem("lstm", hidden=8, directions=2, cell_clip=(-0.6, 0.7))),
+    "gru": _layer(Problem("gru", hidden=8, precision="bfloat16", reverse=True, time_major=True)),
+    "adam": _step("adam", np.float32),
+    "adagrad": _step("adagrad", jnp.bfloat16),
+    "multiply": Program(
+        ("broadcast_gradients",),
+        lambda x, y, cotangent: jax.vjp(NATIVE.multiply, x, y)[1](cotangent),
+        ("n, _", None, "n, _"),
+        lambda rng, n: (quarters(rng, (n, 3)), quarters(rng, 3), quarters(rng, (n, 3))),
+        _check_product,
+    ),
+}
+
+IDS = np.int32([[[4, 9], [4, 2]], [[1, 7], [9, 3]]])
+X = np.sin(np.arange(30, dtype=np.float32)).reshape(2, 5, 3)
+LOOKUPS = {"Embed": (10, 4), "EmbeddingBag": (10, 4), "EmbeddingBagCollection": ([10, 12], 4)}
+LAYERS = {
+    "LSTM": {"num_layers": 2, "bidirectional": True, "projection_size": 2},
+    "GRU": {"use_bias": False},
+    "RNN": {},
+}
+
+
+def nnx_modules(seed):
+    rngs = nnx.Rngs(seed)
+    lookups = {
+        name: getattr(jaxops.nnx, name)(*sizes, sparse=True, rngs=rngs)
+        for name, sizes in LOOKUPS.items()
+    }
+    layers = {
+        name: getattr(jaxops.nnx, name)(3, 4, **own, rngs=rngs) for name, own in LAYERS.items()
+    }
+    return nnx.Dict(lookups | layers)
+
+
+def linen_modules():
+    lookups = {name: getattr(jaxops.linen, name)(*sizes) for name, sizes in LOOKUPS.items()}
+    return lookups | {name: getattr(jaxops.linen, name)(4, **own) for name, own in LAYERS.items()}
+
+
+def outputs(call):
+    """Of `call(name, input)`, for every module."""
+    return {name: call(name, IDS) for name in LOOKUPS} | {name: call(name, X)[0] for name in LAYERS}
+
+
+@jax.jit
+def linen_variables(key):
+    modules = linen_modules()
+    return {name: modules[name].init(key, IDS if name in LOOKUPS else X) for name in modules}
+
+
+@jax.jit
+def linen_outputs(variables):
+    return outputs(lambda name, x: linen_modules()[name].apply(variables[name], x))
+
+
+@nnx.jit
+def nnx_outputs(model):
+    return outputs(lambda name, x: model[name](x))
+
+
+_TX = optax.sgd(RATE, momentum=0.5)
+
+
+def training(rule, model):
+    assert rule in RULES
+    optimizer = jaxops.nnx.Optimizer(model, _TX, sparse=getattr(sparse, rule)(RATE))
+    return {"model": model, "optimizer": optimizer}
+
+
+_gradients = nnx.jit(
+    jaxops.nnx.grad(lambda model: sum(jnp.sin(y).sum() for y in nnx_outputs(model).values()))
+)
+
+
+def train(model, optimizer):
+    nnx.jit(jaxops.nnx.Optimizer.update)(optimizer, model, _gradients(model))
+
+
+def by_path(tree):
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
