@@ -13,7 +13,7 @@ import jax
 
 from benchmarks import arithmetic, indexing, lookups, recurrent, repeat, report, sparse, training
 from benchmarks.measure import describe_machine, measure_all
-from jaxops._src import native
+from jaxops._src.core import native
 
 
 def main() -> None:

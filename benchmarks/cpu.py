@@ -19,7 +19,7 @@ import jax
 
 from benchmarks import arithmetic, indexing, lookups, recurrent, repeat, report, timing
 from benchmarks.workload import Call
-from jaxops._src import native
+from jaxops._src.core import native
 
 SCALE, TIME_SCALE = 16, 8
 # A name, how to build the call, and the least ratios over XLA and over PyTorch.

@@ -24,7 +24,7 @@ from benchmarks import report
 from benchmarks.measure import Row, describe_machine
 from benchmarks.timing import JaxContender
 from benchmarks.workload import Call, Function, normal, with_gradients
-from jaxops._src import native
+from jaxops._src.core import native
 
 GROWTH = 10
 ROWS, WIDTH, BAGS, BAG_SIZE = 1 << 20, 128, 1 << 16, 32

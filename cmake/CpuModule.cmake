@@ -3,7 +3,7 @@
 set(JAXOPS_SANITIZE "" CACHE STRING "Sanitizers for the CPU module, such as address,undefined")
 
 nanobind_add_module(_cpu NB_STATIC NOMINSIZE NOSTRIP
-  src/cpu/threads.cc src/ffi/cpu_module.cc src/rows/cpu/indices.cc src/rows/cpu/ordering.cc)
+  src/cpu/threads.cc src/ffi/cpu_module.cc src/rows/cpu/indices.cc src/rows/cpu/grouping.cc)
 target_include_directories(_cpu SYSTEM PRIVATE ${XLA_FFI_INCLUDE_DIR})
 
 # Integer sums wrap, as in JAX.
@@ -28,7 +28,7 @@ endif()
 # from the lowest up, and none gets instructions that it lacks.
 foreach(level ${levels})
   add_library(cpu_${level} OBJECT src/broadcast/cpu/engine.cc src/recurrence/cpu/engine.cc
-    src/rows/cpu/dot.cc src/rows/cpu/map.cc src/rows/cpu/step.cc)
+    src/rows/cpu/dot.cc src/rows/cpu/map.cc src/rows/cpu/optimizer.cc)
   target_compile_definitions(cpu_${level} PRIVATE JAXOPS_LEVEL=${level})
   target_compile_options(cpu_${level} PRIVATE ${options} ${flags_${level}})
   target_link_libraries(_cpu PRIVATE $<TARGET_OBJECTS:cpu_${level}>)

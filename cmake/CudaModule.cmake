@@ -21,8 +21,8 @@ add_library(jaxops_cuda_kernels STATIC
   src/rows/cuda/grouping.cu
   src/rows/cuda/map.cu
   src/rows/cuda/offsets.cu
+  src/rows/cuda/optimizer.cu
   src/rows/cuda/plan.cu
-  src/rows/cuda/step.cu
   src/rows/cuda/tiles.cu)
 foreach(element __half __nv_bfloat16 float double int32_t int64_t)
   add_library(rows_${element} OBJECT src/rows/cuda/kernels.cu)

@@ -4,8 +4,12 @@ import importlib
 import types
 
 from jaxops import convert, sparse
-from jaxops._src.bags import Bags, pack_bags
-from jaxops._src.native import export_checks
+from jaxops._src.core import pickles as _pickles
+from jaxops._src.core.bags import Bags, pack_bags
+from jaxops._src.core.native import export_checks
+from jaxops._src.core.recurrent_params import LSTMState, RNNWeights, init_rnn
+from jaxops._src.core.value_checks import debug_checks
+from jaxops._src.core.version import __version__
 from jaxops._src.ops.arithmetic import add, divide, multiply, subtract
 from jaxops._src.ops.indexing import index_add, index_select, index_update
 from jaxops._src.ops.lookups import embedding, embedding_bag
@@ -20,9 +24,6 @@ from jaxops._src.ops.segments import (
     segment_softmax,
     segment_sum,
 )
-from jaxops._src.recurrent_params import LSTMState, RNNWeights, init_rnn
-from jaxops._src.value_checks import debug_checks
-from jaxops._src.version import __version__
 
 __all__ = [
     "Bags",
@@ -56,6 +57,8 @@ __all__ = [
     "sparse",
     "subtract",
 ]
+
+_pickles.find_moved_modules()
 
 
 def __getattr__(name: str) -> types.ModuleType:

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._src import validate
-from jaxops._src.dtypes import accumulation_dtype
-from jaxops._src.foreign import check_state_dict, to_numpy
-from jaxops._src.recurrent_params import (
+from jaxops._src.core import validate
+from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.core.foreign import check_state_dict, to_numpy
+from jaxops._src.core.recurrent_params import (
     Architecture,
     Params,
     RNNWeights,

@@ -1,13 +1,13 @@
 """Flax NNX modules, and training with row-sparse tables."""
 
-from jaxops._src.modules.extra import require_flax
+from jaxops._src.flax.extra import require_flax
 
 require_flax(__name__)
 
-from jaxops._src.modules.nnx.gradients import Gradients, grad, value_and_grad
-from jaxops._src.modules.nnx.lookups import Embed, EmbeddingBag, EmbeddingBagCollection
-from jaxops._src.modules.nnx.optimizer import Optimizer
-from jaxops._src.modules.nnx.recurrent import GRU, LSTM, RNN
+from jaxops._src.flax.nnx.gradients import Gradients, grad, value_and_grad
+from jaxops._src.flax.nnx.lookups import Embed, EmbeddingBag, EmbeddingBagCollection
+from jaxops._src.flax.nnx.optimizer import Optimizer
+from jaxops._src.flax.nnx.recurrent import GRU, LSTM, RNN
 
 __all__ = [
     "GRU",

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops._src import native
+from jaxops._src.core import native
 from tests.cases import CASES, Ops
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._src import native
+from jaxops._src.core import native
 from tests.cases import Ops, normal
 from tests.ops.test_arithmetic_kernel import check_kernel
 from tests.ops.test_kernels import FLOATS, check_bags, check_segments, draw_ids

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._src import diagnostics, native
+from jaxops import __main__ as diagnostics
+from jaxops._src.core import native
 
 
 def lower_for_cuda(rows, **options):

@@ -1,5 +1,5 @@
 // The optional attribute "op", which names the public function that a call serves. The other end is
-// jaxops/_src/custom_call.py.
+// jaxops/_src/core/custom_call.py.
 //
 // A binding accepts only its exact list of attributes, and stored exports may lack this one. So it
 // is taken out of the call before the binding sees it.

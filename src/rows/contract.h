@@ -154,7 +154,7 @@ struct StepArgs {
   void* table;
   // The rest is in the accumulation type, or none.
   const void* weights;   // [entries]
-  const void* settings;  // a Settings of rows/optimizers.h
+  const void* settings;  // a Settings of rows/optimizer_rules.h
   void* means;           // like the table
   void* squares;         // like the table, or [rows]; for kSquareNorm [entries], all zero
 };

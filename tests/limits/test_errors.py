@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._src import custom_call, native
+from jaxops._src.core import custom_call, native
 from jaxops._src.primitives.recurrence import Path, forced_path
 from jaxops._src.primitives.rows import ffi
 from tests.cases import Ops

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.workload import with_gradients
 from jaxops import sparse
-from jaxops._src import native
+from jaxops._src.core import native
 from jaxops._src.primitives.recurrence import Path, forced_path
 from tests.cases import Ops, normal
 from tests.limits.graphs import compile_for

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops._src.recurrent_params import Architecture
+from jaxops._src.core.recurrent_params import Architecture
 from tests.recurrent import oracle
 from tests.tolerance import assert_close_after_steps
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._src import validate
-from jaxops._src.dtypes import is_inexact
-from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import Layout, compiled
-from jaxops._src.primitive import Caller, vary_together
+from jaxops._src.core import validate
+from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.primitive import Caller, vary_together
+from jaxops._src.core.sharding import Axes, axes_of, spec_of
+from jaxops._src.core.validate import Input
+from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives.broadcast import Arithmetic, Pair, tangent_of
-from jaxops._src.sharding import Axes, axes_of, spec_of
-from jaxops._src.validate import Input
 
 
 def add(
@@ -93,7 +93,7 @@ def _layout(x: Array, y: Array, *, shapes: Any, **_: Any) -> Layout:
     return spec_of(*axes), {"batch": tuple(axes)}
 
 
-@compiled(_layout)
+@jitted(_layout)
 def _run(x: Array, y: Array, *, shapes: Any, arithmetic: Arithmetic, caller: Caller) -> Array:
     # A tangent varies as its operand does, and the result's must vary as both do.
     x, y = vary_together([x.reshape(shapes[0]), y.reshape(shapes[1])])

@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src import validate
-from jaxops._src.dtypes import accumulation_dtype, is_inexact
-from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import Layout, compiled
-from jaxops._src.primitive import Caller
+from jaxops._src.core import validate
+from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import axes_of, merged, spec_of
+from jaxops._src.core.validate import Checkable, Input
+from jaxops._src.core.value_checks import check_promise, check_range, checked
+from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
-from jaxops._src.primitives.rows.partitioned import are_few
-from jaxops._src.sharding import axes_of, merged, spec_of
-from jaxops._src.validate import Checkable, Input
-from jaxops._src.value_checks import check_promise, check_range, checked
+from jaxops._src.primitives.rows.meshes.auto import are_few
 
 Coordinates = tuple[Checkable, ...]
 
 
-@compiled(lambda stack: (spec_of(axes_of(stack)[1]), {}))
+@jitted(lambda stack: (spec_of(axes_of(stack)[1]), {}))
 def _unstack(stack: Array) -> tuple[Array, ...]:
     return jnp.unstack(stack)
 
@@ -144,7 +144,7 @@ def _write_layout(
     return spec_of(*axes_of(x)), split
 
 
-@compiled(_read_layout)
+@jitted(_read_layout)
 def _index_select(
     x: Array, coordinates: tuple[Array, ...], fill: Array | None, *, axis: int, caller: Caller
 ) -> Array:
@@ -240,7 +240,7 @@ def _sum_dtype(x: Array, values: Array) -> np.dtype:
         return jnp.promote_types(accumulation_dtype(x.dtype), accumulation_dtype(values.dtype))
 
 
-@compiled(_write_layout)
+@jitted(_write_layout)
 def _index_add(
     x: Array,
     coordinates: tuple[Array, ...],
@@ -275,7 +275,7 @@ def index_update(
     return _index_update(x, coordinates, values, axis=axis, caller=caller)
 
 
-@compiled(_write_layout)
+@jitted(_write_layout)
 def _index_update(
     x: Array, coordinates: tuple[Array, ...], values: Array, *, axis: int, caller: Caller
 ) -> Array:

@@ -11,20 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src import validate
-from jaxops._src.bags import Bags
-from jaxops._src.native import Implementation
+from jaxops._src.core import validate
+from jaxops._src.core.bags import Bags
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import axes_of, merged, spec_of
+from jaxops._src.core.validate import Checkable, Input
+from jaxops._src.core.value_checks import check_offsets, check_range, checked
 from jaxops._src.ops import reduction
-from jaxops._src.ops.compiled import Layout, compiled
-from jaxops._src.ops.conventions import look_up
+from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.lookup_gradients import look_up
 from jaxops._src.ops.offsets import bounds_of, is_before_end, offset_dtype
-from jaxops._src.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
 from jaxops._src.primitives.rows.flatten import signed
-from jaxops._src.sharding import axes_of, merged, spec_of
-from jaxops._src.validate import Checkable, Input
-from jaxops._src.value_checks import check_offsets, check_range, checked
 
 
 @jax.tree_util.register_dataclass
@@ -99,7 +99,7 @@ def _embedding_layout(table: Array, indices: Array, **_: Any) -> Layout:
     return spec_of(*batch, width), {"rows": rows, "width": width, "entries": merged(batch)}
 
 
-@compiled(_embedding_layout)
+@jitted(_embedding_layout)
 def _embedding(
     table: Array, indices: Array, *, padding: int | None, by_frequency: bool, caller: Caller
 ) -> Array:
@@ -261,7 +261,7 @@ def used_ids(bags: Lookup) -> Array:
     return _without_padding(ids, offsets)
 
 
-@compiled(lambda ids, _: (spec_of(*axes_of(ids)), {}))
+@jitted(lambda ids, _: (spec_of(*axes_of(ids)), {}))
 def _without_padding(ids: Array, offsets: Array) -> Array:
     return jnp.where(is_before_end(ids, bounds_of(offsets, ids.shape[-1], True)), signed(ids), -1)
 
@@ -283,7 +283,7 @@ def bags_layout(table: Array, indices: Array, offsets: Array | None, *_: Any, **
     return spec_of(merged(batch), width), fields | {"batch": tuple(batch)}
 
 
-@compiled(bags_layout)
+@jitted(bags_layout)
 def _embedding_bag(
     table: Array,
     indices: Array,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src.dtypes import check_countable, index_dtype
+from jaxops._src.core.dtypes import check_countable, index_dtype
 
 
 def offset_dtype(count: int) -> np.dtype:

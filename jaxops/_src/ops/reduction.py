@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src import validate
-from jaxops._src.dtypes import INT32_MAX, accumulation_dtype, inexact_dtype, is_inexact
-from jaxops._src.primitive import Caller
+from jaxops._src.core import validate
+from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype, inexact_dtype, is_inexact
+from jaxops._src.core.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import Entries, Side
 

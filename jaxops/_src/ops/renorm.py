@@ -8,18 +8,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src import validate
-from jaxops._src.dtypes import accumulation_dtype, is_inexact
-from jaxops._src.native import Implementation
+from jaxops._src.core import validate
+from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import axes_of, merged, spec_of
+from jaxops._src.core.validate import Input
+from jaxops._src.core.value_checks import check_not_negative, checked
 from jaxops._src.ops import reduction
-from jaxops._src.ops.compiled import Layout, compiled
+from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.ops.lookups import as_table, checked_ids
-from jaxops._src.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
-from jaxops._src.sharding import axes_of, merged, spec_of
-from jaxops._src.validate import Input
-from jaxops._src.value_checks import check_not_negative, checked
 
 _EPSILON = 1e-7  # PyTorch adds it to the norm
 
@@ -92,7 +92,7 @@ def _works_on_named_rows(indices: Array, table: Array) -> bool:
     return isinstance(count, int) and isinstance(size, int) and count < size
 
 
-@compiled(_layout)
+@jitted(_layout)
 def unchecked_renorm(
     table: Array, indices: Array, max_norm: Array, *, p: float, caller: Caller
 ) -> Array:

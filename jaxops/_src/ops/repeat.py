@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src import validate
-from jaxops._src.dtypes import accumulation_dtype
-from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import Layout, compiled
-from jaxops._src.primitive import Caller
+from jaxops._src.core import validate
+from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import axes_of, merged, spec_of
+from jaxops._src.core.validate import Checkable, Input
+from jaxops._src.core.value_checks import check_not_negative, checked
+from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
-from jaxops._src.sharding import axes_of, merged, spec_of
-from jaxops._src.validate import Checkable, Input
-from jaxops._src.value_checks import check_not_negative, checked
 
 _OP = "repeat_interleave"
 
@@ -96,7 +96,7 @@ def _layout(x: Array, *_: Any, axis: int | None, **__: Any) -> Layout:
     return spec_of(*before, (), *after), {"batch": (merged(before),), "width": merged(after)}
 
 
-@compiled(_even_layout)
+@jitted(_even_layout)
 def _repeat_evenly(x: Array, *, count: int, axis: int | None) -> Array:
     x, axis = _along(x, axis)
     before, slices, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -106,7 +106,7 @@ def _repeat_evenly(x: Array, *, count: int, axis: int | None) -> Array:
     return out.reshape(*before, slices * count, *after).astype(x.dtype)
 
 
-@compiled(_layout)
+@jitted(_layout)
 def _repeat(
     x: Array, counts: Array, fill: Array, *, axis: int | None, size: int, caller: Caller
 ) -> Array:

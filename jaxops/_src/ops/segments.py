@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src import validate
-from jaxops._src.dtypes import accumulation_dtype, extreme_value, inexact_dtype
-from jaxops._src.native import Implementation
+from jaxops._src.core import validate
+from jaxops._src.core.dtypes import accumulation_dtype, extreme_value, inexact_dtype
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import axes_of, merged, spec_of
+from jaxops._src.core.validate import Checkable, Input
+from jaxops._src.core.value_checks import check_promise, check_range, checked
 from jaxops._src.ops import reduction
-from jaxops._src.ops.compiled import Layout, compiled
-from jaxops._src.primitive import Caller
+from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
-from jaxops._src.sharding import axes_of, merged, spec_of
-from jaxops._src.validate import Checkable, Input
-from jaxops._src.value_checks import check_promise, check_range, checked
 
 
 def _as_rows_of(op: str, name: str, value: Input) -> Array:
@@ -66,7 +66,7 @@ def _reduce_layout(
     return spec_of((), *later), split
 
 
-@compiled(_reduce_layout)
+@jitted(_reduce_layout)
 def _reduce(
     x: Array,
     sources: Array | None,
@@ -220,7 +220,7 @@ def _softmax_layout(logits: Array, ids: Array, **_: Any) -> Layout:
     return spec_of(*axes_of(logits)), _reduce_layout(logits, None, ids, None)[1]
 
 
-@compiled(_softmax_layout)
+@jitted(_softmax_layout)
 def _segment_softmax(
     logits: Array, ids: Array, *, segments: int, is_sorted: bool, caller: Caller
 ) -> Array:

@@ -17,10 +17,10 @@ from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxops._src.primitive import vary_together
+from jaxops._src.core.primitive import vary_together
 from jaxops._src.primitives.rows import terms
 from jaxops._src.primitives.rows.entries import Addressing, Operation
-from jaxops._src.primitives.rows.linear import map_rows
+from jaxops._src.primitives.rows.map_and_dot import map_rows
 from jaxops._src.primitives.rows.terms import Term
 from jaxops._src.sparse.gradient import RowGradient, from_terms
 

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src import validate
-from jaxops._src.dtypes import accumulation_dtype, check_countable
-from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import Layout, compiled
-from jaxops._src.primitive import Caller
-from jaxops._src.primitives.rows import step, sum_rows, terms
+from jaxops._src.core import validate
+from jaxops._src.core.dtypes import accumulation_dtype, check_countable
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import axes_of, spec_of
+from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.primitives.rows import optimizer, sum_rows, terms
 from jaxops._src.primitives.rows.terms import Term
-from jaxops._src.sharding import axes_of, spec_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -149,7 +149,7 @@ def _layout(gradient: RowGradient, **options: Any) -> Layout:
     return spec_of(rows, width), {"rows": rows, "width": width}
 
 
-@compiled(lambda stack: (_specs_of_sum(stack), {}))
+@jitted(lambda stack: (_specs_of_sum(stack), {}))
 def _sum(stack: RowGradient) -> RowGradient:
     *leading, rows, width = stack.shape
 
@@ -160,19 +160,19 @@ def _sum(stack: RowGradient) -> RowGradient:
     return from_terms(map(total, stack._terms), jax.ShapeDtypeStruct((rows, width), stack.dtype))
 
 
-@compiled(_layout)
+@jitted(_layout)
 def _to_dense(gradient: RowGradient, *, caller: Caller) -> Array:
     term, (rows, width) = as_term(caller.op, gradient), gradient.shape
     term = term if term.scale is None else terms.listed(term, rows)
     return sum_rows(term.values[:, None], term.entries(), (rows, 1, width), caller)[:, 0]
 
 
-@compiled(lambda gradient, **_: (jax.P(), {}))
+@jitted(lambda gradient, **_: (jax.P(), {}))
 def _coalesce(gradient: RowGradient, *, caller: Caller) -> tuple[Array, Array]:
-    rows, values = step.coalesce(as_term(caller.op, gradient), gradient.shape[0], caller)
+    rows, values = optimizer.coalesce(as_term(caller.op, gradient), gradient.shape[0], caller)
     return rows, values.astype(gradient.dtype)
 
 
-@compiled(lambda gradient, **_: (jax.P(), _layout(gradient)[1]))
+@jitted(lambda gradient, **_: (jax.P(), _layout(gradient)[1]))
 def _norm(gradient: RowGradient, *, caller: Caller) -> Array:
-    return jnp.sqrt(step.square_norm(as_term(caller.op, gradient), gradient.shape[0], caller))
+    return jnp.sqrt(optimizer.square_norm(as_term(caller.op, gradient), gradient.shape[0], caller))

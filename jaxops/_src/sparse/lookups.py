@@ -5,14 +5,14 @@ import functools
 import jax
 from jax import Array
 
-from jaxops._src import validate
-from jaxops._src.bags import Bags
-from jaxops._src.native import Implementation
+from jaxops._src.core import validate
+from jaxops._src.core.bags import Bags
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.primitive import Caller, vary_together
+from jaxops._src.core.validate import Input
 from jaxops._src.ops.lookups import Lookup, as_table, plan_embedding, plan_embedding_bag
-from jaxops._src.primitive import Caller, vary_together
 from jaxops._src.sparse.extraction import pull_back_rows
 from jaxops._src.sparse.gradient import RowGradient, check_table
-from jaxops._src.validate import Input
 
 
 def embedding_grad(

@@ -11,16 +11,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._src import validate
-from jaxops._src.dtypes import INT32_MAX, accumulation_dtype
-from jaxops._src.native import Implementation
-from jaxops._src.ops.compiled import Layout, compiled
+from jaxops._src.core import validate
+from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import axes_of, spec_of
+from jaxops._src.core.validate import Input
+from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.ops.lookups import as_table
-from jaxops._src.primitive import Caller
-from jaxops._src.primitives.rows.step import Arrays, Rule, Settings, step_rows
-from jaxops._src.sharding import axes_of, spec_of
+from jaxops._src.primitives.rows.optimizer import Arrays, Rule, Settings, step_rows
 from jaxops._src.sparse.gradient import RowGradient, as_term, check_table
-from jaxops._src.validate import Input
 
 LearningRate = ArrayLike | Callable[[Any], ArrayLike]
 
@@ -135,7 +135,7 @@ def _layout(table: Array, state: OptimizerState, *_: Any, **__: Any) -> Layout:
     return specs, {"rows": rows, "width": width}
 
 
-@compiled(_layout)
+@jitted(_layout)
 def _step(
     table: Array,
     state: OptimizerState,

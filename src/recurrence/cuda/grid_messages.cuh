@@ -5,9 +5,9 @@
 // needs no workspace. All blocks of a group must be resident at once.
 #pragma once
 
+#include "recurrence/cuda/cell_step.cuh"
 #include "recurrence/cuda/grid_weights.cuh"
 #include "recurrence/cuda/group.cuh"
-#include "recurrence/cuda/passes.cuh"
 
 namespace jaxops::recurrence {
 

@@ -1,8 +1,8 @@
 // Takes one unit of one sequence through time, in a persistent kernel.
 #pragma once
 
+#include "recurrence/cuda/cell_step.cuh"
 #include "recurrence/cuda/group.cuh"
-#include "recurrence/cuda/passes.cuh"
 
 namespace jaxops::recurrence {
 

@@ -2,9 +2,9 @@
 // global memory. It serves every size, and needs no two blocks to be resident at once.
 #pragma once
 
+#include "recurrence/cuda/cell_step.cuh"
 #include "recurrence/cuda/group.cuh"
 #include "recurrence/cuda/partial_sums.cuh"
-#include "recurrence/cuda/passes.cuh"
 #include "recurrence/cuda/weights.cuh"
 
 namespace jaxops::recurrence {

@@ -1,19 +1,19 @@
 // The calls that see only ids and counts.
 #include <algorithm>
 
-#include "rows/cpu/ordering.h"
+#include "rows/cpu/grouping.h"
 
 namespace jaxops::rows {
 
 Status Run(const DuplicatesArgs& args, Workspace workspace, const cpu::Threads& threads) {
-  Ordering ordering;
-  JAXOPS_TRY(OrderByTarget(args.entries, {}, args.side, workspace, threads, ordering));
+  Grouping grouping;
+  JAXOPS_TRY(GroupByTarget(args.entries, {}, args.side, workspace, threads, grouping));
   if (args.is_last) std::fill_n(args.is_last, args.entries, false);
   if (args.counts) std::fill_n(args.counts, args.entries, 0);
-  ForEachRun(ordering, 0, ordering.rows, false, [&](int64_t, int64_t begin, int64_t end) {
-    if (args.is_last) args.is_last[ordering.Entry(end - 1)] = true;
+  ForEachRun(grouping, 0, grouping.rows, false, [&](int64_t, int64_t begin, int64_t end) {
+    if (args.is_last) args.is_last[grouping.Entry(end - 1)] = true;
     for (int64_t p = begin; args.counts && p < end; ++p)
-      args.counts[ordering.Entry(p)] = end - begin;
+      args.counts[grouping.Entry(p)] = end - begin;
   });
   return Status::Ok();
 }

@@ -76,13 +76,13 @@ void SumRuns(const MapArgs args, const Slice slice, int64_t row, int64_t end_row
 
 template <typename T, int kWidth>
 void SumByOffsets(const MapArgs& args, const cpu::Threads& threads) {
-  const Ordering ordering = {args.shape.entries, args.target.rows, true, args.target.index};
+  const Grouping grouping = {args.shape.entries, args.target.rows, true, args.target.index};
   auto* sum =
       args.target.index.is_64_bit ? SumRuns<T, kWidth, int64_t> : SumRuns<T, kWidth, int32_t>;
-  Slices(args).ForEach(ordering.places + ordering.rows, threads,
+  Slices(args).ForEach(grouping.places + grouping.rows, threads,
                        [&](const Slice& slice, int64_t first, int64_t last) {
-                         sum(args, slice, ordering.RowAtStep(first, true),
-                             ordering.RowAtStep(last, true));
+                         sum(args, slice, grouping.RowAtStep(first, true),
+                             grouping.RowAtStep(last, true));
                        });
 }
 

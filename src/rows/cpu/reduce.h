@@ -18,17 +18,17 @@ JAXOPS_INLINE void WriteSum(const MapArgs& args, int64_t row, const Wide<T>* val
 }
 
 template <typename T, Mode kMode>
-void ReduceRows(const MapArgs& args, const Ordering& ordering, const cpu::Threads& threads) {
+void ReduceRows(const MapArgs& args, const Grouping& grouping, const cpu::Threads& threads) {
   const bool writes_all = args.operation != Operation::kAddTo;
   const bool is_min = args.operation == Operation::kMin;
-  const int64_t steps = ordering.places + (writes_all ? ordering.rows : 0);
+  const int64_t steps = grouping.places + (writes_all ? grouping.rows : 0);
   Slices(args).ForEach(
       steps, threads, [&](const Slice& slice, int64_t first_step, int64_t end_step) {
-        const int64_t first_row = ordering.RowAtStep(first_step, writes_all),
+        const int64_t first_row = grouping.RowAtStep(first_step, writes_all),
                       columns = slice.columns;
-        const int64_t end_row = ordering.RowAtStep(end_step, writes_all);
-        Reducer<T, kMode> reducer(args, ordering, slice, ordering.FirstPlace(end_row));
-        ForEachRun(ordering, first_row, end_row, writes_all,
+        const int64_t end_row = grouping.RowAtStep(end_step, writes_all);
+        Reducer<T, kMode> reducer(args, grouping, slice, grouping.FirstPlace(end_row));
+        ForEachRun(grouping, first_row, end_row, writes_all,
                    [&](int64_t row, int64_t begin, int64_t end) {
                      const int64_t offset = args.target.Locate(row) + slice.target_offset;
                      T* out = static_cast<T*>(args.out) + offset;
@@ -56,15 +56,15 @@ void ReduceRows(const MapArgs& args, const Ordering& ordering, const cpu::Thread
 
 template <typename T>
 Status Reduce(const MapArgs& args, Workspace workspace, const cpu::Threads& threads) {
-  Ordering ordering;
+  Grouping grouping;
   JAXOPS_TRY(
-      OrderByTarget(args.shape.entries, args.source, args.target, workspace, threads, ordering));
+      GroupByTarget(args.shape.entries, args.source, args.target, workspace, threads, grouping));
   const bool is_sum = args.operation != Operation::kMax && args.operation != Operation::kMin;
   if (!args.source.winners && !args.target.winners && !args.out_winners) {
-    (is_sum ? ReduceRows<T, Mode::kSum> : ReduceRows<T, Mode::kExtremum>)(args, ordering, threads);
+    (is_sum ? ReduceRows<T, Mode::kSum> : ReduceRows<T, Mode::kExtremum>)(args, grouping, threads);
   } else if constexpr (kIsFloat<T>) {
     (is_sum ? ReduceRows<T, Mode::kMaskedSum>
-            : ReduceRows<T, Mode::kExtremumWithWinners>)(args, ordering, threads);
+            : ReduceRows<T, Mode::kExtremumWithWinners>)(args, grouping, threads);
   } else {
     return Status::Error("integers have no derivatives");
   }

@@ -19,9 +19,9 @@ class Reducer {
 
  public:
   // It stages no place from `end` on.
-  Reducer(const MapArgs& args, const Ordering& ordering, const Slice& slice, int64_t end)
+  Reducer(const MapArgs& args, const Grouping& grouping, const Slice& slice, int64_t end)
       : args_(args),
-        ordering_(ordering),
+        grouping_(grouping),
         slice_(slice),
         end_(end),
         ahead_(Clamp(8192 / (slice.columns * sizeof(T)), 4, kMostAhead)),
@@ -69,10 +69,10 @@ class Reducer {
 
   // The usual lookup, in a loop that is vectorised. False if any id needs more thought.
   bool StagePlainIds(int64_t first, int count) {
-    const Side& side = ordering_.source;
+    const Side& side = grouping_.source;
     const bool is_plain = !args_.weights && !side.divisors && !side.skips && side.example_gap == 0;
     const bool is_small = !side.index.is_64_bit && Max(side.rows, side.row_size) <= INT32_MAX;
-    if (!is_plain || !is_small || !side.index || ordering_.entries) return false;
+    if (!is_plain || !is_small || !side.index || grouping_.entries) return false;
     const auto* ids = static_cast<const uint32_t*>(side.index.data) + first;
     const uintptr_t x =
         reinterpret_cast<uintptr_t>(static_cast<const T*>(args_.x) + slice_.source_offset);
@@ -87,12 +87,12 @@ class Reducer {
   }
 
   void StageEntries(int64_t first, int count) {
-    const Ordering ordering = ordering_;  // a copy, which the stores below cannot change
+    const Grouping grouping = grouping_;  // a copy, which the stores below cannot change
     const Side source = args_.source;
     const T* x = static_cast<const T*>(args_.x) + slice_.source_offset;
     const bool is_scaled = args_.weights || source.divisors;
     for (int i = 0; i < count; ++i) {
-      const int64_t entry = ordering.Entry(first + i), row = ordering.Source(entry);
+      const int64_t entry = grouping.Entry(first + i), row = grouping.Source(entry);
       sources_[i] = row;
       has_absent_ |= row < 0;
       rows_[i] = row < 0 ? nullptr : x + source.Locate(row);
@@ -206,7 +206,7 @@ class Reducer {
   }
 
   const MapArgs& args_;
-  const Ordering& ordering_;
+  const Grouping& grouping_;
   const Slice slice_;
   const int64_t end_;
   const int ahead_;

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cpu/simd.h"
-#include "rows/cpu/ordering.h"
+#include "rows/cpu/grouping.h"
 
 namespace jaxops::rows::JAXOPS_LEVEL {
 

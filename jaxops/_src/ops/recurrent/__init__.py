@@ -2,12 +2,12 @@
 
 from jax import Array, lax
 
-from jaxops._src import validate
-from jaxops._src.native import Implementation
+from jaxops._src.core import validate
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.recurrent_params import LSTMState, Params
+from jaxops._src.core.validate import Input
 from jaxops._src.ops.recurrent.arguments import check_and_run, check_clip
 from jaxops._src.primitives.recurrence import Cell
-from jaxops._src.recurrent_params import LSTMState, Params
-from jaxops._src.validate import Input
 
 
 def lstm(

@@ -7,19 +7,19 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops._src import validate
-from jaxops._src.ops.recurrent.stack import run_stack
-from jaxops._src.primitive import Caller
-from jaxops._src.primitives.recurrence import Cell, Clip, State
-from jaxops._src.recurrent_params import (
+from jaxops._src.core import validate
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.recurrent_params import (
     Architecture,
     LSTMState,
     Params,
     architecture_of,
     map_params,
 )
-from jaxops._src.validate import Checkable, Input
-from jaxops._src.value_checks import check_range, checked
+from jaxops._src.core.validate import Checkable, Input
+from jaxops._src.core.value_checks import check_range, checked
+from jaxops._src.ops.recurrent.stack import run_stack
+from jaxops._src.primitives.recurrence import Cell, Clip, State
 
 
 def check_clip(op: str, cell_clip: Any, clip_nan: Any) -> Clip | None:

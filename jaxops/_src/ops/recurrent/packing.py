@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src.dtypes import accumulation_dtype
+from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.core.recurrent_params import RNNWeights
 from jaxops._src.primitives.recurrence import Cell, Layer, State
-from jaxops._src.recurrent_params import RNNWeights
 
 
 def _by_unit(array: Array, gates: int) -> Array:

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src.dtypes import accumulation_dtype, inexact_dtype, is_inexact
-from jaxops._src.ops.compiled import Layout, compiled
+from jaxops._src.core.dtypes import accumulation_dtype, inexact_dtype, is_inexact
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.recurrent_params import Params, architecture_of
+from jaxops._src.core.sharding import axes_of, merged, spec_of
+from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.ops.recurrent.packing import pack_layer
-from jaxops._src.primitive import Caller
 from jaxops._src.primitives import recurrence
 from jaxops._src.primitives.recurrence import Cell, Clip, Options, State
-from jaxops._src.recurrent_params import Params, architecture_of
-from jaxops._src.sharding import axes_of, merged, spec_of
 
 
 def _resolve(op: str, precision: Any, dtype: np.dtype) -> Any:
@@ -63,7 +63,7 @@ def _layout(
     return (spec_of(*steps, ()), tuple(states)), {"entries": merged(batch)}
 
 
-@compiled(_layout)
+@jitted(_layout)
 def run_stack(
     x: Array,
     params: Params,

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxops._src import custom_call
-from jaxops._src.dtypes import NATIVE_DTYPES, accumulation_dtype, is_inexact
+from jaxops._src.core import custom_call
+from jaxops._src.core.dtypes import NATIVE_DTYPES, accumulation_dtype, is_inexact
 from jaxops._src.primitives.broadcast.operands import Arithmetic, Operands, Pair, full_shape
 
 MAX_AXES = 32

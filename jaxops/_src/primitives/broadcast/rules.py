@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import ad, partial_eval
 
-from jaxops._src.dtypes import accumulation_dtype
-from jaxops._src.primitive import Caller, Primitive, push_forward
+from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.core.primitive import Caller, Primitive, push_forward
+from jaxops._src.core.sharding import Split, local_shape, on_each_shard, summed_axes
 from jaxops._src.primitives.broadcast import choice, ffi, xla_form
 from jaxops._src.primitives.broadcast.operands import (
     Arithmetic,
@@ -20,7 +21,6 @@ from jaxops._src.primitives.broadcast.operands import (
     full_shape,
     needed_values,
 )
-from jaxops._src.sharding import Split, local_shape, on_each_shard, summed_axes
 
 
 def tangent_of(

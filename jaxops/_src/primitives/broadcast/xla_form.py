@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxops._src.dtypes import accumulation_dtype
+from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.primitives.broadcast.operands import Arithmetic, Operands, Pair, full_shape
 
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops._src import native
-from jaxops._src.dtypes import INT32_MAX, NATIVE_DTYPES
+from jaxops._src.core import native
+from jaxops._src.core.dtypes import INT32_MAX, NATIVE_DTYPES
 from jaxops._src.primitives.batching import leading_shape
 from jaxops._src.primitives.recurrence.ffi import allows_tf32
 from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Path

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxops._src import custom_call
+from jaxops._src.core import custom_call
 from jaxops._src.primitives.batching import join_axis, split_axis
 from jaxops._src.primitives.recurrence.layer import Cell, Clip, Options, State
 

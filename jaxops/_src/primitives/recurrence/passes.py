@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._src.dtypes import accumulation_dtype
+from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.primitives.recurrence import native_form, xla_form
 from jaxops._src.primitives.recurrence.ffi import allows_tf32
 from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Saved, State, by_gate

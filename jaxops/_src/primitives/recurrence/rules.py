@@ -16,7 +16,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import ad, partial_eval
 
-from jaxops._src.primitive import Caller, Primitive, push_forward, shape_of
+from jaxops._src.core.primitive import Caller, Primitive, push_forward, shape_of
+from jaxops._src.core.sharding import Split, on_each_shard
 from jaxops._src.primitives.batching import (
     join_axis,
     leading_shape,
@@ -27,7 +28,6 @@ from jaxops._src.primitives.recurrence import choice, passes
 from jaxops._src.primitives.recurrence.layer import Layer, Options, Saved, State
 from jaxops._src.primitives.recurrence.padding import aligned
 from jaxops._src.primitives.recurrence.shards import Specs
-from jaxops._src.sharding import Split, on_each_shard
 
 
 def run_layer(layer: Layer, options: Options, caller: Caller) -> tuple[Array, State]:

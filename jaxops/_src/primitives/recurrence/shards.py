@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxops._src.core.sharding import Axes, Split
 from jaxops._src.primitives.recurrence.layer import Layer, Options
-from jaxops._src.sharding import Axes, Split
 
 
 class Specs:

@@ -3,7 +3,7 @@
 from jaxops._src.primitives.rows.duplicates import count_duplicates, is_last_duplicate
 from jaxops._src.primitives.rows.entries import BY_POSITION, Addressing, Entries, Side
 from jaxops._src.primitives.rows.extremum import extremum_rows
-from jaxops._src.primitives.rows.linear import add_rows, overwrite_rows, sum_rows
+from jaxops._src.primitives.rows.map_and_dot import add_rows, overwrite_rows, sum_rows
 
 __all__ = [
     "BY_POSITION",

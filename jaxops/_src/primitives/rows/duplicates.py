@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src.dtypes import INT32_MAX, index_dtype
-from jaxops._src.primitive import Caller, Primitive
+from jaxops._src.core.dtypes import INT32_MAX, index_dtype
+from jaxops._src.core.primitive import Caller, Primitive
+from jaxops._src.core.sharding import Split, on_each_shard
 from jaxops._src.primitives.batching import over_leading_axes
 from jaxops._src.primitives.rows import ffi, xla_form
 from jaxops._src.primitives.rows.entries import BY_POSITION, Entries, Side
@@ -22,8 +23,7 @@ from jaxops._src.primitives.rows.flatten import (
     rows_of_entries,
     signed,
 )
-from jaxops._src.primitives.rows.partitioned import are_few
-from jaxops._src.sharding import Split, on_each_shard
+from jaxops._src.primitives.rows.meshes.auto import are_few
 
 
 def is_last_duplicate(side: Side, rows: Shape, caller: Caller) -> Array:

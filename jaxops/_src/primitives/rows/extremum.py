@@ -6,14 +6,14 @@ from typing import Any
 from jax import Array
 from jax.interpreters import partial_eval
 
-from jaxops._src.dtypes import INT32_MAX
-from jaxops._src.primitive import Caller
-from jaxops._src.primitives.rows import shards
+from jaxops._src.core.dtypes import INT32_MAX
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import Split
 from jaxops._src.primitives.rows.entries import Entries, MapOperands, Operation
 from jaxops._src.primitives.rows.flatten import Shape, count_entries
-from jaxops._src.primitives.rows.linear import map_rows, sum_rows
-from jaxops._src.primitives.rows.mapping import RowMap
-from jaxops._src.sharding import Split
+from jaxops._src.primitives.rows.map_and_dot import map_rows, sum_rows
+from jaxops._src.primitives.rows.map_base import RowMap
+from jaxops._src.primitives.rows.meshes import explicit
 
 
 def extremum_rows(
@@ -49,7 +49,7 @@ class _Extremum(RowMap):
             primitive = map_rows if params["operation"] is Operation.SUM else self
             return primitive(operands, caller=caller, **params)
 
-        return shards.map_on_shards(run, operands, split, **params)
+        return explicit.map_on_shards(run, operands, split, **params)
 
     def jvp(
         self, operands: MapOperands, tangents: MapOperands, **params: Any

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxops._src import custom_call
-from jaxops._src.dtypes import INT32_MAX, accumulation_dtype, index_dtype
+from jaxops._src.core import custom_call
+from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype, index_dtype
 from jaxops._src.primitives.rows.entries import Addressing, Operation, Side
 from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide
 from jaxops._src.primitives.rows.terms import Term

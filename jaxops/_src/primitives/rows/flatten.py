@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src.dtypes import index_dtype
+from jaxops._src.core.dtypes import index_dtype
 from jaxops._src.primitives.rows.entries import Addressing, Entries, Side
 
 Shape = tuple[int, ...]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src.dtypes import accumulation_dtype, check_countable, index_dtype
+from jaxops._src.core.dtypes import accumulation_dtype, check_countable, index_dtype
 from jaxops._src.primitives.rows.entries import Addressing, Entries, Side
 from jaxops._src.primitives.rows.flatten import (
     broadcast_batch,

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src.dtypes import accumulation_dtype, extreme_value, index_dtype, invalid_value
+from jaxops._src.core.dtypes import accumulation_dtype, extreme_value, index_dtype, invalid_value
 from jaxops._src.primitives.rows.entries import Addressing, Operation
 from jaxops._src.primitives.rows.flatten import (
     OUT_OF_RANGE,
@@ -12,7 +12,7 @@ from jaxops._src.primitives.rows.flatten import (
     FlatSide,
     rows_of_entries,
 )
-from jaxops._src.primitives.rows.order import from_keys, to_keys
+from jaxops._src.primitives.rows.meshes.ordered_bits import from_keys, to_keys
 
 
 def _by_row(array: Array) -> Array:

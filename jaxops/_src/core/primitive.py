@@ -1,0 +1,238 @@
+"""What every primitive shares.
+
+A primitive takes one pytree of operands and returns a list of arrays. Its rules see that pytree,
+with abstract values, tangents or undefined primals for leaves.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxops._src.core import custom_call, native
+from jaxops._src.core.dtypes import has_x64
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.sharding import Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    """The public function that bound a primitive, and the implementation it was asked for."""
+
+    op: str
+    implementation: Implementation
+    split: Split | None = None  # on a mesh with explicit axes
+
+    def resplit(self, **changes: Any) -> "Caller":
+        split = self.split and dataclasses.replace(self.split, **changes)
+        return dataclasses.replace(self, split=split)
+
+
+def vary_together(arrays: Sequence[Array]) -> list[Array]:
+    """Gives all operands the same varying axes, as `shard_map` expects of any operation.
+
+    The transpose of that cast is the `psum` that a replicated operand's gradient needs.
+    """
+    varying = [jax.typeof(array).mat.varying for array in arrays]
+    everywhere = frozenset().union(*varying)
+    return [
+        array if own == everywhere else lax.pcast(array, tuple(everywhere - own), to="varying")
+        for array, own in zip(arrays, varying, strict=True)
+    ]
+
+
+def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA may split this call among devices. It would gather a custom call's operands."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        return any(size > 1 for axis, size in sizes if axis not in context.manual_axes)
+    return context.num_devices > 1
+
+
+def _uses_native(caller: Caller, platform: str, no_kernel: str | None, is_xla_better: bool) -> bool:
+    if caller.implementation == "xla":
+        return False
+    if caller.implementation == "native":
+        if reason := no_kernel or native.problem_on(platform):
+            raise ValueError(
+                f"{caller.op}: implementation='native' is not available: {reason}. "
+                "Pass implementation=None to fall back to the XLA form."
+            )
+        return True
+    if no_kernel or is_xla_better:
+        return False
+    if (problem := native.problem_on(platform)) and platform == "cuda":
+        native.warn_of_fallback(problem)
+    return not problem
+
+
+class Primitive:
+    """Subclasses give the rules. All but `dtype` also receive the call's keywords."""
+
+    name: str
+    # (operands): the results' shapes and dtypes.
+    results: Callable[..., list[jax.ShapeDtypeStruct]]
+    # (operands, native=): the lowering, as JAX code. For static shapes it may use 64-bit types.
+    compute: Callable[..., list[Array]]
+    # (operands, size): operands have a new first axis, of `size` or 1. Results get one of `size`.
+    batch: Callable[..., list[Array]]
+    # (operands, tangents), where a zero tangent is None: the results, and the first ones' tangents.
+    jvp: Callable[..., tuple[list[Array], list[Array]]]
+    # (operands, each result's cotangent): yields (undefined operand, its cotangent).
+    transpose: Callable[..., Iterable[tuple[Any, Array]]]
+    # Without the next two, a call on a mesh is left to XLA as `compute` has it.
+    # (operands, split=), on explicit axes: a `shard_map` that binds the primitive on each shard.
+    on_shards: Callable[..., list[Array]] | None = None
+    # (operands), on automatic axes: the XLA form, rearranged so that XLA can divide it.
+    compute_partitioned: Callable[..., list[Array]] | None = None
+
+    def dtype(self, operands: Any) -> np.dtype | None:
+        """The dtype that decides whether there is a native kernel."""
+        return None
+
+    def why_no_kernel(self, operands: Any, **params: Any) -> str | None:
+        """Any reason besides the platform and the dtype."""
+        return None
+
+    def is_slower(self, operands: Any, platform: str, **params: Any) -> bool:
+        """Whether the native kernel is slower than the XLA form."""
+        return False
+
+    def __init__(self) -> None:
+        self.primitive = primitive = jax.extend.core.Primitive(self.name)
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(primitive, functools.partial(self._lower, None))
+        for platform in ("cpu", "cuda"):
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+        batching.fancy_primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+        ad.primitive_transposes[primitive] = self._transpose
+
+    def __call__(self, operands: Any, *, caller: Caller, **params: Any) -> list[Array]:
+        leaves, tree = jax.tree.flatten(operands)
+        return self.primitive.bind(*vary_together(leaves), tree=tree, caller=caller, **params)
+
+    def _abstract_eval(self, *avals: Any, tree: Any, caller: Caller, **params: Any) -> list[Any]:
+        # The first operand has the mesh and the varying axes, which all operands share.
+        whole = avals[0].sharding.update(spec=jax.P())
+        return [
+            avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
+            for result in self.results(tree.unflatten(avals), **params)
+        ]
+
+    def _lower(
+        self,
+        platform: str | None,
+        ctx: mlir.LoweringRuleContext,
+        *values: Any,
+        tree: Any,
+        caller: Caller,
+        **params: Any,
+    ) -> Any:
+        split, is_partitioned = caller.split, _is_partitioned(ctx)
+        compute: Callable[..., list[Array]]
+        if is_partitioned and self.on_shards and split is not None and split.is_complete():
+            whole = dataclasses.replace(caller, split=None)
+            compute = functools.partial(self.on_shards, split=split, caller=whole)
+        elif self._is_native(platform, ctx, tree.unflatten(ctx.avals_in), caller, params):
+            compute = functools.partial(self.compute, native=True)
+        elif is_partitioned and self.compute_partitioned:
+            compute = self.compute_partitioned
+        else:
+            compute = functools.partial(self.compute, native=False)
+        lower = mlir.lower_fun(
+            lambda *leaves: compute(tree.unflatten(leaves), **params), multiple_results=True
+        )
+        # Row numbers may need 64 bits even where the user's arrays cannot have them.
+        # Symbolic sizes have the width that the rest of the program gave them.
+        is_symbolic = bool(ctx.module_context.shape_poly_state.dim_vars)
+        with (
+            jax.enable_x64(has_x64() or not is_symbolic),
+            custom_call.lowering(caller.op, platform),
+        ):
+            return lower(ctx, *values)
+
+    def _is_native(
+        self,
+        platform: str | None,
+        ctx: mlir.LoweringRuleContext,
+        operands: Any,
+        caller: Caller,
+        params: dict[str, Any],
+    ) -> bool:
+        platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
+        no_kernel = native.why_no_kernel(platform, self.dtype(operands))
+        no_kernel = no_kernel or self.why_no_kernel(operands, **params)
+        is_xla_better = _is_partitioned(ctx) or self.is_slower(operands, platform, **params)
+        # By default an export for CPUs needs neither `export_checks` nor jaxops to load it.
+        is_xla_better |= platform == "cpu" and ctx.module_context.lowering_parameters.for_export
+        return _uses_native(caller, platform, no_kernel, is_xla_better)
+
+    def _batch(
+        self, axis: Any, leaves: Any, dims: Any, *, tree: Any, **params: Any
+    ) -> tuple[list[Array], list[int | None]]:
+        if all(dim is None for dim in dims):
+            results = self(tree.unflatten(leaves), **params)
+            return results, [None] * len(results)
+        leaves = [
+            lax.expand_dims(leaf, [0])
+            if dim is None
+            else batching.bdim_at_front(leaf, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+            for leaf, dim in zip(leaves, dims, strict=True)
+        ]
+        if split := params["caller"].split:
+            with jax.sharding.use_abstract_mesh(split.mesh):  # in which the axis is still explicit
+                batch = (axis.explicit_mesh_axis or (), *split.batch)
+            params["caller"] = params["caller"].resplit(batch=batch)
+        results = self.batch(tree.unflatten(leaves), axis.size, **params)
+        return results, [0] * len(results)
+
+    def _jvp(self, primals: Any, tangents: Any, *, tree: Any, **params: Any) -> Any:
+        nonzero = [
+            None if isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0 else tangent
+            for tangent in tangents
+        ]
+        operands = tree.unflatten(primals)
+        derivatives: list[Any] = []
+        if all(tangent is None for tangent in nonzero):
+            results = self(operands, **params)
+        else:
+            results, derivatives = self.jvp(operands, tree.unflatten(nonzero), **params)
+        zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+        return results, derivatives + zeros[len(derivatives) :]
+
+    def _transpose(self, cotangents: Any, *leaves: Any, tree: Any, **params: Any) -> list[Any]:
+        if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+            return [None] * len(leaves)
+        cotangents = map(ad.instantiate_zeros, cotangents)
+        pairs = self.transpose(tree.unflatten(leaves), *cotangents, **params)
+        found = {id(leaf): cotangent for leaf, cotangent in pairs}
+        return [found.get(id(leaf)) for leaf in leaves]
+
+
+def push_forward(function: Callable[[Any], Any], point: Any, tangents: Any) -> Any:
+    """The JVP of `function`, where `tangents` has None for zeros, in place of arrays."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(point)
+    pairs = zip(leaves, structure.flatten_up_to(tangents), strict=True)
+    moving = {i: pair for i, pair in enumerate(pairs) if pair[1] is not None}
+
+    def restricted(*values: Array) -> Any:
+        moved = dict(zip(moving, values, strict=True))
+        return function(structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return jax.jvp(restricted, [p for p, _ in moving.values()], [t for _, t in moving.values()])[1]
+
+
+def shape_of(operand: Any) -> tuple[int, ...]:
+    """Also of the undefined primals that a transpose rule sees."""
+    return operand.aval.shape if ad.is_undefined_primal(operand) else operand.shape

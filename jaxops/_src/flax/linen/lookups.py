@@ -1,0 +1,131 @@
+"""The Linen lookup modules."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxops._src.core import validate
+from jaxops._src.core.bags import Bags
+from jaxops._src.core.native import Implementation
+from jaxops._src.core.validate import Input
+from jaxops._src.flax import tables
+from jaxops._src.flax.collection import Collection, Sizes
+from jaxops._src.flax.joined_bags import OP
+from jaxops._src.ops import lookups, reduction
+
+
+class _Table(linen.Module):
+    num_embeddings: int
+    features: int
+    _: dataclasses.KW_ONLY
+    padding_idx: int | None = None
+    scale_grad_by_freq: bool = False
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    embedding_init: linen.initializers.Initializer = tables.default_init
+    implementation: Implementation = None
+
+    def setup(self) -> None:
+        shape = tables.table_shape(op := type(self).__name__, self.num_embeddings, self.features)
+
+        def init(key: Array) -> Any:
+            table = self.embedding_init(key, shape, self.param_dtype)
+            return tables.without_padding(op, table, self.padding_idx)
+
+        self.embedding = self.param("embedding", init)
+
+    @linen.nowrap
+    def _options(self, overrides: dict[str, Any], *more: str) -> dict[str, Any]:
+        names = ("padding_idx", "scale_grad_by_freq", "implementation", *more)
+        return {**{name: getattr(self, name) for name in names}, **overrides}
+
+    @linen.nowrap
+    def from_torch(self, state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """The variables for `apply`, from `prefix + "weight"`."""
+        table = tables.read_table("from_torch", state_dict, prefix)
+        shape, name = (self.num_embeddings, self.features), f"{prefix}weight"
+        embedding = tables.as_parameter("from_torch", name, table, shape, self.param_dtype)
+        return {"params": {"embedding": embedding}}
+
+
+class Embed(_Table):
+    """`jaxops.embedding` on the parameter `embedding`. Its variables are Linen's."""
+
+    def __call__(self, indices: Input, **options: Any) -> Array:
+        out = lookups.embedding(self.embedding, indices, **self._options(options))
+        return tables.cast(out, self.dtype)
+
+    def attend(self, query: Array) -> Array:
+        """`query @ embedding.T`, for tied weights."""
+        return tables.attend(query, self.embedding, self.dtype)
+
+
+class EmbeddingBag(_Table):
+    """`jaxops.embedding_bag` on the parameter `embedding`."""
+
+    _: dataclasses.KW_ONLY
+    mode: str = "mean"
+    include_last_offset: bool = False
+
+    def __call__(
+        self, indices: Input | Bags, offsets: Input | None = None, **options: Any
+    ) -> Array:
+        options = self._options(options, "mode", "include_last_offset")
+        return tables.cast(
+            lookups.embedding_bag(self.embedding, indices, offsets, **options), self.dtype
+        )
+
+
+class EmbeddingBagCollection(linen.Module):
+    """Bags of many tables, as `jaxops.nnx.EmbeddingBagCollection`."""
+
+    num_embeddings: Sizes
+    features: Sizes | int
+    _: dataclasses.KW_ONLY
+    mode: str = "mean"
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    embedding_init: linen.initializers.Initializer = tables.default_init
+    implementation: Implementation = None
+
+    @linen.nowrap
+    def _collection(self) -> Collection:
+        return Collection.of(self.num_embeddings, self.features)
+
+    def setup(self) -> None:
+        validate.check_choice(OP, "mode", self.mode, reduction.MODES)
+        collection = self._collection()
+
+        def init(key: Array) -> Any:
+            keys = dict(
+                zip(collection.tables, jax.random.split(key, len(collection.tables)), strict=True)
+            )
+            return collection.store(
+                lambda t: self.embedding_init(keys[t], t[1:3], self.param_dtype)
+            )
+
+        self.embedding = self.param("embedding", init)
+
+    def __call__(self, inputs: Any) -> Any:
+        collection, caller = self._collection(), validate.make_caller(OP, self.implementation)
+        inputs = collection.checked_inputs(inputs, self.mode, self.param_dtype)
+        return tables.cast(
+            collection.look_up(dict(self.embedding), inputs, self.mode, caller), self.dtype
+        )
+
+    def table(self, name: int | str) -> Array:
+        """One table's rows."""
+        return self._collection().rows_of(self.embedding, name)
+
+    @linen.nowrap
+    def from_torch(self, state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """The variables for `apply`, from `f"{prefix}{name}.weight"` for each table."""
+        return {
+            "params": {"embedding": self._collection().load(state_dict, prefix, self.param_dtype)}
+        }

@@ -1,0 +1,60 @@
+"""What the NNX and Linen lookup modules share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._src.core import validate
+from jaxops._src.core.foreign import check_state_dict, to_numpy
+
+default_init = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)  # Flax's
+
+
+def table_shape(op: str, num_embeddings: Any, features: Any) -> tuple[int, int]:
+    rows = validate.static_size(op, "num_embeddings", num_embeddings)
+    return rows, validate.static_size(op, "features", features)
+
+
+def without_padding(op: str, table: Any, padding_idx: int | None) -> Any:
+    """A new table, in any box that Flax put it in, whose padding row is zero as in PyTorch."""
+
+    def clear(array: Array) -> Array:
+        size = array.shape[0]
+        row = validate.static_index(op, "padding_idx", padding_idx, size, f"a table of {size} rows")
+        return jnp.where((jnp.arange(size) == row)[:, None], jnp.zeros((), array.dtype), array)
+
+    return table if padding_idx is None else jax.tree.map(clear, table)
+
+
+def cast(result: Any, dtype: Any) -> Any:
+    """The result is cast rather than the table, so that the cost follows the ids."""
+    return result if dtype is None else jax.tree.map(lambda array: array.astype(dtype), result)
+
+
+def attend(query: Array, table: Array, dtype: Any) -> Array:
+    dtype = jnp.result_type(query, table) if dtype is None else dtype
+    return jnp.dot(jnp.asarray(query, dtype), table.astype(dtype).T)
+
+
+def read_table(op: str, state_dict: Mapping[str, Any], prefix: str) -> np.ndarray:
+    check_state_dict(op, state_dict, prefix)
+    if (key := f"{prefix}weight") not in state_dict:
+        found = sorted(
+            k.removesuffix("weight") for k in map(str, state_dict) if k.endswith("weight")
+        )
+        raise ValueError(
+            f"{op}: state_dict lacks the key {key!r}. Its weights' prefixes are {found}."
+        )
+    table = to_numpy(op, key, state_dict[key])
+    validate.check_rank(op, key, table, ["rows", "width"])
+    return table
+
+
+def as_parameter(op: str, name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    """A copy, so that later changes to the source do not reach it."""
+    validate.check_shape(op, name, value, shape, "as this module has")
+    return jnp.array(value, dtype)
