@@ -36,7 +36,7 @@ foreach(precision kFloat16 kBFloat16 kTf32 kFloat32 kFloat64)
 endforeach()
 target_include_directories(jaxops_cuda_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
-nanobind_add_module(_cuda NB_STATIC NOMINSIZE src/ffi/cuda_module.cc)
+nanobind_add_module(_cuda NB_STATIC NOMINSIZE src/ffi/cuda_module.cc src/ffi/cuda_probes.cc)
 target_link_libraries(_cuda PRIVATE jaxops_cuda_kernels)
 # Keeps our CUDA runtime apart from the one that JAX loads.
 target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)

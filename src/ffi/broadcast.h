@@ -1,7 +1,4 @@
 // The broadcast engine's FFI handler. The other end is jaxops/_src/primitives/broadcast/ffi.py.
-//
-// Target names, operands and attributes are stored in exported programs: to change one, add a
-// target and keep the old.
 #pragma once
 
 #include <vector>
@@ -12,8 +9,11 @@
 
 namespace jaxops::broadcast {
 
-using Buffer = ffi::AnyBuffer;
-using Result = ffi::Result<ffi::AnyBuffer>;
+struct Attributes {
+  Arithmetic arithmetic;
+
+  void ForEachField(auto visit) { visit("arithmetic", arithmetic, Arithmetic::kDivide); }
+};
 
 // The arrays that are present have one rank, and a size of 1 where they are broadcast.
 inline Status MergeAxes(const Buffer (&buffers)[kRoles], GradientArgs& args) {
@@ -42,13 +42,10 @@ inline Status MergeAxes(const Buffer (&buffers)[kRoles], GradientArgs& args) {
 }
 
 template <typename Backend>
-Status Gradients(typename Backend::Context context, Buffer cotangent, Buffer x, Buffer y, Result dx,
-                 Result dy, Result workspace, int32_t arithmetic) {
-  if (!InRange(arithmetic, static_cast<int>(Arithmetic::kDivide) + 1)) {
-    return Status::Error("the operation is unknown. The program may be from a later jaxops");
-  }
+Status Gradients(typename Backend::Context context, const Attributes& attributes, Buffer cotangent,
+                 Buffer x, Buffer y, Result dx, Result dy, Result workspace) {
   const Buffer buffers[kRoles] = {cotangent, x, y, *dx, *dy};
-  GradientArgs args = {.arithmetic = static_cast<Arithmetic>(arithmetic)};
+  GradientArgs args = {.arithmetic = attributes.arithmetic};
   bool has_terms = true;
   for (int role = 0; role < kRoles; ++role) {
     // An array that is not needed has an integer dtype, since a needed one may be empty too.
@@ -71,13 +68,7 @@ Status Gradients(typename Backend::Context context, Buffer cotangent, Buffer x, 
 
 template <typename Backend>
 std::vector<Target> Targets() {
-  // clang-format off
-  return {MakeTarget<Gradients<Backend>>("jaxops_broadcast_gradients",
-      ffi::Ffi::Bind().Ctx<typename Backend::ContextTag>()
-          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
-          .template Ret<Buffer>().template Ret<Buffer>().template Ret<Buffer>()
-          .template Attr<int32_t>("arithmetic"))};
-  // clang-format on
+  return {MakeTarget<Backend, Gradients<Backend>>("jaxops_broadcast_gradients")};
 }
 
 }  // namespace jaxops::broadcast

@@ -12,24 +12,26 @@
 namespace jaxops {
 
 namespace ffi = xla::ffi;
+using Buffer = ffi::AnyBuffer;
+using Result = ffi::Result<ffi::AnyBuffer>;
 
 // An operand that a call does not use is an empty array.
 template <typename T = void>
-T* DataOrNull(const ffi::AnyBuffer& buffer) {
+T* DataOrNull(const Buffer& buffer) {
   return buffer.element_count() == 0 ? nullptr : static_cast<T*>(buffer.untyped_data());
 }
 
-inline Workspace ToWorkspace(const ffi::AnyBuffer& buffer) {
+inline Workspace ToWorkspace(const Buffer& buffer) {
   return Workspace(buffer.untyped_data(), buffer.size_bytes());
 }
 
-inline Status CheckRank(const ffi::AnyBuffer& buffer, size_t rank) {
+inline Status CheckRank(const Buffer& buffer, size_t rank) {
   if (buffer.dimensions().size() == rank) return Status::Ok();
   return Status::Error("an operand has rank " + std::to_string(buffer.dimensions().size()) +
                        " instead of " + std::to_string(rank));
 }
 
-inline Status ToDType(const ffi::AnyBuffer& buffer, DType& dtype) {
+inline Status ToDType(const Buffer& buffer, DType& dtype) {
   constexpr std::pair<ffi::DataType, DType> kTypes[] = {
       {ffi::F16, DType::kFloat16}, {ffi::BF16, DType::kBFloat16}, {ffi::F32, DType::kFloat32},
       {ffi::F64, DType::kFloat64}, {ffi::S32, DType::kInt32},     {ffi::S64, DType::kInt64}};
@@ -42,7 +44,7 @@ inline Status ToDType(const ffi::AnyBuffer& buffer, DType& dtype) {
   return Status::Error("there is no kernel for this dtype");
 }
 
-inline Status ToIndexArray(const ffi::AnyBuffer& buffer, IndexArray& array) {
+inline Status ToIndexArray(const Buffer& buffer, IndexArray& array) {
   if (buffer.element_type() == ffi::S32) {
     array = IndexArray(DataOrNull<int32_t>(buffer));
   } else if (buffer.element_type() == ffi::S64) {

@@ -19,7 +19,6 @@ void Describe(nanobind::module_& module) {
     }
   }
   module.attr("targets") = targets;
-  module.attr("names_ops") = true;  // Older modules refuse a call that has the attribute "op".
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
 }
 

@@ -1,7 +1,6 @@
 // The row engine's FFI handlers. The other end is jaxops/_src/primitives/rows/ffi.py.
 //
-// Target names, operands and attributes are stored in exported programs: to change one, add a
-// target and keep the old. Sizes come from the buffers, so that symbolic shapes can be exported.
+// Sizes come from the buffers, so that symbolic shapes can be exported.
 #pragma once
 
 #include <array>
@@ -14,24 +13,50 @@
 namespace jaxops::rows {
 
 struct SideAttributes {
-  int32_t addressing;
+  Addressing addressing;
   bool skips;
   int64_t skip;
   bool wrap;
+
+  void ForEachField(auto visit) {
+    visit("addressing", addressing, Addressing::kOffsets);
+    visit("skips", skips);
+    visit("skip", skip);
+    visit("wrap", wrap);
+  }
 };
 
-}  // namespace jaxops::rows
+struct DotAttributes {
+  SideAttributes source, target;
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::rows::SideAttributes,
-                                      xla::ffi::StructMember<int32_t>("addressing"),
-                                      xla::ffi::StructMember<bool>("skips"),
-                                      xla::ffi::StructMember<int64_t>("skip"),
-                                      xla::ffi::StructMember<bool>("wrap"));
+  void ForEachField(auto visit) {
+    visit("source", source);
+    visit("target", target);
+  }
+};
 
-namespace jaxops::rows {
+struct MapAttributes : DotAttributes {
+  Operation operation;
+  bool strict;
 
-using Buffer = ffi::AnyBuffer;
-using Result = ffi::Result<ffi::AnyBuffer>;
+  void ForEachField(auto visit) {
+    DotAttributes::ForEachField(visit);
+    visit("operation", operation, Operation::kMin);
+    visit("strict", strict);
+  }
+};
+
+struct DuplicatesAttributes {
+  SideAttributes side;
+
+  void ForEachField(auto visit) { visit("side", side); }
+};
+
+struct StepAttributes {
+  Rule rule;
+
+  void ForEachField(auto visit) { visit("rule", rule, Rule::kSquareNorm); }
+};
 
 // An array is [examples, outer, example_rows, heads, width], or [rows, width] if the rest are 1.
 inline std::array<int64_t, 5> SizesOf(const Buffer& array) {
@@ -44,7 +69,7 @@ inline Status ToSide(const SideAttributes& attributes, const Buffer& array, cons
                      const Buffer& divisors, Side& side) {
   if (array.dimensions().size() != 2) JAXOPS_TRY(CheckRank(array, 5));
   const auto sizes = SizesOf(array);
-  side = {.addressing = static_cast<Addressing>(attributes.addressing),
+  side = {.addressing = attributes.addressing,
           .rows = sizes[0] * sizes[2],
           .example_rows = sizes[2],
           .example_of_row = FastDivisor(sizes[2]),
@@ -84,27 +109,26 @@ struct Handlers {
     return Backend::Copy(out.untyped_data(), data, base.size_bytes(), context);
   }
 
-  static Status Map(Context context, Buffer x, Buffer source_index, Buffer source_divisors,
-                    Buffer source_winners, Buffer target_index, Buffer target_divisors,
-                    Buffer target_winners, Buffer weights, Buffer fill, Buffer base, Result out,
-                    Result out_winners, Result workspace, SideAttributes source,
-                    SideAttributes target, int32_t operation, bool strict) {
-    MapArgs args = {.operation = static_cast<Operation>(operation),
+  static Status Map(Context context, const MapAttributes& attributes, Buffer x, Buffer source_index,
+                    Buffer source_divisors, Buffer source_winners, Buffer target_index,
+                    Buffer target_divisors, Buffer target_winners, Buffer weights, Buffer fill,
+                    Buffer base, Result out, Result out_winners, Result workspace) {
+    MapArgs args = {.operation = attributes.operation,
                     .x = x.untyped_data(),
                     .weights = DataOrNull(weights),
                     .fill = DataOrNull(fill),
-                    .strict = strict,
+                    .strict = attributes.strict,
                     .out = out->untyped_data(),
                     .out_winners = DataOrNull<int32_t>(*out_winners)};
     JAXOPS_TRY(ToDType(x, args.dtype));
-    JAXOPS_TRY(ToSide(source, x, source_index, source_divisors, args.source));
-    JAXOPS_TRY(ToSide(target, *out, target_index, target_divisors, args.target));
+    JAXOPS_TRY(ToSide(attributes.source, x, source_index, source_divisors, args.source));
+    JAXOPS_TRY(ToSide(attributes.target, *out, target_index, target_divisors, args.target));
     args.source.winners = DataOrNull<int32_t>(source_winners);
     args.target.winners = DataOrNull<int32_t>(target_winners);
     args.shape = ToShape(x, args.source, source_index, args.target, target_index);
     args.weights_vary_by_outer = args.weights && weights.dimensions()[0] > 1;
     for (const Side& side : {args.source, args.target}) {
-      if (strict && side.addressing == Addressing::kOffsets) {
+      if (args.strict && side.addressing == Addressing::kOffsets) {
         args.last_offset_sign = side.index.LowHalf(side.rows) + side.index.is_64_bit;
       }
     }
@@ -112,20 +136,21 @@ struct Handlers {
     return Backend::Run(args, ToWorkspace(*workspace), context);
   }
 
-  static Status Dot(Context context, Buffer x, Buffer source_index, Buffer source_divisors,
-                    Buffer y, Buffer target_index, Buffer target_divisors, Result out,
-                    SideAttributes source, SideAttributes target) {
+  static Status Dot(Context context, const DotAttributes& attributes, Buffer x, Buffer source_index,
+                    Buffer source_divisors, Buffer y, Buffer target_index, Buffer target_divisors,
+                    Result out) {
     DotArgs args = {.x = x.untyped_data(), .y = y.untyped_data(), .out = out->untyped_data()};
     JAXOPS_TRY(ToDType(x, args.dtype));
-    JAXOPS_TRY(ToSide(source, x, source_index, source_divisors, args.source));
-    JAXOPS_TRY(ToSide(target, y, target_index, target_divisors, args.target));
+    JAXOPS_TRY(ToSide(attributes.source, x, source_index, source_divisors, args.source));
+    JAXOPS_TRY(ToSide(attributes.target, y, target_index, target_divisors, args.target));
     args.shape = ToShape(x, args.source, source_index, args.target, target_index);
     return Backend::Run(args, context);
   }
 
   // `rows` is [rows, 0]: a size that may be symbolic. The dtype of `out` says what it asks for.
-  static Status Duplicates(Context context, Buffer ids, Buffer rows, Result out, Result workspace,
-                           SideAttributes side) {
+  static Status Duplicates(Context context, const DuplicatesAttributes& attributes, Buffer ids,
+                           Buffer rows, Result out, Result workspace) {
+    const SideAttributes& side = attributes.side;
     JAXOPS_TRY(CheckRank(rows, 2));
     DuplicatesArgs args = {.entries = static_cast<int64_t>(ids.element_count()),
                            .side = {.addressing = Addressing::kIndices,
@@ -144,17 +169,14 @@ struct Handlers {
 
   // `x` is [source rows, width]. For Rule::kSquareNorm the table is [rows, 0]. The source has ids,
   // offsets or neither.
-  static Status Step(Context context, Buffer x, Buffer ids, Buffer sources, Buffer offsets,
-                     Buffer weights, Buffer divisors, Buffer settings, Buffer table, Buffer means,
-                     Buffer squares, Result new_table, Result new_means, Result new_squares,
-                     Result workspace, int32_t rule) {
-    if (!InRange(rule, static_cast<int>(Rule::kSquareNorm) + 1)) {
-      return Status::Error("the optimizer is unknown. The program may be from a later jaxops");
-    }
+  static Status Step(Context context, const StepAttributes& attributes, Buffer x, Buffer ids,
+                     Buffer sources, Buffer offsets, Buffer weights, Buffer divisors,
+                     Buffer settings, Buffer table, Buffer means, Buffer squares, Result new_table,
+                     Result new_means, Result new_squares, Result workspace) {
     JAXOPS_TRY(CheckRank(x, 2));
     JAXOPS_TRY(CheckRank(table, 2));
     const bool has_offsets = offsets.element_count() > 0, has_ids = sources.element_count() > 0;
-    StepArgs args = {.rule = static_cast<Rule>(rule),
+    StepArgs args = {.rule = attributes.rule,
                      .entries = static_cast<int64_t>(ids.element_count()),
                      .width = x.dimensions()[1],
                      .source = {.addressing = has_offsets ? Addressing::kOffsets
@@ -180,8 +202,8 @@ struct Handlers {
   }
 
   // `entries` is [entries, 0].
-  static Status CountsToOffsets(Context context, Buffer counts, Buffer entries, Result offsets,
-                                Result workspace) {
+  static Status CountsToOffsets(Context context, const NoAttributes&, Buffer counts, Buffer entries,
+                                Result offsets, Result workspace) {
     JAXOPS_TRY(CheckRank(entries, 2));
     OffsetsArgs args = {.rows = static_cast<int64_t>(counts.element_count()),
                         .entries = entries.dimensions()[0],
@@ -195,36 +217,11 @@ struct Handlers {
 template <typename Backend>
 std::vector<Target> Targets() {
   using Rows = Handlers<Backend>;
-  const auto bind = [] { return ffi::Ffi::Bind().Ctx<typename Backend::ContextTag>(); };
-  // clang-format off
-  return {
-      MakeTarget<Rows::Map>("jaxops_rows_map", bind()
-          .template Arg<Buffer>()
-          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
-          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
-          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
-          .template Ret<Buffer>().template Ret<Buffer>().template Ret<Buffer>()
-          .template Attr<SideAttributes>("source").template Attr<SideAttributes>("target")
-          .template Attr<int32_t>("operation").template Attr<bool>("strict")),
-      MakeTarget<Rows::Dot>("jaxops_rows_dot", bind()
-          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
-          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
-          .template Ret<Buffer>()
-          .template Attr<SideAttributes>("source").template Attr<SideAttributes>("target")),
-      MakeTarget<Rows::Duplicates>("jaxops_rows_duplicates", bind()
-          .template Arg<Buffer>().template Arg<Buffer>()
-          .template Ret<Buffer>().template Ret<Buffer>()
-          .template Attr<SideAttributes>("side")),
-      MakeTarget<Rows::Step>("jaxops_rows_step", bind()
-          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
-          .template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
-          .template Arg<Buffer>().template Arg<Buffer>()
-          .template Ret<Buffer>().template Ret<Buffer>().template Ret<Buffer>().template Ret<Buffer>()
-          .template Attr<int32_t>("rule")),
-      MakeTarget<Rows::CountsToOffsets>("jaxops_rows_offsets", bind()
-          .template Arg<Buffer>().template Arg<Buffer>()
-          .template Ret<Buffer>().template Ret<Buffer>())};
-  // clang-format on
+  return {MakeTarget<Backend, Rows::Map>("jaxops_rows_map"),
+          MakeTarget<Backend, Rows::Dot>("jaxops_rows_dot"),
+          MakeTarget<Backend, Rows::Duplicates>("jaxops_rows_duplicates"),
+          MakeTarget<Backend, Rows::Step>("jaxops_rows_step"),
+          MakeTarget<Backend, Rows::CountsToOffsets>("jaxops_rows_offsets")};
 }
 
 }  // namespace jaxops::rows

@@ -22,24 +22,39 @@ NATIVE = Ops("native")
 RUN_TIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 
-def add_gradient(arithmetic):
-    """A call of a handler without a primitive, which would name it."""
-    cotangent, absent = jnp.arange(6.0).reshape(2, 3), jnp.zeros(0, np.int32)
-    results = [jnp.zeros((1, 3)), absent, jnp.zeros(1 << 15, np.uint8)]
-    call = custom_call.ffi_call("jaxops_broadcast_gradients", results)
-    return np.asarray(call(cotangent, absent, absent, arithmetic=np.int32(arithmetic))[0])
+def add_gradient(more_operands=(), more_results=(), **attributes):
+    """A call of a handler without a primitive, which would name it. It leaves out x and y."""
+    operands = [jnp.arange(6.0).reshape(2, 3), None, None, *more_operands]
+    results = [jnp.zeros((1, 3)), None, jnp.zeros(1 << 15, np.uint8), *more_results]
+    return np.asarray(
+        custom_call.ffi_call("jaxops_broadcast_gradients", operands, results, **attributes)[0]
+    )
 
 
 @pytest.mark.usefixtures("kernels")
-def test_the_name_is_optional_as_stored_exports_need():
-    message = "jaxops_broadcast_gradients: the operation is unknown"
+def test_what_a_call_leaves_out_is_off():
+    assert_equal(add_gradient(), [[3, 5, 7]])
     with custom_call.lowering("add", None):
-        assert_equal(add_gradient(0), [[3, 5, 7]])
-        with pytest.raises(RUN_TIME_ERRORS, match=f"add: {message}"):
-            add_gradient(99)
-    assert_equal(add_gradient(0), [[3, 5, 7]])
-    with pytest.raises(RUN_TIME_ERRORS, match=f"(?<!add: ){message}"):
-        add_gradient(99)
+        assert_equal(add_gradient(arithmetic=np.int32(0)), [[3, 5, 7]])
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("op", [None, "add"])
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        ({"arithmetic": np.int32(99)}, "arithmetic 99 is unknown. .* later jaxops"),
+        ({"arithmetic": np.float32(0)}, "arithmetic: Wrong scalar data type"),
+        ({"rounding": True}, "the attribute rounding is unknown"),
+        ({"more_operands": [np.ones(1, np.float32)]}, "operand 3 is unknown"),
+        ({"more_results": [np.ones(1, np.float32)]}, "result 3 is unknown"),
+    ],
+    ids=["value", "type", "attribute", "operand", "result"],
+)
+def test_what_a_handler_does_not_know_is_refused(later, message, op):
+    message = f"{'add: ' if op else '(?<!add: )'}jaxops_broadcast_gradients: {message}"
+    with custom_call.lowering(op, None), pytest.raises(RUN_TIME_ERRORS, match=message):
+        add_gradient(**later)
 
 
 @pytest.mark.usefixtures("kernels")
@@ -75,11 +90,11 @@ def test_ops_that_share_a_kernel_and_its_shapes_keep_their_names():
 
 @contextlib.contextmanager
 def shared_memory_withheld():
-    native.cuda.module.withhold_shared_memory(True)
+    native.cuda.module.probes.withhold_shared_memory(True)
     try:
         yield
     finally:
-        native.cuda.module.withhold_shared_memory(False)
+        native.cuda.module.probes.withhold_shared_memory(False)
 
 
 @pytest.mark.usefixtures("gpu")

@@ -9,12 +9,10 @@ import pytest
 
 from benchmarks.workload import with_gradients
 from jaxops import sparse
-from jaxops._src.core import native
 from jaxops._src.primitives.recurrence import Path, forced_path
 from tests.cases import Ops, normal
-from tests.limits.graphs import compile_for
+from tests.limits.graphs import compile_for, is_recorded
 from tests.recurrent import problems
-from tests.recurrent.conftest import paths  # noqa: F401  (a fixture)
 
 NATIVE = Ops("native")
 THREADS, CALLS = 4, 20
@@ -60,13 +58,10 @@ def check(function, draw, rng, *, graphs):
         start.wait(timeout=60)
         return [bits(results) for results in [shared(*arguments) for _ in range(CALLS)]]
 
-    def recorded_calls():
-        return native.cuda.module.recorded_calls() if jax.default_backend() == "gpu" else 0
-
-    before = recorded_calls()
     with ThreadPoolExecutor(THREADS) as pool:
         actual = list(pool.map(call_often, inputs))
-    assert (recorded_calls() > before) == graphs
+    if jax.default_backend() == "gpu":
+        assert is_recorded(function, inputs[0], graphs=graphs) == graphs
     expected = [bits(plain(*arguments)) for arguments in inputs]
     assert expected[0] != expected[1]
     wrong = [CALLS - calls.count(lone) for calls, lone in zip(actual, expected, strict=True)]

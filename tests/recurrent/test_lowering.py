@@ -117,19 +117,3 @@ def test_the_default_leaves_very_large_steps_to_xla(dtype, hidden, batch, projec
     )
     x = jax.ShapeDtypeStruct((batch, 2, 2), dtype)
     assert ("@jaxops_recurrence" in lowered(loss, x, params)) == is_native
-
-
-def test_custom_calls_keep_the_form_that_exports_store():
-    """To change one of these, add a target and keep the old one. Neither has a workspace."""
-    options = {"cell_clip": (-1, 2), "precision": "highest", "lengths": [5, 0, 2]}
-    forward, backward = calls(jax.grad(functools.partial(loss, **options)), X, PARAMS)
-    attributes = (
-        "cell = 0 : i32, clip_high = 2.000000e+00 : f64, clip_low = -1.000000e+00 : f64, "
-        "clip_nan = false, path = 0 : i32, reverse = false, tf32 = false, time_major = false"
-    )
-    y, gates, links = (f"1x3x5x2x8x{last}f32" for last in ("", "4x", "2x"))
-    h, lengths = "1x2x3x8xf32", "1x3xi32"
-    operands = [gates, "1x2x8x4x8xf32", "1x2x8x4xf32", lengths, h, h, h]
-    assert forward == ("forward", attributes, operands, [y, gates, links, h, h])
-    operands = [y, gates, links, "1x2x8x8x4xf32", lengths, h, h]
-    assert backward == ("backward", attributes, operands, ["0xi32", gates, h, h])

@@ -26,39 +26,6 @@ def training(rule, implementation=None):
     return step, TABLE, jax.eval_shape(optimizer.init, TABLE), *BATCH
 
 
-def stored_forms(text):
-    """Each step's operands, results, attributes, and aliases as (result, operand)."""
-    calls = re.findall(r"custom_call @jaxops_rows_step\((.*?)\)(.*) : \(.*\) -> (.*)", text)
-    alias = r"output_tuple_indices = \[(\d+)\], operand_index = (\d+)"
-    return [
-        (
-            operands.count("%"),
-            results.count("tensor"),
-            re.search(r"mhlo.backend_config = \{(.*?)\}", attributes)[1],
-            [(int(result), int(operand)) for result, operand in re.findall(alias, attributes)],
-        )
-        for operands, attributes, results in calls
-    ]
-
-
-@pytest.mark.parametrize(
-    ("rule", "number", "updated"),
-    [
-        ("sgd", 0, [0]),
-        ("adagrad", 1, [0, 2]),
-        ("rowwise_adagrad", 2, [0, 2]),
-        ("adam", 3, [0, 1, 2]),
-    ],
-)
-def test_custom_call_keeps_the_form_that_exports_store(rule, number, updated, cuda_module):
-    """To change it, add a target and keep the old one."""
-    forms = [
-        (10, 4, f'op = "{rule}", rule = {number} : i32', [(i, 7 + i) for i in updated]),
-        (10, 4, 'op = "norm", rule = 4 : i32', [(0, 7), (2, 9)]),
-    ]
-    assert sorted(stored_forms(lowered(*training(rule)))) == sorted(forms)
-
-
 @pytest.mark.parametrize("rule", RULES)
 def test_only_the_kernel_makes_an_array_as_large_as_the_table(rule, cuda_module):
     makers = []

@@ -1,12 +1,14 @@
-"""What a custom call needs to know of the lowering that makes it."""
+"""Custom calls, and what they need to know of the lowering that makes them."""
 
 import contextlib
 import contextvars
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 _lowering = contextvars.ContextVar[tuple[str | None, str | None]]("lowering", default=(None, None))
 
@@ -29,10 +31,29 @@ def is_for_cpu() -> bool:
     return _lowering.get()[1] == "cpu"
 
 
-def ffi_call(target: str, results: Any, **options: Any) -> Callable[..., Any]:
-    """As `jax.ffi.ffi_call`, with the public op's name for errors. See src/ffi/op_name.h."""
-    call, (op, _) = jax.ffi.ffi_call(target, results, **options), _lowering.get()
-    return call if op is None else functools.partial(call, op=op)
+def ffi_call(
+    target: str,
+    operands: Sequence[Array | None],
+    results: Sequence[Any],
+    aliases: Mapping[int, int] | None = None,
+    **attributes: Any,
+) -> list[Any]:
+    """Calls a target of src/ffi/target.h. `aliases` maps operands to the results they become.
+
+    None is an array that the call does not use. It goes as an empty one, or after the last that is
+    used not at all, so a call that leaves out what a target has gained keeps its older form.
+    """
+    if (op := _lowering.get()[0]) is not None:
+        attributes["op"] = op
+    absent = jnp.zeros(0, np.int32)
+
+    def passed(arrays: Sequence[Any]) -> list[Any]:
+        last = max(i for i, array in enumerate(arrays) if array is not None)
+        return [absent if array is None else array for array in arrays[: last + 1]]
+
+    call = jax.ffi.ffi_call(target, passed(results), input_output_aliases=dict(aliases or {}))
+    arrays = call(*passed(operands), **attributes)
+    return [None if result is None else arrays[i] for i, result in enumerate(results)]
 
 
 def refusal(reason: str) -> ValueError:

@@ -87,7 +87,7 @@ def load(kind: Literal["CPU", "CUDA"]) -> Extension:
         return failed(f"the {kind} module failed to load ({error})")
     if is_too_new:
         return failed(f"the {kind} module was built for a newer jaxlib")
-    if not (set(TARGETS) <= set(module.targets) and hasattr(module, "names_ops")):
+    if not set(TARGETS) <= set(module.targets):
         return failed(f"the {kind} module is from an older jaxops")
     for name, handler in module.targets.items():
         jax.ffi.register_ffi_target(name, handler, platform="cpu" if kind == "CPU" else kind)

@@ -1,6 +1,7 @@
 #include "recurrence/cuda/engine.h"
 
 #include "cuda/check.h"
+#include "recurrence/cuda/capacity.h"
 #include "recurrence/cuda/kernels.h"
 
 namespace jaxops::recurrence {
@@ -78,9 +79,11 @@ Status Run(const Sweep& sweep, cudaStream_t stream) {
     return Status::Ok();
   }
   Kernels kernels;
+  Capacity capacity;
   Plan plan;
   JAXOPS_TRY(KernelsFor(sweep, kernels));
-  JAXOPS_TRY(ChoosePlan(sweep, kernels, plan));
+  JAXOPS_TRY(FindCapacity(kernels, capacity));
+  JAXOPS_TRY(ChoosePlan(sweep, kernels, capacity, plan));
   return Launch(sweep, kernels, plan, stream);
 }
 

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 #include <limits>
-
-#include "recurrence/cuda/capacity.h"
+#include <vector>
 
 namespace jaxops::recurrence {
 namespace {
@@ -127,18 +126,12 @@ double Estimate(const Sweep& sweep, const Kernels& kernels, const Plan& plan) {
 
 }  // namespace
 
-Status ListPlans(const Sweep& sweep, const Kernels& kernels, std::vector<Plan>& plans) {
-  Capacity capacity;
-  JAXOPS_TRY(FindCapacity(kernels, capacity));
+Status ChoosePlan(const Sweep& sweep, const Kernels& kernels, const Capacity& capacity,
+                  Plan& plan) {
+  std::vector<Plan> plans;
   AddClusterPlans(sweep, kernels, capacity, plans);
   AddGridPlans(sweep, kernels, capacity, plans);
   plans.push_back(StepPlan(sweep, kernels));
-  return Status::Ok();
-}
-
-Status ChoosePlan(const Sweep& sweep, const Kernels& kernels, Plan& plan) {
-  std::vector<Plan> plans;
-  JAXOPS_TRY(ListPlans(sweep, kernels, plans));
   if (sweep.path != Path::kAuto) {
     std::erase_if(plans, [&](const Plan& other) { return other.path != sweep.path; });
   }

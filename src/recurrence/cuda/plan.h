@@ -6,7 +6,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "core/arithmetic.h"
 #include "core/status.h"
@@ -55,6 +54,19 @@ struct Kernels {
   bool tensor;
 };
 
+// What a device can hold of a set of kernels at once. Zero for what it cannot run.
+struct Capacity {
+  int shared_bytes;                                    // of one block
+  int cooperative_blocks;                              // of the grid kernel
+  int clusters[kClusterKinds][kMaxClusterBlocks + 1];  // by their number of blocks
+};
+
+// All but the sharing kernel ask for more than they need, to have a multiprocessor to themselves.
+inline int ClusterSharedBytes(const Kernels& kernels, const Capacity& capacity, int kind) {
+  return Max(kernels.cluster_shared_bytes[kind],
+             kind == kSharing ? 0 : capacity.shared_bytes / 2 + 1024);
+}
+
 // In units, between two sequences' partial sums. It spreads a warp's stores over the banks.
 JAXOPS_HOST_DEVICE constexpr int SumsPitch(int units, int rows) {
   return units + (rows == 1 ? 4 : 1);
@@ -77,10 +89,7 @@ struct Plan {
   int other_sums, outbox, weights;
 };
 
-// Every layout that can run `sweep` on the current device.
-Status ListPlans(const Sweep& sweep, const Kernels& kernels, std::vector<Plan>& plans);
-
-// The quickest of them, on `sweep.path` unless that is kAuto.
-Status ChoosePlan(const Sweep& sweep, const Kernels& kernels, Plan& plan);
+// The quickest layout that fits `capacity`, on `sweep.path` unless that is kAuto.
+Status ChoosePlan(const Sweep& sweep, const Kernels& kernels, const Capacity& capacity, Plan& plan);
 
 }  // namespace jaxops::recurrence

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -13,7 +12,6 @@ from jaxops._src.core.dtypes import NATIVE_DTYPES, accumulation_dtype, is_inexac
 from jaxops._src.primitives.broadcast.operands import Arithmetic, Operands, Pair, full_shape
 
 MAX_AXES = 32
-_ABSENT = ShapeDtypeStruct((0,), np.int32)
 
 
 def _fits(dtype: np.dtype, cotangent: np.dtype) -> bool:
@@ -38,20 +36,18 @@ def gradients(operands: Operands, *, arithmetic: Arithmetic, like: Pair) -> list
     cotangent = operands.linear
     dtype, wide = cotangent.dtype, accumulation_dtype(cotangent.dtype)
 
-    def operand(value: Array | None) -> Array:
-        if value is None:
-            return jnp.zeros_like(_ABSENT)
+    def operand(value: Array) -> Array:
         return value if _fits(value.dtype, dtype) else value.astype(dtype)
 
-    def result(gradient: ShapeDtypeStruct | None) -> ShapeDtypeStruct:
-        if gradient is None:
-            return _ABSENT
+    def result(gradient: ShapeDtypeStruct) -> ShapeDtypeStruct:
         return gradient if _fits(gradient.dtype, dtype) else gradient.update(dtype=wide)
 
     size = _workspace_bytes(full_shape(operands, like), like, wide)
-    results = [*map(result, like), ShapeDtypeStruct((size,), np.uint8)]
-    *both, _ = custom_call.ffi_call("jaxops_broadcast_gradients", results)(
-        cotangent, *map(operand, operands.values), arithmetic=np.int32(arithmetic)
+    *both, _ = custom_call.ffi_call(
+        "jaxops_broadcast_gradients",
+        [cotangent, *jax.tree.map(operand, operands.values)],
+        [*jax.tree.map(result, like), ShapeDtypeStruct((size,), np.uint8)],
+        arithmetic=np.int32(arithmetic),
     )
     pairs = zip(both, like, strict=True)
     return [gradient.astype(wanted.dtype) for gradient, wanted in pairs if wanted is not None]

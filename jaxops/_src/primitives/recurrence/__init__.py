@@ -1,6 +1,6 @@
 """The recurrence engine: one recurrent layer, in one or both directions, and its derivatives."""
 
-from jaxops._src.primitives.recurrence.choice import path_on_gpu
+from jaxops._src.primitives.recurrence.choice import path_on_gpu, plan_on_gpu
 from jaxops._src.primitives.recurrence.layer import (
     Cell,
     Clip,
@@ -21,5 +21,6 @@ __all__ = [
     "State",
     "forced_path",
     "path_on_gpu",
+    "plan_on_gpu",
     "run_layer",
 ]

@@ -1,6 +1,7 @@
 """Which layers the native kernels do not serve, or should leave to XLA."""
 
 import math
+from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -13,7 +14,7 @@ from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Path
 from jaxops._src.primitives.recurrence.padding import aligned
 
 
-def path_on_gpu(
+def plan_on_gpu(
     cell: Cell,
     dtype: DTypeLike,
     batch: int,
@@ -21,13 +22,19 @@ def path_on_gpu(
     *,
     backward: bool = False,
     tf32: bool = True,
+    models: int = 1,
     directions: int = 1,
-) -> Path:
-    """The path that the kernels take on the first GPU, for tests and benchmarks."""
+    **gpu: Any,
+) -> Any:
+    """For tests and benchmarks: the kernels' layout on the first GPU, or on one that `gpu`
+    describes. See src/ffi/cuda_probes.cc."""
     assert native.cuda.module is not None, native.cuda.problem
-    code, padded = NATIVE_DTYPES.index(np.dtype(dtype)), aligned(hidden)
-    ask = native.cuda.module.recurrence_path
-    return Path(ask(int(cell), backward, code, tf32, batch, directions, padded))
+    code, sizes = NATIVE_DTYPES.index(np.dtype(dtype)), (models, batch, directions, aligned(hidden))
+    return native.cuda.module.probes.recurrence_plan(int(cell), backward, code, tf32, *sizes, **gpu)
+
+
+def path_on_gpu(*sizes: Any, **options: Any) -> Path:
+    return Path(plan_on_gpu(*sizes, **options).path)
 
 
 def _sequences(layer: Layer) -> int:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
@@ -41,7 +40,6 @@ def _compact(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _call_kernel(
     target: str, operands: list[Any], results: list[Any], aliases: dict[int, int], options: Options
 ) -> list[Any]:
-    """Passes None as an empty array, and returns it for results that are None."""
     clip = options.clip or Clip(-math.inf, math.inf, False)
     attributes = {
         "cell": np.int32(options.cell),
@@ -53,15 +51,14 @@ def _call_kernel(
         "clip_high": np.float64(clip.high),
         "clip_nan": clip.nan,
     }
-    empty = jnp.zeros(0, np.int32)
-    shapes = [empty if result is None else result for result in results]
     arrays = custom_call.ffi_call(
         target,
-        [ShapeDtypeStruct(_compact(shape.shape), shape.dtype) for shape in shapes],
-        input_output_aliases=aliases,
-    )(*(empty if a is None else a.reshape(_compact(a.shape)) for a in operands), options=attributes)
-    pairs = zip(results, arrays, strict=True)
-    return [None if result is None else array.reshape(result.shape) for result, array in pairs]
+        jax.tree.map(lambda array: array.reshape(_compact(array.shape)), operands),
+        jax.tree.map(lambda like: ShapeDtypeStruct(_compact(like.shape), like.dtype), results),
+        aliases,
+        options=attributes,
+    )
+    return jax.tree.map(lambda array, like: array.reshape(like.shape), arrays, results)
 
 
 def _as_one_model(call: _Call, options: Options, *arguments: Any) -> tuple[Any, State]:

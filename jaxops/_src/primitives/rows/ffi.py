@@ -21,12 +21,8 @@ from jaxops._src.primitives.rows.terms import Term
 _SLACK = 4096  # for rounding each piece up to the alignment
 
 
-def _optional(array: Array | None) -> Array:
-    return jnp.zeros(0, np.int32) if array is None else array
-
-
-def _index(side: Side) -> Array:
-    return _optional(side.index[0] if side.index else None)
+def _index(side: Side) -> Array | None:
+    return side.index[0] if side.index else None
 
 
 def _size(size: int) -> Array:
@@ -119,43 +115,44 @@ def map_rows(
     base = None if base is None else base.reshape(_compact(shape))
     operands = [
         x.reshape(_compact(x.shape)),
-        *(_index(source), _optional(source.divisors), _optional(source.winners)),
-        *(_index(target), _optional(target.divisors), _optional(target.winners)),
-        *map(_optional, (entries.weights, entries.fill, base)),
+        *(_index(source), source.divisors, source.winners),
+        *(_index(target), target.divisors, target.winners),
+        *(entries.weights, entries.fill, base),
     ]
     results = [
         ShapeDtypeStruct(_compact(shape), x.dtype),
-        ShapeDtypeStruct(shape if keep_winners else (0,), np.int32),
+        ShapeDtypeStruct(shape, np.int32) if keep_winners else None,
         _workspace(_map_workspace(entries, x.dtype, operation, keep_winners)),
     ]
-    aliases = {} if base is None else {len(operands) - 1: 0}
-    call = custom_call.ffi_call("jaxops_rows_map", results, input_output_aliases=aliases)
-    out, winners, _ = call(
-        *operands,
+    out, winners, _ = custom_call.ffi_call(
+        "jaxops_rows_map",
+        operands,
+        results,
+        {} if base is None else {9: 0},
         source=_attributes(source),
         target=_attributes(target),
         operation=np.int32(operation),
         strict=strict,
     )
-    return out.reshape(shape), winners if keep_winners else None
+    return out.reshape(shape), winners
 
 
 def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
     source, target = entries.source.side, entries.target.side
     _, outer, _, heads, _ = x.shape
     result = ShapeDtypeStruct((outer, entries.count, heads), accumulation_dtype(x.dtype))
-    return custom_call.ffi_call("jaxops_rows_dot", result)(
-        *(x.reshape(_compact(x.shape)), _index(source), _optional(source.divisors)),
-        *(y.reshape(_compact(y.shape)), _index(target), _optional(target.divisors)),
-        source=_attributes(source),
-        target=_attributes(target),
-    )
+    operands = [
+        *(x.reshape(_compact(x.shape)), _index(source), source.divisors),
+        *(y.reshape(_compact(y.shape)), _index(target), target.divisors),
+    ]
+    sides: dict[str, Any] = {"source": _attributes(source), "target": _attributes(target)}
+    return custom_call.ffi_call("jaxops_rows_dot", operands, [result], **sides)[0]
 
 
 def describe_duplicates(side: FlatSide, count: int, dtype: np.dtype) -> Array:
     results = [ShapeDtypeStruct((count,), dtype), _workspace(_sort_bytes(count, side.rows))]
-    call = custom_call.ffi_call("jaxops_rows_duplicates", results)
-    return call(_index(side.side), _size(side.rows), side=_attributes(side.side))[0]
+    operands, attributes = [_index(side.side), _size(side.rows)], _attributes(side.side)
+    return custom_call.ffi_call("jaxops_rows_duplicates", operands, results, side=attributes)[0]
 
 
 def step_rows(
@@ -175,12 +172,13 @@ def step_rows(
         settings,
         *arrays,
     ]
-    call = custom_call.ffi_call(
-        "jaxops_rows_step",
-        [*map(_optional, arrays), _workspace(size)],
-        input_output_aliases={7 + i: i for i, a in enumerate(arrays) if a is not None},
+    results, aliases = (
+        [*arrays, _workspace(size)],
+        {7 + i: i for i, a in enumerate(arrays) if a is not None},
     )
-    return list(call(*map(_optional, operands), rule=np.int32(rule))[:3])
+    return custom_call.ffi_call(
+        "jaxops_rows_step", operands, results, aliases, rule=np.int32(rule)
+    )[:3]
 
 
 def sum_counts(counts: Array, entries: int) -> Array:
@@ -190,4 +188,4 @@ def sum_counts(counts: Array, entries: int) -> Array:
         ShapeDtypeStruct((*counts.shape[:-1], rows + 1), index_dtype(entries)),
         _workspace(rows // 8 + _SLACK),  # CUB keeps up to 40 bytes for each tile of 768 or more
     ]
-    return custom_call.ffi_call("jaxops_rows_offsets", results)(counts, _size(entries))[0]
+    return custom_call.ffi_call("jaxops_rows_offsets", [counts, _size(entries)], results)[0]

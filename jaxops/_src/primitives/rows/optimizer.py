@@ -170,8 +170,7 @@ class _Step(Primitive):
         if rule is Rule.SQUARE_NORM:
             by_entry = jnp.zeros(term.ids.size, settings.dtype)
             return [ffi.step_rows(term, settings, arrays._replace(squares=by_entry), rule)[2].sum()]
-        results = ffi.step_rows(term, settings, arrays, rule)
-        return [new for new, old in zip(results, arrays, strict=True) if old is not None]
+        return jax.tree.leaves(ffi.step_rows(term, settings, arrays, rule))
 
     def on_shards(
         self, operands: _Operands, split: Split, *, caller: Caller, rule: Rule
