@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from jaxops._src.core import native
+from jaxops._src.primitives.recurrence import Cell, Path, path_on_gpu
 from tests.cases import CASES, Ops
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -82,3 +83,16 @@ def rng():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def standard_promotion():
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture
+def paths(gpu):
+    """Those of the recurrence that this GPU and this build have."""
+    has_clusters = path_on_gpu(Cell.LSTM, np.float32, batch=1, hidden=8) is Path.CLUSTER
+    return [Path.CLUSTER] * has_clusters + [Path.GRID, Path.STEP]

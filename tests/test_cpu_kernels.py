@@ -10,8 +10,8 @@ import pytest
 import jaxops
 from jaxops._src.core import native
 from tests.cases import Ops, normal
-from tests.ops.test_arithmetic_kernel import check_kernel
-from tests.ops.test_kernels import FLOATS, check_bags, check_segments, draw_ids
+from tests.ops.broadcasts import check_kernel
+from tests.ops.reductions import FLOATS, check_bags, check_segments, draw_ids
 from tests.recurrent.problems import Problem
 from tests.tolerance import assert_close, assert_equal
 

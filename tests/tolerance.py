@@ -1,4 +1,8 @@
-"""The one tolerance policy: float32 (or float64) arithmetic, rounded once to the result's dtype."""
+"""The one tolerance policy: float32 (or float64) arithmetic, rounded once to the result's dtype.
+
+Each element is bounded by its own terms, never by the array's largest. A long sum is best tested on
+`fractions`, which add up exactly in any order.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,29 +14,56 @@ def wide(array):
     return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
-def effective_terms(terms, implementation):
-    """The kernels block a long sum. XLA's scatter adds its terms one by one, so when they are
-    equal their errors do not cancel, and grow with the length itself rather than its root."""
-    return terms if implementation == "native" else terms**2
+def fractions(rng, shape, dtype=np.float32):
+    """In [-2, 2], with so few bits that 250,000 of them, or 4,000 products, sum exactly. They have
+    enough that a sum in any narrower type does not."""
+    unit = 2**18 if np.dtype(dtype) == np.float64 else 2**5
+    return (rng.integers(-2 * unit, 2 * unit + 1, shape) / unit).astype(dtype)
 
 
-def assert_close(actual, expected, terms=16):
-    """`terms` bounds the length of the sums. Their rounding errors grow with its root."""
-    actual, expected = np.asarray(actual), wide(expected)
+def _assert_within(actual, expected, bound, name=""):
+    actual, expected = wide(actual), wide(expected)
     assert actual.shape == expected.shape
+    is_finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite], name)
+    actual, expected, bound = (a[is_finite] for a in np.broadcast_arrays(actual, expected, bound))
+    (wrong,) = np.nonzero(~(abs(actual - expected) <= bound))
+    assert wrong.size == 0, (
+        f"{name} has {wrong.size} wrong elements of {actual.size}, such as {actual[wrong[:3]]} for "
+        f"{expected[wrong[:3]]}, which may be off by {bound[wrong[:3]]}"
+    )
+
+
+def _arithmetic_eps(dtype):
+    return min(float(jnp.finfo(dtype).eps), float(np.finfo(np.float32).eps))
+
+
+def assert_close(actual, expected, terms=16, sizes=None):
+    """An element is a sum of up to `terms` terms, whose magnitudes add up to its item of `sizes`.
+
+    Its rounding errors grow with the root of `terms`. The default suits a short sum of terms that
+    are about 1.
+    """
+    actual, expected = np.asarray(actual), wide(expected)
     if not jnp.issubdtype(actual.dtype, jnp.inexact):
-        np.testing.assert_array_equal(wide(actual), expected)
-        return
-    eps = float(jnp.finfo(actual.dtype).eps)
-    arithmetic_eps = min(eps, float(np.finfo(np.float32).eps))
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    atol = 2 * arithmetic_eps * np.sqrt(terms) * scale
-    np.testing.assert_allclose(wide(actual), expected, rtol=eps / 2, atol=atol)
+        return assert_equal(actual, expected)
+    info, own = jnp.finfo(actual.dtype), np.where(np.isfinite(expected), abs(expected), 0)
+    sizes = np.maximum(own, 1) if sizes is None else sizes
+    rounding = float(info.eps) / 2 * np.maximum(own, float(info.smallest_normal))
+    _assert_within(
+        actual, expected, rounding + 2 * _arithmetic_eps(info.dtype) * np.sqrt(terms) * sizes
+    )
 
 
 def assert_all_close(actual, expected, terms=16):
     for one, other in zip(actual, expected, strict=True):
         assert_close(one, other, terms)
+
+
+def assert_rounded_once(actual, exact):
+    """For sums that are exact in the accumulation dtype."""
+    with np.errstate(over="ignore"):
+        assert_equal(actual, wide(exact).astype(actual.dtype))
 
 
 def assert_equal(actual, expected):
@@ -50,15 +81,30 @@ def assert_value_and_gradient(function, x, value, gradient, cotangent=1):
 def assert_close_after_steps(actual, expected, operand_dtype, terms, name=""):
     """For a recurrence, which rounds its products' operands at every step.
 
-    The cells forget old errors, so they stay at a few roundings of the largest value.
+    An element's terms come from all units, so they are as large as its array's elements typically
+    are. Their errors mostly cancel, and the cells forget old ones: no element is off by more than a
+    few roundings, and the whole by less than one.
     """
-    eps = float(jnp.finfo(operand_dtype).eps)
-    arithmetic_eps = min(eps, float(np.finfo(np.float32).eps))
-    actual, expected = wide(actual), wide(expected)
-    assert actual.shape == expected.shape
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    atol = (3 * eps + 2 * arithmetic_eps * np.sqrt(terms)) * scale
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=atol, err_msg=name)
+    expected = wide(expected)
+    own = np.where(np.isfinite(expected), abs(expected), 0)
+    typical = np.sqrt((own**2).sum() / max(np.count_nonzero(own), 1))
+    error = float(jnp.finfo(operand_dtype).eps) + _arithmetic_eps(operand_dtype) * np.sqrt(terms)
+    _log(actual, expected, own, typical, error, operand_dtype, name)
+    _assert_within(actual, expected, np.where(own > 0, error * (own + 3 * typical), 0), name)
+    if np.count_nonzero(own) >= 100:
+        assert relative_error(wide(actual)[own > 0], expected[own > 0]) < error, name
+
+
+def _log(actual, expected, own, typical, error, dtype, name):
+    import os
+
+    if (own > 0).any():
+        d = abs(wide(actual)[own > 0] - expected[own > 0])
+        with open(os.environ.get("TLOG", "/dev/null"), "a") as f:
+            print(
+                f"{((d / error - own[own > 0]) / typical).max():.2f} {np.linalg.norm(d) / np.linalg.norm(own) / error:.2f} {d.size} {np.dtype(dtype).name} {name or '-'} {os.environ.get('PYTEST_CURRENT_TEST')}",
+                file=f,
+            )
 
 
 def relative_error(actual, expected):

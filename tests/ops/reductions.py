@@ -66,7 +66,7 @@ def reduce_entries(x, sources, targets, rows, mode, cotangent, weights=None):
 
 
 def check(function, floats, integers, cotangent, oracle, *, divides=False):
-    """`oracle(cotangent, *floats)` gives the result and its gradients. Only quotients are inexact."""
+    """`oracle(cotangent, *floats)` gives the result and its gradients."""
 
     @jax.jit
     def run(floats, integers, cotangent):

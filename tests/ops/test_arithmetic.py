@@ -13,42 +13,12 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import jaxops
 from tests import oracles
-from tests.cases import normal, pull_back
+from tests.cases import normal
+from tests.ops.broadcasts import FLOATS, NAMES, draw, oracle, value_and_gradients
 from tests.tolerance import assert_all_close, assert_close, assert_equal, wide
 from tests.transforms.helpers import round_trip
 
-NAMES = ["add", "subtract", "multiply", "divide"]
-FLOATS = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
-
-
-@pytest.fixture(autouse=True)
-def standard_promotion():
-    with jax.numpy_dtype_promotion("standard"):
-        yield
-
-
-def draw(rng, shape, dtype=np.float32):
-    """Signed, and away from zero."""
-    return np.asarray(rng.uniform(0.5, 2, shape) * rng.choice([-1, 1], shape)).astype(dtype)
-
-
-def oracle(name, x, y, cotangent):
-    """The result and both gradients."""
-    x, y, cotangent = wide(x), wide(y), wide(cotangent)
-    slopes = {"add": (1, 1), "subtract": (1, -1), "multiply": (y, x), "divide": (1 / y, -x / y**2)}
-
-    def gradient(operand, slope):
-        aligned = (1,) * (cotangent.ndim - operand.ndim) + operand.shape
-        axes = tuple(axis for axis, size in enumerate(aligned) if size == 1)
-        return np.sum(cotangent * slope, axes).reshape(operand.shape)
-
-    return getattr(np, name)(x, y), tuple(map(gradient, (x, y), slopes[name]))
-
-
-def value_and_gradients(op, x, y, cotangent):
-    return jax.jit(lambda *arguments: pull_back(op, arguments[:2], [], arguments[2]))(
-        x, y, cotangent
-    )
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
 def check(actual, expected):

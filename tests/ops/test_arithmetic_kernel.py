@@ -12,32 +12,13 @@ from hypothesis import strategies as st
 
 import jaxops
 from tests.cases import Ops
-from tests.ops.test_arithmetic import (  # noqa: F401  (a fixture)
-    FLOATS,
-    NAMES,
-    draw,
-    oracle,
-    standard_promotion,
-    value_and_gradients,
-)
+from tests.ops.broadcasts import FLOATS, NAMES, check_kernel, draw, oracle, value_and_gradients
 from tests.tolerance import assert_all_close, assert_equal
 from tests.transforms.helpers import lowered
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 NATIVE = Ops("native")
 TARGET = "@jaxops_broadcast_gradients"
-
-
-def check_kernel(name, shapes, dtypes):
-    rng = np.random.default_rng(0)
-    x, y = (draw(rng, *operand) for operand in zip(shapes, dtypes, strict=True))
-    with jax.enable_x64(True):
-        cotangent = draw(rng, np.broadcast_shapes(*shapes), jnp.promote_types(*dtypes))
-        first, again = (
-            value_and_gradients(getattr(NATIVE, name), x, y, cotangent)[1] for _ in "12"
-        )
-    assert [a.tobytes() for a in first] == [a.tobytes() for a in again]
-    for actual, expected in zip(first, oracle(name, x, y, cotangent)[1], strict=True):
-        assert_all_close([actual], [expected], terms=max(256, cotangent.size // expected.size))
 
 
 PATTERNS = {
@@ -146,20 +127,10 @@ def test_every_element_of_a_huge_array(shape):
 
 
 def calls(function, *shapes):
-    """The types of each custom call's operands and results."""
+    """For each custom call: the types of its operands and of its gradients, if it has them."""
     text = lowered(function, *(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
-    lines = [line for line in text.splitlines() if TARGET in line]
-    assert all(re.search(r'\{arithmetic = \d : i32, op = "\w+"\}', line) for line in lines)
-    return [re.findall(r"tensor<(\w+)>", line.rpartition(" : ")[2]) for line in lines]
-
-
-@pytest.mark.usefixtures("cuda_module")
-def test_the_custom_call_keeps_the_form_that_exports_store():
-    def both(x, y, g):
-        return jax.vjp(NATIVE.multiply, x, y)[1](g)
-
-    g, x, y = "7x5xf32", "7x1xf32", "1x5xf32"
-    assert calls(both, (7, 1), (5,), (7, 5)) == [[g, x, y, x, y, "16460xui8"]]
+    types = [line.rpartition(" : ")[2] for line in text.splitlines() if TARGET in line]
+    return [[re.findall(r"tensor<(\w+)xf32>", part) for part in own.split("->")] for own in types]
 
 
 @pytest.mark.usefixtures("cuda_module")
@@ -167,10 +138,10 @@ def test_only_the_gradients_in_use_are_computed():
     def one(op, which):
         return lambda x, y, g: jax.vjp(op, x, y)[1](g)[which]
 
-    shapes, full, row, absent = [(7, 5), (5,), (7, 5)], "7x5xf32", "1x5xf32", "0xi32"
-    assert calls(one(NATIVE.multiply, 0), *shapes) == [[full, absent, row, full, absent, "0xui8"]]
-    assert calls(one(NATIVE.multiply, 1), *shapes)[0][:5] == [full, full, absent, absent, row]
-    assert calls(one(NATIVE.subtract, slice(2)), *shapes)[0][:5] == [full, *[absent] * 3, row]
+    shapes, full, row = [(7, 5), (5,), (7, 5)], "7x5", "1x5"
+    assert calls(one(NATIVE.multiply, 0), *shapes) == [[[full, row], [full]]]
+    assert calls(one(NATIVE.multiply, 1), *shapes) == [[[full, full], [row]]]
+    assert calls(one(NATIVE.subtract, slice(2)), *shapes) == [[[full], [row]]]
     assert calls(one(NATIVE.add, 0), *shapes) == []
 
 

@@ -5,131 +5,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.cases import Ops
-from tests.tolerance import assert_all_close, assert_close, assert_equal, effective_terms, wide
+from tests.cases import Ops, normal
+from tests.ops.reductions import (
+    FLOATS,
+    INTEGERS,
+    check,
+    check_bags,
+    check_index_add,
+    check_repeat,
+    check_segments,
+    draw,
+    draw_ids,
+    draw_weights,
+    reduce_entries,
+    scatter_sum,
+)
+from tests.tolerance import assert_close, assert_equal, wide
 
-FLOATS = ["float16", "bfloat16", "float32", "float64"]
-INTEGERS = ["int32", "int64"]
-
-
-def draw(rng, shape, dtype):
-    if dtype in INTEGERS:
-        return rng.integers(-99, 100, shape).astype(dtype)
-    return rng.standard_normal(shape).astype(jnp.dtype(dtype))
-
-
-def draw_ids(rng, count, rows, skew="zipf", dtype=np.int32):
-    if skew == "uniform":
-        return rng.integers(0, rows, count).astype(dtype)
-    if skew == "equal":
-        return np.full(count, rows // 2, dtype)
-    return rng.permutation(rows)[(rng.zipf(1.3, count) - 1) % rows].astype(dtype)
-
-
-def scatter_sum(values, targets, rows):
-    out = np.zeros((rows, *values.shape[1:]))
-    np.add.at(out, targets, values)
-    return out
-
-
-def reduce_entries(x, sources, targets, rows, mode, cotangent, weights=None):
-    """The result, and its gradients in x and the weights: the loop oracles are too slow here."""
-    values, pulled = wide(x)[sources], wide(cotangent)[targets]
-    if mode in ("max", "min"):
-        out, shares = np.zeros((rows, *x.shape[1:])), np.zeros(values.shape)
-        for row in np.unique(targets):
-            (members,) = np.nonzero(targets == row)
-            first = members[getattr(values[members], f"arg{mode}")(axis=0)]
-            out[row] = np.take_along_axis(values, first[None], 0)[0]
-            np.put_along_axis(shares, first[None], wide(cotangent)[row][None], 0)
-        return out, [scatter_sum(shares, sources, len(x))]
-    counts = (
-        np.bincount(targets, minlength=rows)[targets] if mode == "mean" else np.ones(len(targets))
-    )
-    counts = counts.reshape(-1, *[1] * (x.ndim - 1))
-    scales = (1 if weights is None else wide(weights)[..., None]) / counts
-    gradients = [scatter_sum(pulled * scales, sources, len(x))]
-    if weights is not None:
-        gradients.append((values * pulled / counts).sum(-1))
-    return scatter_sum(values * scales, targets, rows), gradients
-
-
-def check(ops, function, floats, integers, expected, cotangent, terms):
-    """`expected` is the result and its gradients."""
-    terms = effective_terms(terms, ops.implementation)
-
-    @jax.jit
-    def run(floats, integers, cotangent):
-        plain = function(*floats, *integers)
-        if not jnp.issubdtype(plain.dtype, jnp.floating):
-            return plain, plain, None
-        out, vjp = jax.vjp(lambda *point: function(*point, *integers), *floats)
-        return plain, out, vjp(cotangent)
-
-    plain, out, gradients = run(floats, integers, cotangent)
-    assert plain.dtype == floats[0].dtype
-    assert_all_close([plain, out], [expected[0]] * 2, terms)
-    if gradients is not None:
-        assert [g.dtype for g in gradients] == [x.dtype for x in floats]
-        assert_all_close(gradients, expected[1], terms)
-
-
-def check_bags(
-    ops, rng, dtype, width, count, rows, bags, mode, *, weighted=False, skew="zipf", index=np.int32
-):
-    table, cotangent = draw(rng, (rows, width), dtype), draw(rng, (bags, width), dtype)
-    ids, targets = (
-        draw_ids(rng, count, rows, skew, index),
-        np.sort(draw_ids(rng, count, bags, skew)),
-    )
-    offsets = np.searchsorted(targets, np.arange(bags)).astype(index)
-    weights = draw(rng, count, dtype) if weighted else None
-    expected = reduce_entries(table, ids, targets, bags, mode, cotangent, weights)
-
-    def lookup(table, *rest):
-        weights = rest[0] if weighted else None
-        return ops.embedding_bag(table, *rest[-2:], mode=mode, per_sample_weights=weights)
-
-    floats = [table, weights] if weighted else [table]
-    check(ops, lookup, floats, [ids, offsets], expected, cotangent, max(count, width))
-
-
-def check_segments(
-    ops, rng, dtype, width, count, rows, mode, *, is_sorted=False, skew="zipf", index=np.int32
-):
-    data, cotangent = draw(rng, (count, width), dtype), draw(rng, (rows, width), dtype)
-    ids = draw_ids(rng, count, rows, skew, index)
-    ids = np.sort(ids) if is_sorted else ids
-    expected = reduce_entries(data, np.arange(count), ids, rows, mode, cotangent)
-    options = {"fill_value": 0} if mode in ("max", "min") else {}
-
-    def reduce(data, ids):
-        return getattr(ops, f"segment_{mode}")(
-            data, ids, rows, indices_are_sorted=is_sorted, **options
-        )
-
-    check(ops, reduce, [data], [ids], expected, cotangent, count)
-
-
-def check_repeat(ops, rng, dtype, width, count, rows, *, skew="zipf", index=np.int32):
-    x, cotangent = draw(rng, (rows, width), dtype), draw(rng, (count + 7, width), dtype)
-    sources = np.sort(draw_ids(rng, count, rows, skew))
-    expected = reduce_entries(x, sources, np.arange(count), count + 7, "sum", cotangent)
-    counts = np.bincount(sources, minlength=rows).astype(index)
-    repeat = lambda x, counts: ops.repeat_interleave(x, counts, 0, output_size=count + 7)  # noqa: E731
-    check(ops, repeat, [x], [counts], expected, cotangent, count)
-
-
-def check_index_add(
-    ops, rng, dtype, outer, width, count, rows, *, is_sorted=False, skew="zipf", index=np.int32
-):
-    x, cotangent = (draw(rng, (outer, rows, width), dtype) for _ in range(2))
-    values, ids = draw(rng, (outer, count, width), dtype), draw_ids(rng, count, rows, skew, index)
-    ids -= rows * (rng.random(count) < 0.3)
-    ids = np.sort(ids) if is_sorted else ids
-    out = wide(x) + scatter_sum(wide(values).swapaxes(0, 1), ids, rows).swapaxes(0, 1)
-    add = lambda x, values, ids: ops.index_add(x, ids, values, axis=1, indices_are_sorted=is_sorted)  # noqa: E731
-    check(ops, add, [x, values], [ids], (out, [cotangent, cotangent[:, ids]]), cotangent, count)
+pytestmark = pytest.mark.native_only
 
 
 @pytest.mark.sanitize
@@ -203,11 +96,11 @@ def test_heads(ops, rng, heads, width):
         draw(rng, (90, heads, width), "float32"),
         draw(rng, (70, heads, width), "float32"),
     )
-    weights = draw(rng, (3000, heads), "float32")
+    weights = draw_weights(rng, (3000, heads), "float32")
     sources, targets = draw_ids(rng, 3000, 90), draw_ids(rng, 3000, 70)
     expected = reduce_entries(x, sources, targets, 70, "sum", cotangent, weights)
     reduce = lambda x, w, s, t: ops.gather_reduce(x, s, t, 70, weights=w)  # noqa: E731
-    check(ops, reduce, [x, weights], [sources, targets], expected, cotangent, 3000)
+    check(reduce, [x, weights], [sources, targets], cotangent, lambda *_: expected)
 
 
 @pytest.mark.sanitize
@@ -222,7 +115,9 @@ def test_duplicates(ops, rng, count):
 
     _, vjp = jax.vjp(lambda table: ops.embedding(table, ids, scale_grad_by_freq=True), table)
     shares = wide(values) / np.bincount(ids)[ids, None]
-    assert_close(vjp(values)[0], scatter_sum(shares, ids, 300), count)
+    assert_close(
+        vjp(values)[0], scatter_sum(shares, ids, 300), count, scatter_sum(abs(shares), ids, 300)
+    )
 
 
 @pytest.mark.sanitize
@@ -266,7 +161,7 @@ def test_wild_values_stay_in_bounds(ops, rng, width, count):
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("width", [1, 32])
 def test_a_million_updates_into_eight_rows_repeat_their_bits(rng, width):
-    values, ids = draw(rng, (1_000_000, width), "float32"), draw_ids(rng, 1_000_000, 8, "uniform")
+    values, ids = normal(rng, (1_000_000, width)), draw_ids(rng, 1_000_000, 8, "uniform")
 
     @jax.jit
     def run(x, values, ids):
@@ -276,7 +171,10 @@ def test_a_million_updates_into_eight_rows_repeat_their_bits(rng, width):
 
     arguments = jax.device_put((np.zeros((8, width), np.float32), values, ids))
     first = run(*arguments)
-    assert_all_close(first, [scatter_sum(wide(values), ids, 8)] * 2)
+    for (
+        total
+    ) in first:  # Blocked, its error is that of a few terms as large as the sum typically is.
+        assert_close(total, scatter_sum(wide(values), ids, 8), sizes=np.sqrt(1_000_000 / 8))
     for _ in range(20):
         assert [x.tobytes() for x in run(*arguments)] == [x.tobytes() for x in first]
 
@@ -288,7 +186,6 @@ def test_twenty_million_ones_do_not_stall(is_sorted):
     assert_equal(Ops("native").segment_sum(ones, ids, 1, indices_are_sorted=is_sorted), [2e7])
 
 
-@pytest.mark.parametrize("implementation", ["native"], indirect=True)
 @pytest.mark.parametrize("rows", [40_000, 70_000, 110_000])
 def test_tables_on_both_sides_of_the_cache_size(ops, rng, rows):
     """Past it, a table that is read many times over is walked in slices of columns."""
@@ -298,7 +195,7 @@ def test_tables_on_both_sides_of_the_cache_size(ops, rng, rows):
     targets[::200] = draw_ids(rng, len(targets[::200]), 50)
     expected = reduce_entries(x, sources[::200], targets[::200], 50, "sum", cotangent)
     reduce = lambda x, sources, targets: ops.gather_reduce(x, sources, targets, 50)  # noqa: E731
-    check(ops, reduce, [x], [sources, targets], expected, cotangent, len(targets[::200]))
+    check(reduce, [x], [sources, targets], cotangent, lambda *_: expected)
 
 
 @pytest.mark.parametrize(("outer", "width"), [(1, 2), (2, 1)])

@@ -1,15 +1,7 @@
 import jax
-import numpy as np
 import pytest
 
-from jaxops._src.primitives.recurrence import Cell, Path, forced_path, path_on_gpu
-
-
-@pytest.fixture
-def paths(gpu):
-    """Those that this GPU has."""
-    has_clusters = path_on_gpu(Cell.LSTM, np.float32, batch=1, hidden=8) is Path.CLUSTER
-    return [Path.CLUSTER] * has_clusters + [Path.GRID, Path.STEP]
+from jaxops._src.primitives.recurrence import Path, forced_path
 
 
 @pytest.fixture(params=["xla", "native-cpu", "native-cluster", "native-grid", "native-step"])

@@ -1,5 +1,6 @@
 """Outputs, states and gradients, for every option."""
 
+import contextlib
 import functools
 
 import jax
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 
 import jaxops
 from benchmarks.scan import scan_layers
-from jaxops._src.primitives.recurrence import Path, forced_path
+from jaxops._src.core import native
+from jaxops._src.primitives.recurrence import forced_path
 from tests import oracles
 from tests.recurrent.problems import CELLS, PRECISIONS, Problem, run, with_gradients
 from tests.tolerance import assert_close, assert_equal, relative_error, wide
@@ -94,19 +96,22 @@ def test_at_most_twice_the_error_of_scan_on_every_path(
     expected = jax.tree.leaves(problem.expected(*arguments))
 
     def errors(function):
-        results = jax.tree.leaves(jax.jit(with_gradients(function))(*arguments))
+        results = jax.tree.leaves(function(*arguments))
         return np.array(list(map(relative_error, results, expected)))
 
-    paths = [Path.AUTO]
-    if implementation == "native" and precision != "float64":
-        paths = request.getfixturevalue("paths")
+    variants = [contextlib.nullcontext()]
+    if implementation == "native" and jax.default_backend() == "cpu":
+        variants = map(native.forced_on_cpu, range(native.cpu.module.best_level + 1))
+    elif implementation == "native" and precision != "float64":
+        variants = map(forced_path, request.getfixturevalue("paths"))
     with jax.enable_x64(precision == "float64"):
         with jax.default_matmul_precision(PRECISIONS[precision][1]):
-            of_scan = errors(functools.partial(scan_layers, cell))
-        for path in paths:
-            with forced_path(path):
-                ratios = errors(problem.op(implementation)) / of_scan
-            assert ratios.max() <= 2, (path, ratios.round(2), of_scan)
+            of_scan = errors(jax.jit(with_gradients(functools.partial(scan_layers, cell))))
+        ours = jax.jit(with_gradients(problem.op(implementation)))
+        for which, variant in enumerate(variants):
+            with variant:
+                ratios = errors(ours) / of_scan
+            assert ratios.max() <= 2, (which, ratios.round(2), of_scan)
 
 
 def _keep_away_from_zero(directions, rng):

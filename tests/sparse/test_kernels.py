@@ -10,11 +10,11 @@ import pytest
 from jaxops import Bags, sparse
 from tests.cases import normal
 from tests.sparse.oracle import RULES, assert_step, quarters, warm_state
-from tests.tolerance import assert_close, assert_equal, effective_terms, wide
+from tests.tolerance import assert_close, assert_equal, wide
 
 pytestmark = [
     pytest.mark.sanitize,
-    pytest.mark.parametrize("implementation", ["native"], indirect=True),
+    pytest.mark.native_only,
 ]
 RATE = 0.125
 PATTERNS = ["uniform", "skewed", "equal"]
@@ -66,12 +66,14 @@ class Problem:
         )
         return 2 * one + -1 * one if self.layout == "two_lookups" else one
 
-    def expected(self):
+    def expected(self, each=lambda term: term):
         sizes, end = np.diff(self.bags.offsets), self.bags.offsets[-1]
         bag, ids = np.repeat(np.arange(len(sizes)), sizes), self.bags.indices[:end]
         shares = np.ones(end) if self.bags.weights is None else wide(self.bags.weights[:end])
         shares = shares / sizes[bag] if self.mode == "mean" else shares
-        columns = [np.bincount(ids, shares * c[bag], self.rows) for c in wide(self.cotangent).T]
+        columns = [
+            np.bincount(ids, each(shares * c[bag]), self.rows) for c in wide(self.cotangent).T
+        ]
         return np.stack(columns, axis=1), np.bincount(ids, minlength=self.rows) > 0
 
     def program(self, rule, implementation):
@@ -88,9 +90,9 @@ class Problem:
 
         return run, (self.table, state, self.cotangent, self.bags)
 
-    def check(self, rule, results, arguments, terms=16):
+    def check(self, rule, results, arguments):
         (new, norm), (gradient, is_used) = results, self.expected()
-        terms = max(terms, self.width) if rule == "rowwise_adagrad" else terms
+        terms = max(16, self.width) if rule == "rowwise_adagrad" else 16
         assert_step(rule, new, arguments[:2], gradient, is_used, RATE, terms)
         assert_close(norm, np.linalg.norm(gradient), max(terms, is_used.sum() * self.width))
 
@@ -139,7 +141,9 @@ def test_native_inexact_sums_give_the_same_bits_on_every_run(count, implementati
         "sgd", implementation
     )
     first, second = run(*arguments), run(*arguments)
-    problem.check("sgd", first, arguments, effective_terms(count, implementation))
+    (table, _), _ = first
+    change, sizes = (RATE * problem.expected(each)[0] for each in (np.positive, np.abs))
+    assert_close(table, problem.table - change, terms=4, sizes=abs(problem.table) + sizes)
     for one, other in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
         assert np.asarray(one).tobytes() == np.asarray(other).tobytes()
 
