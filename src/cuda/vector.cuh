@@ -8,11 +8,10 @@
 #include <initializer_list>
 #include <type_traits>
 
+#include "cuda/alignment.h"
 #include "cuda/numeric.cuh"
 
 namespace jaxops::cuda {
-
-constexpr int kMaxAccessBytes = 16;
 
 template <int kBytes>
 using Word = std::conditional_t<
@@ -20,10 +19,11 @@ using Word = std::conditional_t<
     std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>>;
 
 // Holds machine words, not elements: the compiler gives each half in an array a whole register.
-template <typename T, int kSize>
+// Without `kIsAligned` it may lie wherever an element can.
+template <typename T, int kSize, bool kIsAligned = true>
 struct Vector {
   static constexpr int kBytes = sizeof(T) * kSize;
-  using Storage = Word<kBytes & -kBytes>;  // the largest that divides the vector
+  using Storage = Word<kIsAligned ? kBytes & -kBytes : sizeof(T)>;  // the largest that divides it
   static constexpr int kWords = kBytes / sizeof(Storage);
   Storage words[kWords];
 
@@ -77,12 +77,6 @@ __device__ inline uint4 LoadOrZero(bool is_wanted, const void* address) {
       : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
       : "r"(int{is_wanted}), "l"(address));
   return words;
-}
-
-inline bool AreAligned(std::initializer_list<const void*> arrays) {
-  uintptr_t addresses = 0;
-  for (const void* array : arrays) addresses |= reinterpret_cast<uintptr_t>(array);
-  return addresses % kMaxAccessBytes == 0;
 }
 
 // Calls `function` with the longest vector, of 16 bytes, two elements or one, that divides `width`

@@ -4,6 +4,7 @@
 
 #include <stdexcept>
 
+#include "cuda/alignment.h"
 #include "cuda/check.h"
 #include "ffi/target.h"
 #include "recurrence/cuda/capacity.h"
@@ -31,6 +32,16 @@ Status IsRecorded(cudaStream_t stream, const NoAttributes&, Buffer /*after*/, Re
   JAXOPS_TRY(cuda::Check(cudaStreamIsCapturing(stream, &capture)));
   const bool is_recorded = capture == cudaStreamCaptureStatusActive;
   return cuda::Check(cudaMemsetAsync(flag->untyped_data(), is_recorded, 1, stream));
+}
+
+// Fills its result's first two bytes with how far its operand and its result are from alignment.
+Status Misalignments(cudaStream_t stream, const NoAttributes&, Buffer operand, Result result) {
+  char* out = DataOrNull<char>(*result);
+  for (void* array : {operand.untyped_data(), result->untyped_data()}) {
+    const int distance = reinterpret_cast<uintptr_t>(array) % cuda::kMaxAccessBytes;
+    JAXOPS_TRY(cuda::Check(cudaMemsetAsync(out++, distance, 1, stream)));
+  }
+  return Status::Ok();
 }
 
 // What the driver would say of such a GPU. A cluster lies within one of its processing clusters,
@@ -106,8 +117,10 @@ void AddProbes(nb::module_ probes) {
       .def_ro("shared_bytes", &Plan::shared_bytes);
   probes.def("recurrence_plan", PlanFor);
   probes.def("withhold_shared_memory", WithholdSharedMemory);
-  const Target is_recorded = MakeTarget<OnAStream, IsRecorded>("is_recorded");
-  probes.attr("is_recorded") = nb::capsule(reinterpret_cast<void*>(is_recorded.handler));
+  for (const Target& target : {MakeTarget<OnAStream, IsRecorded>("is_recorded"),
+                               MakeTarget<OnAStream, Misalignments>("misalignments")}) {
+    probes.attr(target.name) = nb::capsule(reinterpret_cast<void*>(target.handler));
+  }
 }
 
 }  // namespace jaxops

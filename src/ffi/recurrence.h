@@ -15,6 +15,7 @@ struct Options {
   Path path;
   bool tf32, time_major, reverse;
   Clip clip = {-INFINITY, INFINITY, false};
+  int32_t padded_units;
 
   void ForEachField(auto visit) {
     visit("cell", cell, Cell::kRelu);
@@ -25,6 +26,7 @@ struct Options {
     visit("clip_low", clip.low);
     visit("clip_high", clip.high);
     visit("clip_nan", clip.nan);
+    visit("padded_units", padded_units);
   }
 };
 
@@ -58,6 +60,7 @@ inline Status ToSweep(const Options& options, const Buffer& y, const Buffer& wei
            .batch = static_cast<int>(sizes[options.time_major ? 2 : 1]),
            .directions = static_cast<int>(sizes[3]),
            .hidden = static_cast<int>(sizes[4]),
+           .units = static_cast<int>(sizes[4] - options.padded_units),
            .time_major = options.time_major,
            .reverse = options.reverse,
            .lengths = DataOrNull<int32_t>(lengths),
@@ -74,7 +77,7 @@ struct Handlers {
   static Status Forward(Context context, const Attributes& attributes, Buffer projected,
                         Buffer weights, Buffer bias, Buffer lengths, Buffer first_message,
                         Buffer h0, Buffer c0, Result y, Result slopes, Result links, Result h,
-                        Result c) {
+                        Result c, Result workspace) {
     Sweep sweep;
     JAXOPS_TRY(
         ToSweep(attributes.options, *y, weights, lengths, ToState(h0, c0), ToState(*h, *c), sweep));
@@ -84,12 +87,13 @@ struct Handlers {
     sweep.links = DataOrNull(*links);
     sweep.first_message = DataOrNull(first_message);
     sweep.bias = DataOrNull(bias);
-    return Backend::Run(sweep, context);
+    return Backend::Run(sweep, ToWorkspace(*workspace), context);
   }
 
   static Status Backward(Context context, const Attributes& attributes, Buffer dy, Buffer slopes,
                          Buffer links, Buffer weights, Buffer lengths, Buffer dh, Buffer dc,
-                         Result input_gradients, Result product_gradients, Result dh0, Result dc0) {
+                         Result input_gradients, Result product_gradients, Result dh0, Result dc0,
+                         Result workspace) {
     Sweep sweep;
     JAXOPS_TRY(ToSweep(attributes.options, dy, weights, lengths, ToState(dh, dc),
                        ToState(*dh0, *dc0), sweep));
@@ -99,7 +103,7 @@ struct Handlers {
     sweep.slopes = DataOrNull(slopes);
     sweep.links = DataOrNull(links);
     sweep.input_gradients = DataOrNull(*input_gradients);
-    return Backend::Run(sweep, context);
+    return Backend::Run(sweep, ToWorkspace(*workspace), context);
   }
 };
 

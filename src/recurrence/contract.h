@@ -43,6 +43,9 @@ struct Sweep {
   Path path;
 
   int models, time, batch, directions, hidden;  // `time` is at least 1
+  // The first of `hidden` that are real. The rest get no input: infinity times their weights of
+  // zero would be NaN, and would reach the others.
+  int units;
   bool time_major;
   bool reverse;  // of direction 0; direction 1 runs the other way
 

@@ -17,6 +17,8 @@ from tests.limits.graphs import compile_for
 from tests.recurrent.problems import Problem
 from tests.tolerance import assert_equal
 
+pytestmark = [pytest.mark.quick, pytest.mark.every_jax]
+
 NATIVE = Ops("native")
 # Which of them depends on JAX's path of dispatch.
 RUN_TIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
@@ -44,7 +46,7 @@ def test_what_a_call_leaves_out_is_off():
     ("later", "message"),
     [
         ({"arithmetic": np.int32(99)}, "arithmetic 99 is unknown. .* later jaxops"),
-        ({"arithmetic": np.float32(0)}, "arithmetic: Wrong scalar data type"),
+        ({"arithmetic": np.float32(0.5)}, "arithmetic: Wrong scalar data type"),
         ({"rounding": True}, "the attribute rounding is unknown"),
         ({"more_operands": [np.ones(1, np.float32)]}, "operand 3 is unknown"),
         ({"more_results": [np.ones(1, np.float32)]}, "result 3 is unknown"),

@@ -31,11 +31,17 @@ def is_for_cpu() -> bool:
     return _lowering.get()[1] == "cpu"
 
 
+def has_doubles() -> bool:
+    """Whether it is for a platform that we know to have float64 in hardware."""
+    return _lowering.get()[1] in ("cpu", "cuda")
+
+
 def ffi_call(
     target: str,
     operands: Sequence[Array | None],
     results: Sequence[Any],
     aliases: Mapping[int, int] | None = None,
+    /,
     **attributes: Any,
 ) -> list[Any]:
     """Calls a target of src/ffi/target.h. `aliases` maps operands to the results they become.

@@ -134,7 +134,7 @@ void RunCell(const Sweep& sweep, const cpu::Threads& threads) {
 }  // namespace
 
 template <>
-Status RunAt<kLevel>(const Sweep& sweep, const cpu::Threads& threads) {
+Status RunAt<kLevel>(const Sweep& sweep, Workspace, const cpu::Threads& threads) {
   if (sweep.models == 0 || sweep.batch == 0) return Status::Ok();
   return DispatchFloat(sweep.dtype, [&]<typename T>(T) {
     RunCell<Wide<T>>(sweep, threads);

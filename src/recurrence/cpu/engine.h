@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/status.h"
+#include "core/workspace.h"
 #include "cpu/level.h"
 #include "cpu/threads.h"
 #include "recurrence/contract.h"
@@ -9,6 +10,6 @@
 namespace jaxops::recurrence {
 
 template <cpu::Level kLevel>
-Status RunAt(const Sweep& sweep, const cpu::Threads& threads);
+Status RunAt(const Sweep& sweep, Workspace, const cpu::Threads& threads);
 
 }  // namespace jaxops::recurrence

@@ -36,7 +36,7 @@ class Steps {
   int64_t end() const { return first_ + units_; }
 
   // Its arguments point to the sequence's first unit. It leaves the message as stored, rounded.
-  void Run(int64_t at, const Real* product, Real* h, Real* c, Real* message) {
+  void Run(int64_t at, Real* product, Real* h, Real* c, Real* message) {
     const DType dtype = sweep_.dtype;
     const int64_t size = sweep_.backward ? kGates : 1;
     at += first_, product += first_ * kGates / size, h += first_, c += first_,
@@ -45,11 +45,13 @@ class Steps {
       ReadAs(inputs_.data(), sweep_.inputs, dtype, at, units_);
       ReadAs(slopes_.data(), sweep_.slopes, dtype, at * kGates, units_ * kGates);
       if (Cell::kHasLinks) ReadAs(links_.data(), sweep_.links, dtype, at * 2, units_ * 2);
+      for (Real* values : {inputs_.data(), product, h}) ClearPadding(values, 1);
       Backward(units_, inputs_.data(), product, slopes_.data(), links_.data(), h, c, message);
       if (Cell::kHasInputGradients)
         WriteAs(sweep_.input_gradients, dtype, at * kGates, slopes_.data(), units_ * kGates);
     } else {
       ReadAs(inputs_.data(), sweep_.inputs, dtype, at * kGates, units_ * kGates);
+      for (Real* values : {inputs_.data(), product}) ClearPadding(values, kGates);
       Forward(product, h, c);
       std::copy_n(h, units_, message);
       if (sweep_.slopes)
@@ -73,6 +75,11 @@ class Steps {
   }
 
  private:
+  void ClearPadding(Real* values, int of_a_unit) const {
+    const int64_t real_units = Clamp(sweep_.units - first_, 0, units_);
+    std::fill(values + real_units * of_a_unit, values + units_ * of_a_unit, Real{});
+  }
+
   void Forward(const Real* product, Real* h, Real* c) {
     constexpr int kLeast = Min(kLanes<Real>, kUnitAlignment);
     int64_t unit = 0;

@@ -50,6 +50,7 @@ Status AskDriver(int device, const Kernels& kernels, Capacity& capacity) {
   JAXOPS_TRY(ask(cudaDevAttrClusterLaunch, has_clusters));
   JAXOPS_TRY(ask(cudaDevAttrCooperativeLaunch, has_cooperation));
   JAXOPS_TRY(AllowSharedBytes(kernels.step, capacity.shared_bytes));
+  JAXOPS_TRY(AllowSharedBytes(kernels.unaligned_step, capacity.shared_bytes));
   if (kernels.grid && has_cooperation) {
     int blocks;
     JAXOPS_TRY(AllowSharedBytes(kernels.grid, capacity.shared_bytes));

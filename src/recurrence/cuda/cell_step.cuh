@@ -23,15 +23,27 @@ __device__ Values Rounded(const Real* values) {
   return Values::Of([&](int i) { return values[i]; });
 }
 
-template <typename CellType, typename MathType>
+// Without `kIsAligned`, a pass reads and writes global memory an element at a time.
+template <typename CellType, typename MathType, bool kIsAligned>
 struct PassTypes {
   using Cell = CellType;
   using Math = MathType;
   using T = typename Math::Element;
   using Real = typename Math::Real;
   using One = cuda::Vector<T, 1>;
-  using Links = cuda::Vector<T, 2>;
-  using Gates = cuda::Vector<T, Cell::kGates>;
+  using Links = cuda::Vector<T, 2, kIsAligned>;
+  using Gates = cuda::Vector<T, Cell::kGates, kIsAligned>;
+
+  // Sixteen bytes of the weights or of a message.
+  __device__ static uint4 LoadOrZero(bool is_wanted, const void* address) {
+    if constexpr (kIsAligned) return cuda::LoadOrZero(is_wanted, address);
+    uint4 words = {};
+    if (is_wanted) {
+      const auto elements = cuda::Vector<T, sizeof(uint4) / sizeof(T), false>::Load(address);
+      memcpy(&words, &elements, sizeof(words));
+    }
+    return words;
+  }
 
   // `at` counts units in the state.
   __device__ static State<Real> LoadState(StateArrays arrays, int64_t at) {
@@ -44,9 +56,9 @@ struct PassTypes {
   }
 };
 
-template <typename Cell, typename Math>
-class ForwardPass : public PassTypes<Cell, Math> {
-  using Types = PassTypes<Cell, Math>;
+template <typename Cell, typename Math, bool kIsAligned>
+class ForwardPass : public PassTypes<Cell, Math, kIsAligned> {
+  using Types = PassTypes<Cell, Math, kIsAligned>;
   using Gates = typename Types::Gates;
   using Links = typename Types::Links;
 
@@ -64,13 +76,15 @@ class ForwardPass : public PassTypes<Cell, Math> {
     Derivatives<Real, Cell::kGates> derivatives;
   };
 
-  // By the whole warp. `unit` counts over all models and directions.
-  __device__ ForwardPass(const Sweep& sweep, int64_t unit)
+  // By the whole warp. `layer` counts models and directions, and `unit` may be past the last.
+  __device__ ForwardPass(const Sweep& sweep, int layer, int unit)
       : options_{cuda::Pinned<Real>(sweep.clip.low), cuda::Pinned<Real>(sweep.clip.high),
-                 sweep.clip.nan, sweep.cell == recurrence::Cell::kRelu} {
+                 sweep.clip.nan, sweep.cell == recurrence::Cell::kRelu},
+        is_real_(cuda::Pinned<int>(unit < sweep.units)) {
+    const int64_t at = int64_t{layer} * sweep.hidden + Min(unit, sweep.hidden - 1);
 #pragma unroll
     for (int i = 0; i < Cell::kBiases; ++i) {
-      bias_[i] = cuda::Pinned(*At<Real>(sweep.bias, unit * Cell::kBiases + i));
+      bias_[i] = cuda::Pinned(*At<Real>(sweep.bias, at * Cell::kBiases + i));
     }
   }
 
@@ -86,14 +100,17 @@ class ForwardPass : public PassTypes<Cell, Math> {
     Inputs inputs;
 #pragma unroll
     for (int i = 0; i < Cell::kBiases; ++i) {
-      inputs.gates[i] = i < Cell::kGates ? bias_[i] + Real(loaded[i]) : bias_[i];
+      inputs.gates[i] = i < Cell::kGates && is_real_ ? bias_[i] + Real(loaded[i]) : bias_[i];
     }
     return inputs;
   }
 
   __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& state) const {
+    Real own[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) own[i] = is_real_ ? product[i] : -0.f;  // which adds nothing
     const auto derivatives =
-        Cell::template Forward<typename Math::Activations>(inputs.gates, product, options_, state);
+        Cell::template Forward<typename Math::Activations>(inputs.gates, own, options_, state);
     return {Rounded<Message>(&state.h), derivatives};
   }
 
@@ -109,12 +126,13 @@ class ForwardPass : public PassTypes<Cell, Math> {
 
  private:
   CellOptions<Real> options_;
+  bool is_real_;
   Real bias_[Cell::kBiases];
 };
 
-template <typename Cell, typename Math>
-class BackwardPass : public PassTypes<Cell, Math> {
-  using Types = PassTypes<Cell, Math>;
+template <typename Cell, typename Math, bool kIsAligned>
+class BackwardPass : public PassTypes<Cell, Math, kIsAligned> {
+  using Types = PassTypes<Cell, Math, kIsAligned>;
   using One = typename Types::One;
   using Gates = typename Types::Gates;
   using Links = typename Types::Links;
@@ -138,7 +156,8 @@ class BackwardPass : public PassTypes<Cell, Math> {
     Gates input_gradients;
   };
 
-  __device__ BackwardPass(const Sweep&, int64_t) {}
+  __device__ BackwardPass(const Sweep& sweep, int, int unit)
+      : is_real_(cuda::Pinned<int>(unit < sweep.units)) {}
 
   __device__ static void Prefetch(const Sweep& sweep, int64_t at) {
     cuda::Prefetch(At<Gates>(sweep.slopes, at));
@@ -160,7 +179,7 @@ class BackwardPass : public PassTypes<Cell, Math> {
   }
 
   __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& gradient) const {
-    const Real dh = (gradient.h + inputs.dy) + product[0];
+    const Real dh = is_real_ ? (gradient.h + inputs.dy) + product[0] : 0;
     const auto gates = Cell::Backward(inputs.derivatives, dh, gradient);
     return {Rounded<Gates>(gates.product), Rounded<Gates>(gates.input)};
   }
@@ -170,6 +189,9 @@ class BackwardPass : public PassTypes<Cell, Math> {
       outputs.input_gradients.Store(At<Gates>(sweep.input_gradients, at));
     }
   }
+
+ private:
+  bool is_real_;
 };
 
 template <typename Pass>

@@ -1,5 +1,8 @@
 #include "recurrence/cuda/engine.h"
 
+#include <utility>
+
+#include "cuda/alignment.h"
 #include "cuda/check.h"
 #include "recurrence/cuda/capacity.h"
 #include "recurrence/cuda/kernels.h"
@@ -29,6 +32,35 @@ Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument, cudaSt
   return cuda::Check(cudaLaunchKernelExC(&config, plan.kernel, arguments));
 }
 
+Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cudaStream_t stream) {
+  if (plan.path == Path::kCluster) {
+    // Clusters do not wait for each other, so they may run in waves.
+    return LaunchGroups(sweep, plan, plan.groups, 0, stream);
+  }
+  if (plan.path == Path::kGrid) {
+    const int64_t rows = int64_t{sweep.models} * sweep.time * sweep.batch * sweep.directions;
+    JAXOPS_TRY(cuda::Check(cudaMemsetAsync(sweep.messages, kUnwrittenByte,
+                                           rows * sweep.hidden * kernels.message_bytes, stream)));
+    for (int64_t first = 0; first < plan.groups; first += plan.resident_groups) {
+      const int64_t groups = Min(plan.resident_groups, plan.groups - first);
+      JAXOPS_TRY(LaunchGroups(sweep, plan, groups, first, stream));
+    }
+    return Status::Ok();
+  }
+  for (int step = 0; step < sweep.time; ++step) {
+    JAXOPS_TRY(LaunchGroups(sweep, plan, plan.groups, step, stream));
+  }
+  return Status::Ok();
+}
+
+Status AlignIfThereIsRoom(const void*& array, int64_t bytes, Workspace& workspace,
+                          cudaStream_t stream) {
+  char* copy;
+  if (cuda::AreAligned({array}) || !workspace.Take(bytes, copy).ok()) return Status::Ok();
+  return cuda::Check(
+      cudaMemcpyAsync(copy, std::exchange(array, copy), bytes, cudaMemcpyDeviceToDevice, stream));
+}
+
 }  // namespace
 
 Status KernelsFor(const Sweep& sweep, Kernels& kernels) {
@@ -53,28 +85,7 @@ Status KernelsFor(const Sweep& sweep, Kernels& kernels) {
   return Status::Ok();
 }
 
-Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cudaStream_t stream) {
-  if (plan.path == Path::kCluster) {
-    // Clusters do not wait for each other, so they may run in waves.
-    return LaunchGroups(sweep, plan, plan.groups, 0, stream);
-  }
-  if (plan.path == Path::kGrid) {
-    const int64_t rows = int64_t{sweep.models} * sweep.time * sweep.batch * sweep.directions;
-    JAXOPS_TRY(cuda::Check(cudaMemsetAsync(sweep.messages, kUnwrittenByte,
-                                           rows * sweep.hidden * kernels.message_bytes, stream)));
-    for (int64_t first = 0; first < plan.groups; first += plan.resident_groups) {
-      const int64_t groups = Min(plan.resident_groups, plan.groups - first);
-      JAXOPS_TRY(LaunchGroups(sweep, plan, groups, first, stream));
-    }
-    return Status::Ok();
-  }
-  for (int step = 0; step < sweep.time; ++step) {
-    JAXOPS_TRY(LaunchGroups(sweep, plan, plan.groups, step, stream));
-  }
-  return Status::Ok();
-}
-
-Status Run(const Sweep& sweep, cudaStream_t stream) {
+Status Run(Sweep sweep, Workspace workspace, cudaStream_t stream) {
   if (sweep.models == 0 || sweep.batch == 0 || sweep.hidden == 0) {
     return Status::Ok();
   }
@@ -83,6 +94,20 @@ Status Run(const Sweep& sweep, cudaStream_t stream) {
   Plan plan;
   JAXOPS_TRY(KernelsFor(sweep, kernels));
   JAXOPS_TRY(FindCapacity(kernels, capacity));
+
+  const int64_t layers = int64_t{sweep.models} * sweep.directions;
+  const int64_t messages_bytes = layers * sweep.hidden * kernels.message_bytes;  // one for each
+  JAXOPS_TRY(
+      AlignIfThereIsRoom(sweep.first_message, messages_bytes * sweep.batch, workspace, stream));
+  JAXOPS_TRY(AlignIfThereIsRoom(sweep.weights, messages_bytes * sweep.hidden * kernels.rows,
+                                workspace, stream));
+  // All else is read and written an element at a time anyway.
+  if (!cuda::AreAligned({sweep.weights, sweep.first_message,
+                         sweep.backward ? nullptr : sweep.inputs, sweep.messages, sweep.slopes,
+                         sweep.links, sweep.input_gradients})) {
+    sweep.path = Path::kStep;
+    kernels.step = kernels.unaligned_step;
+  }
   JAXOPS_TRY(ChoosePlan(sweep, kernels, capacity, plan));
   return Launch(sweep, kernels, plan, stream);
 }

@@ -29,7 +29,7 @@ class GridLoop {
         group_(group),
         share_(plan),
         weights_(sweep, plan, group, share_),
-        pass_(sweep, group.At(group.layer, Min(Unit(), sweep.hidden - 1))),
+        pass_(sweep, group.layer, Unit()),
         partials_(plan.units, share_.split, share_.first_unit, Unit() - group.first_unit,
                   Min(Sequence(), plan.sequences - 1)),
         has_cells_(__any_sync(cuda::kAllLanes, Sequence() < plan.sequences)),

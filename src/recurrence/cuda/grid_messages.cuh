@@ -67,9 +67,8 @@ class MessageWriter {
   cuda::SharedPlace own_, collected_;
 };
 
-// Reads a lane's quarter of its warp's split, a window at a time. What is not read keeps its old
-// value. For a chunk that does not exist, that is zero or part of the same message, and meets
-// weights of zero. For a null message it is zero at step 0, and later goes to a sequence that has
+// Reads a lane's quarter of its warp's split, a window at a time. A chunk that does not exist is
+// zero. A null message leaves the old values: zero at step 0, and later for a sequence that has
 // ended.
 template <typename Pass>
 class MessageReader {
@@ -80,6 +79,7 @@ class MessageReader {
       : offset_(ChunkOffset(share.split * plan.chunks)) {
     const int left = CeilDiv(Max(MessageBytes<Pass>(sweep) - offset_, 0), kChunkBytes);
     chunks_ = cuda::Pinned(Min(left, plan.chunks));
+    is_short_ = chunks_ < RoundUp(plan.chunks, GridShape<Pass>::kBurst);
   }
 
   // Starts reading `message`, which may be null. The caller's first message may hold any NaN.
@@ -108,6 +108,11 @@ class MessageReader {
   __device__ void MoveWindow() {
     source_ += kWindow * kChunkBytes;
     chunks_left_ = Max(chunks_left_ - kWindow, 0);
+    // The last window's values would meet weights of zero, but they may be infinite.
+    if (is_short_ && chunks_left_ < kWindow) {
+#pragma unroll
+      for (uint4& vector : vectors_) vector = {};
+    }
     Fetch(Present());
     Await();
   }
@@ -128,6 +133,7 @@ class MessageReader {
   int offset_, chunks_;
   const char* source_;
   int chunks_left_;
+  bool is_short_;  // whether the product takes more chunks than this lane has
   bool is_polling_;
   uint4 vectors_[kWindow] = {};
 };

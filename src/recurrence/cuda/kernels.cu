@@ -43,10 +43,12 @@ void AddClusterKernel(Kernels& kernels) {
   kernels.cluster_shared_bytes[kKind] = ClusterLoop<Pass, kKind>::kSharedBytes;
 }
 
-template <typename Pass>
+template <template <typename, typename, bool> typename AnyPass, typename Cell, typename Math>
 Kernels KernelsOfPass() {
+  using Pass = AnyPass<Cell, Math, true>;
   Kernels kernels = {
       .step = reinterpret_cast<const void*>(StepKernel<Pass>),
+      .unaligned_step = reinterpret_cast<const void*>(StepKernel<AnyPass<Cell, Math, false>>),
       .rows = Pass::kRows,
       .message_bytes = sizeof(typename Pass::Message),
       .sum_bytes = sizeof(typename PartialSums<typename Pass::Real, Pass::kRows>::Slot),
@@ -70,8 +72,8 @@ Kernels FindKernels(Cell cell, bool backward) {
   using Maths = std::tuple<Float16Math, BFloat16Math, Tf32Math, Float32Math, Float64Math>;
   using Math = std::tuple_element_t<static_cast<int>(kPrecision), Maths>;
   const auto of = [&]<typename CellType>(CellType) {
-    return backward ? KernelsOfPass<BackwardPass<CellType, Math>>()
-                    : KernelsOfPass<ForwardPass<CellType, Math>>();
+    return backward ? KernelsOfPass<BackwardPass, CellType, Math>()
+                    : KernelsOfPass<ForwardPass, CellType, Math>();
   };
   return cell == Cell::kLstm ? of(Lstm{}) : cell == Cell::kGru ? of(Gru{}) : of(Rnn{});
 }

@@ -44,6 +44,7 @@ constexpr int kUnwrittenByte = 0xff;
 // The kernels for one cell, pass and precision, and the sizes that they were compiled with.
 struct Kernels {
   const void *cluster[kClusterKinds], *grid, *step;  // null where there is none
+  const void* unaligned_step;                        // for arrays that are not aligned to 16 bytes
   int rows;                                          // of weights, for each unit
   int message_bytes;                                 // for each unit
   int sum_bytes;                                     // of a unit's partial sums

@@ -44,7 +44,7 @@ __device__ void MultiplyStep(const Sweep& sweep, const Group& group, int step,
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         vectors[chunk][tile] =
-            cuda::LoadOrZero(messages[tile] && offset < bytes, messages[tile] + offset);
+            Pass::LoadOrZero(messages[tile] && offset < bytes, messages[tile] + offset);
       }
     }
 #pragma unroll
@@ -72,7 +72,7 @@ __device__ void RunStep(const Sweep& sweep, const Plan& plan, int step) {
   __syncthreads();
 
   const int unit = group.first_unit + threadIdx.x % kWarpUnits;
-  const Pass pass(sweep, group.At(group.layer, Min(unit, sweep.hidden - 1)));
+  const Pass pass(sweep, group.layer, unit);
   if (unit >= sweep.hidden) return;
 #pragma unroll 1
   for (int sequence = threadIdx.x / kWarpUnits; sequence < kSequences && group.Has(sequence);

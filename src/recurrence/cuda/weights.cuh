@@ -27,7 +27,7 @@ __device__ uint4 LoadWeights(const Sweep& sweep, int layer, int unit, int row, i
   const int64_t rows = (static_cast<int64_t>(layer) * sweep.hidden + unit) * Pass::kRows + row;
   const char* start = static_cast<const char*>(sweep.weights) + rows * row_bytes;
   const bool exists = unit < sweep.hidden && row < Pass::kRows && offset < row_bytes;
-  return Pass::Math::Round(cuda::LoadOrZero(exists, start + offset));
+  return Pass::Math::Round(Pass::LoadOrZero(exists, start + offset));
 }
 
 // One row of each of the 16 units from `first_unit`.

@@ -1,7 +1,7 @@
 """The loops over time as custom calls. The other end is src/ffi/recurrence.h.
 
 Every array gets a first axis of models, which `vmap` over weights fills. `vmap` over anything else
-adds to the batch. No path needs a workspace.
+adds to the batch.
 """
 
 import math
@@ -37,6 +37,16 @@ def _compact(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
+def _room_to_align(
+    weights: Array, first_message: Array | None, options: Options
+) -> ShapeDtypeStruct | None:
+    """These may reach a GPU as the user's own slices. Weights of several gates are rearranged."""
+    arrays = jax.tree.leaves([first_message, weights if options.cell.gates == 1 else None])
+    if custom_call.is_for_cpu() or not arrays:
+        return None
+    return ShapeDtypeStruct((sum(a.size * a.dtype.itemsize + 256 for a in arrays),), np.uint8)
+
+
 def _call_kernel(
     target: str, operands: list[Any], results: list[Any], aliases: dict[int, int], options: Options
 ) -> list[Any]:
@@ -51,6 +61,8 @@ def _call_kernel(
         "clip_high": np.float64(clip.high),
         "clip_nan": clip.nan,
     }
+    if options.padded_units:
+        attributes["padded_units"] = np.int32(options.padded_units)
     arrays = custom_call.ffi_call(
         target,
         jax.tree.map(lambda array: array.reshape(_compact(array.shape)), operands),
@@ -107,10 +119,12 @@ def forward(
     ) -> tuple[Any, State]:
         (h, c), units, dtype = _h_and_c(state), projected.shape[:-1], projected.dtype
         links = ShapeDtypeStruct((*units, 2), dtype) if save and options.cell.has_links else None
-        *steps, h, c = _call_kernel(
+        message = h.astype(dtype)
+        room = _room_to_align(constants[0], message, options)
+        *steps, h, c, _ = _call_kernel(
             "jaxops_recurrence_forward",
-            [projected, *constants, lengths, h.astype(dtype), h, c],
-            [ShapeDtypeStruct(units, dtype), projected if save else None, links, h, c],
+            [projected, *constants, lengths, message, h, c],
+            [ShapeDtypeStruct(units, dtype), projected if save else None, links, h, c, room],
             {0: 1} if save else {},
             options,
         )
@@ -134,11 +148,11 @@ def backward(
     """Returns the gradients of x's product and of h's, and of the state apart from h's product."""
 
     def call(weights: Array, steps: Any, state: State, lengths: Array | None) -> tuple[Any, State]:
-        gates = steps[1]
-        *gradients, dh, dc = _call_kernel(
+        gates, room = steps[1], _room_to_align(weights, None, options)
+        *gradients, dh, dc, _ = _call_kernel(
             "jaxops_recurrence_backward",
             [*steps, weights, lengths, *_h_and_c(state)],
-            [gates if options.cell is Cell.GRU else None, gates, *_h_and_c(state)],
+            [gates if options.cell is Cell.GRU else None, gates, *_h_and_c(state), room],
             {},
             options,
         )

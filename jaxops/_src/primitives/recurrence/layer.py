@@ -69,6 +69,7 @@ class Options:
     clip: Clip | None
     precision: Any  # as lax.dot_general holds it, and never None
     path: Path
+    padded_units: int = 0  # of the hidden ones that the kernels are given
     # For the weights' gradients, which are sums over sequences:
     is_one_part: bool = False  # other devices have more sequences, so they stay wide
     is_partitioned: bool = False  # XLA may divide the sequences, so no reshape may hide them

@@ -17,13 +17,13 @@ def aligned(hidden: int) -> int:
     return hidden + -hidden % UNIT_ALIGNMENT
 
 
-def _resized(tree: Any, axis: int, size: int, mode: str = "constant") -> Any:
+def _resized(tree: Any, axis: int, size: int) -> Any:
     def resize(array: jax.Array) -> jax.Array:
         if size <= array.shape[axis]:
             return lax.slice_in_dim(array, 0, size, axis=axis)
         widths = [(0, 0)] * array.ndim
         widths[axis] = (0, size - array.shape[axis])
-        return jnp.pad(array, widths, mode)
+        return jnp.pad(array, widths)
 
     return jax.tree.map(resize, tree)
 
@@ -45,9 +45,8 @@ class Units:
         return Saved(self.y(saved.y), *_resized(saved[1:], 3, self.hidden))
 
     def layer(self, layer: Layer) -> Layer:
-        """Added units feed nothing. They copy the last w_ih, as an infinite x times 0 is NaN."""
         return layer._replace(
-            w_ih=_resized(layer.w_ih, 2, self.hidden, "edge"),
+            w_ih=_resized(layer.w_ih, 2, self.hidden),
             w_hh=_resized(_resized(layer.w_hh, 2, self.hidden), 1, self.recurring),
             bias=_resized(layer.bias, 1, self.hidden),
             w_hr=_resized(layer.w_hr, 1, self.hidden),

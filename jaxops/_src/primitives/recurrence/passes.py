@@ -1,5 +1,6 @@
 """A layer's two passes: the large matrix products, which XLA does, around a loop over time."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -26,14 +27,18 @@ def _product(a: Array, options: Options) -> Callable[..., Array]:
     return options.einsum_by_gate if _has_few_steps(a) else options.einsum
 
 
+def _padded(layer: Layer, options: Options, native: bool) -> tuple[Units, Options]:
+    hidden = layer.bias.shape[1]
+    size = aligned(hidden) if native else hidden
+    return Units(layer, size), dataclasses.replace(options, padded_units=size - hidden)
+
+
 def forward(
     layer: Layer, options: Options, *, native: bool, save: bool
 ) -> tuple[Array, State, Saved | None]:
     hidden = layer.bias.shape[1]
-    layer, given = (
-        Units(layer, aligned(hidden) if native else hidden).layer(layer),
-        Units(layer, hidden),
-    )
+    (units, options), given = _padded(layer, options, native), Units(layer, hidden)
+    layer = units.layer(layer)
     projected = _product(layer.x, options)("tbf,fdhg->tbdhg", layer.x, layer.w_ih)
     form = native_form if native else xla_form
     y, state, saved = form.sweep_forward(layer, projected, options, save=save)
@@ -88,7 +93,7 @@ def backward(
 ) -> Layer:
     """Every gradient. XLA drops the products of those that are not used."""
     hidden = layer.bias.shape[1]
-    units = Units(layer, aligned(hidden) if native else hidden)
+    units, options = _padded(layer, options, native)
     arrays = units.layer(layer), units.saved(saved), units.y(dy), units.state(d_state)
     return Units(layer, hidden).layer(_gradients(*arrays, options, native))
 
