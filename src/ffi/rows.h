@@ -171,8 +171,9 @@ struct Handlers {
   // offsets or neither.
   static Status Step(Context context, const StepAttributes& attributes, Buffer x, Buffer ids,
                      Buffer sources, Buffer offsets, Buffer weights, Buffer divisors,
-                     Buffer settings, Buffer table, Buffer means, Buffer squares, Result new_table,
-                     Result new_means, Result new_squares, Result workspace) {
+                     Buffer settings, Buffer table, Buffer means, Buffer squares,
+                     Buffer noise_origin, Result new_table, Result new_means, Result new_squares,
+                     Result workspace) {
     JAXOPS_TRY(CheckRank(x, 2));
     JAXOPS_TRY(CheckRank(table, 2));
     const bool has_offsets = offsets.element_count() > 0, has_ids = sources.element_count() > 0;
@@ -190,7 +191,8 @@ struct Handlers {
                      .weights = DataOrNull(weights),
                      .settings = DataOrNull(settings),
                      .means = DataOrNull(*new_means),
-                     .squares = DataOrNull(*new_squares)};
+                     .squares = DataOrNull(*new_squares),
+                     .noise_origin = DataOrNull<NoiseOrigin>(noise_origin)};
     JAXOPS_TRY(ToDType(x, args.dtype));
     JAXOPS_TRY(ToIndexArray(ids, args.target.index));
     JAXOPS_TRY(ToIndexArray(has_offsets ? offsets : sources, args.source.index));

@@ -157,6 +157,8 @@ struct StepArgs {
   const void* settings;  // a Settings of rows/optimizer_rules.h
   void* means;           // like the table
   void* squares;         // like the table, or [rows]; for kSquareNorm [entries], all zero
+  // For half precision. Without it, new values are rounded to the nearest.
+  const struct NoiseOrigin* noise_origin;
 };
 
 // offsets[r] = min(counts[0] + ... + counts[r - 1], entries), and -1 after a negative count.

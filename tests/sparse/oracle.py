@@ -75,7 +75,7 @@ def assert_step(rule, new, old, gradient, is_used, rate, terms=16, **options):
         assert (actual is None) == (expected is None)
         if expected is not None:
             assert actual.dtype == before.dtype
-            assert_close(actual, expected, terms)
+            assert_close(actual, expected, terms, at_random=actual.dtype.itemsize == 2)
             assert np.asarray(actual)[~is_used].tobytes() == np.asarray(before)[~is_used].tobytes()
 
 

@@ -8,6 +8,8 @@ import pytest
 import jaxops
 from jaxops import sparse
 
+pytestmark = pytest.mark.quick
+
 TABLE, COTANGENT = np.ones((3, 1), np.float32), np.ones((2, 1), np.float32)
 
 

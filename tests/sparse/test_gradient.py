@@ -10,6 +10,8 @@ from tests.cases import distinct, normal
 from tests.sparse import oracle
 from tests.tolerance import assert_close, assert_equal
 
+pytestmark = pytest.mark.takes_turns
+
 ROWS, WIDTH = 13, 3
 IDS = np.array([4, 9, 4, 2, 2, 12, 4, 7, 1, 0], np.int32)
 OFFSETS = np.array([0, 3, 3, 8], np.int32)

@@ -14,7 +14,7 @@ from tests.tolerance import assert_close, assert_equal, wide
 
 pytestmark = [
     pytest.mark.sanitize,
-    pytest.mark.native_only,
+    pytest.mark.sweep,
 ]
 RATE = 0.125
 PATTERNS = ["uniform", "skewed", "equal"]

@@ -11,6 +11,8 @@ from jaxops import sparse
 from tests.sparse.oracle import RULES
 from tests.transforms.helpers import lowered
 
+pytestmark = [pytest.mark.quick, pytest.mark.every_jax]
+
 ROWS, WIDTH = 1_000_003, 16
 TABLE = jax.ShapeDtypeStruct((ROWS, WIDTH), np.float32)
 BATCH = jax.ShapeDtypeStruct((7, WIDTH), np.float32), jax.ShapeDtypeStruct((7, 5), np.int32)

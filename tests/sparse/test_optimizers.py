@@ -13,6 +13,8 @@ from tests.sparse import oracle
 from tests.sparse.oracle import RULES, assert_step, quarters, warm_state
 from tests.tolerance import assert_close, wide
 
+pytestmark = pytest.mark.quick
+
 ROWS, WIDTH = 13, 4
 
 

@@ -127,6 +127,17 @@ def from_terms(parts: Iterable[Term], table: Any) -> RowGradient:
     return RowGradient(tuple(parts), like, guard)
 
 
+def only_if(condition: Array, gradient: RowGradient) -> RowGradient:
+    """Otherwise it names no row, so that a step changes none."""
+    kept = (t._replace(ids=jnp.where(condition, t.ids, -1)) for t in gradient._terms)
+    return dataclasses.replace(gradient, _terms=tuple(kept))
+
+
+def with_rows(gradient: RowGradient, rows: Array, values: Array) -> RowGradient:
+    """A gradient of the same table, from rows and values such as `coalesce` gives."""
+    return dataclasses.replace(gradient, _terms=(Term(values, rows),))
+
+
 def as_term(op: str, gradient: RowGradient) -> Term:
     if len(gradient.shape) != 2:
         raise ValueError(

@@ -151,7 +151,8 @@ def _step(
     if rule is Rule.ADAM:
         settings = _bias_corrected(settings, count, nesterov)
     arrays = Arrays(table, state.means, state.squares)
-    table, means, squares = step_rows(rule, as_term(caller.op, gradient), settings, arrays, caller)
+    term = as_term(caller.op, gradient)
+    table, means, squares = step_rows(rule, term, settings, arrays, count, caller)
     return table, OptimizerState(count, means, squares)
 
 

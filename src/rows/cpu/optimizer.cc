@@ -1,6 +1,7 @@
 // A row-sparse optimizer's step. Compiled once for each instruction set.
 #include "rows/cpu/reducer.h"
 #include "rows/optimizer_rules.h"
+#include "rows/random_rounding.h"
 
 namespace jaxops::rows {
 
@@ -41,9 +42,18 @@ static void UpdateRow(const StepArgs& args, int64_t row, int64_t place, Wide<T>*
   if (args.rule == kAdam)
     Changes<kAdam, Real>(settings, width, gradient, means + at, squares + at, 0);
   T* table = static_cast<T*>(args.table) + at;
+  Real* values = gradient;
   ForVectors<T>(width, [&](int64_t i, auto n) {
-    Store<n>(table + i, Load<n>(table + i) - Load<n>(gradient + i));
+    Store<n>(values + i, Load<n>(table + i) - Load<n>(gradient + i));
   });
+  if constexpr (sizeof(T) == 2) {
+    if (args.noise_origin) {
+      constexpr DType kDType = std::is_same_v<T, Half> ? DType::kFloat16 : DType::kBFloat16;
+      const RandomRounding<kDType> at_random(*args.noise_origin, row);
+      for (int i = 0; i < width; ++i) values[i] = at_random(values[i], i);
+    }
+  }
+  Convert(table, values, width);
 }
 
 template <typename T>

@@ -5,6 +5,7 @@
 #include "rows/cuda/grouping.h"
 #include "rows/cuda/row_sums.cuh"
 #include "rows/optimizer_rules.h"
+#include "rows/random_rounding.h"
 
 namespace jaxops::rows {
 namespace {
@@ -39,6 +40,10 @@ __device__ void UpdateRow(const StepArgs& args, const SortedEntries& sorted, Gro
   const bool has_squares = rule == Rule::kAdagrad || rule == Rule::kAdam;
   const bool needs_norm = rule == Rule::kRowwiseAdagrad || rule == Rule::kSquareNorm;
   const int stride = group.lanes * kSize;
+
+  constexpr DType kHalfDType = std::is_same_v<T, __half> ? DType::kFloat16 : DType::kBFloat16;
+  const bool has_noise = sizeof(T) == 2 && args.noise_origin;
+  const RandomRounding<kHalfDType> at_random(has_noise ? *args.noise_origin : NoiseOrigin{}, row);
 
   Real row_square = rule == Rule::kRowwiseAdagrad ? squares[row] : 0, norm = 0;
   // A row that needs its norm and is too wide for the registers is summed twice.
@@ -76,7 +81,8 @@ __device__ void UpdateRow(const StepArgs& args, const SortedEntries& sorted, Gro
     Vector<T, kSize>::Of([&](int i) {
       new_means[i] = old_means[i], new_squares[i] = has_squares ? old_squares[i] : row_square;
       const Real change = Change(rule, settings, sum.values[i], new_means[i], new_squares[i]);
-      return static_cast<T>(static_cast<Real>(old[i]) - change);
+      const Real value = static_cast<Real>(old[i]) - change;
+      return static_cast<T>(has_noise ? at_random(value, column + i) : value);
     }).Store(table + at);
     if (has_squares) Reals::Of([&](int i) { return new_squares[i]; }).Store(squares + at);
     if (rule == Rule::kAdam) Reals::Of([&](int i) { return new_means[i]; }).Store(means + at);

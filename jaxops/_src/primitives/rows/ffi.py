@@ -156,7 +156,11 @@ def describe_duplicates(side: FlatSide, count: int, dtype: np.dtype) -> Array:
 
 
 def step_rows(
-    term: Term, settings: Array, arrays: Sequence[Array | None], rule: int
+    term: Term,
+    settings: Array,
+    arrays: Sequence[Array | None],
+    noise_origin: Array | None,
+    rule: int,
 ) -> list[Array]:
     """`arrays` are the table, the means and the squares, which it updates in place."""
     count, width, wide = term.ids.size, term.values.shape[1], settings.dtype.itemsize
@@ -171,6 +175,7 @@ def step_rows(
         term.divisors,
         settings,
         *arrays,
+        noise_origin,
     ]
     results, aliases = (
         [*arrays, _workspace(size)],

@@ -15,11 +15,12 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype, index_dtype
 from jaxops._src.core.primitive import Caller, Primitive, push_forward
-from jaxops._src.core.sharding import Axes, Split, on_each_shard, spec_of
+from jaxops._src.core.sharding import Axes, Split, first_index, on_each_shard, spec_of
 from jaxops._src.primitives.rows import ffi
 from jaxops._src.primitives.rows.entries import BY_POSITION, Addressing, Entries, Side
 from jaxops._src.primitives.rows.map_and_dot import overwrite_rows, sum_rows
 from jaxops._src.primitives.rows.meshes.division import own_ids
+from jaxops._src.primitives.rows.random_rounding import noise_for, noise_origin, rounded_at_random
 from jaxops._src.primitives.rows.terms import Term, listed
 
 
@@ -55,27 +56,34 @@ class _Operands(NamedTuple):
     term: Term  # without its scale, which is the first of the settings
     settings: Array
     arrays: Arrays
+    noise_origin: Array | None  # see random_rounding.py
 
 
 def _bind(
-    rule: Rule, term: Term, settings: Settings, arrays: Arrays, caller: Caller
+    rule: Rule, term: Term, settings: Settings, arrays: Arrays, origin: Array | None, caller: Caller
 ) -> list[Array]:
     settings = settings if term.scale is None else settings._replace(scale=term.scale)
     wide = accumulation_dtype(term.values.dtype)
     packed = jnp.stack([jnp.asarray(setting, wide) for setting in settings])
-    return _step(_Operands(term._replace(scale=None), packed, arrays), caller=caller, rule=rule)
+    return _step(
+        _Operands(term._replace(scale=None), packed, arrays, origin), caller=caller, rule=rule
+    )
 
 
-def step_rows(rule: Rule, term: Term, settings: Settings, arrays: Arrays, caller: Caller) -> Arrays:
+def step_rows(
+    rule: Rule, term: Term, settings: Settings, arrays: Arrays, count: Array, caller: Caller
+) -> Arrays:
+    """`count` numbers the step."""
+    origin = noise_origin(count, arrays.table.dtype)
     return jax.tree.unflatten(
-        jax.tree.structure(arrays), _bind(rule, term, settings, arrays, caller)
+        jax.tree.structure(arrays), _bind(rule, term, settings, arrays, origin, caller)
     )
 
 
 def square_norm(term: Term, rows: int, caller: Caller) -> Array:
     """Of the gradient that `term` sums to, in the accumulation dtype."""
     arrays = Arrays(jnp.zeros((rows, 0), term.values.dtype), None, None)
-    return _bind(Rule.SQUARE_NORM, term, Settings(), arrays, caller)[0]
+    return _bind(Rule.SQUARE_NORM, term, Settings(), arrays, None, caller)[0]
 
 
 def coalesce(term: Term, rows: int, caller: Caller) -> tuple[Array, Array]:
@@ -100,7 +108,7 @@ def coalesce(term: Term, rows: int, caller: Caller) -> tuple[Array, Array]:
 def _updated(
     rule: Rule, settings: Settings, gradient: Array, old: Arrays, width_axes: Axes
 ) -> Arrays:
-    """The formulas of src/rows/optimizer_rules.h."""
+    """The formulas of src/rows/optimizer_rules.h. The table is not yet rounded."""
     table, means, squares = old
     change = settings.gradient_rate * gradient
     if means is not None and squares is not None:
@@ -114,7 +122,7 @@ def _updated(
         else:
             squares += gradient**2
         change *= jnp.where(squares > 0, lax.rsqrt(squares + settings.eps_root), 0)
-    return Arrays((table.astype(change.dtype) - change).astype(table.dtype), means, squares)
+    return Arrays(table.astype(change.dtype) - change, means, squares)
 
 
 def _composed(
@@ -144,6 +152,9 @@ def _composed(
         # The padding is not written, but a root of its zeros would put NaN into derivatives.
         old = old._replace(squares=jnp.where((unique < rows)[:, None], old.squares, 1))
     new = _updated(rule, settings, gradient, old, width_axes)
+    if operands.noise_origin is not None:
+        noise = noise_for(operands.noise_origin, unique, gradient.shape[1])
+        new = new._replace(table=rounded_at_random(new.table, noise, old.table.dtype))
     # Else XLA fuses the reads into the writes, and copies a whole array to keep them apart.
     new = lax.optimization_barrier(new)
     return jax.tree.leaves(jax.tree.map(write, operands.arrays, new))
@@ -161,7 +172,7 @@ class _Step(Primitive):
         return operands.term.values.dtype
 
     def compute(self, operands: _Operands, *, native: bool, rule: Rule) -> list[Array]:
-        term, settings, arrays = operands
+        term, settings, arrays, origin = operands
         # The kernel counts in 32 bits, and needs room to step past the end of a row.
         sizes = term.ids.size, term.values.shape[0], 2 * term.values.shape[1], arrays.table.shape[0]
         if not native or any(isinstance(size, int) and size >= INT32_MAX for size in sizes):
@@ -169,8 +180,12 @@ class _Step(Primitive):
             return _composed(operands, rule=rule, caller=caller)
         if rule is Rule.SQUARE_NORM:
             by_entry = jnp.zeros(term.ids.size, settings.dtype)
-            return [ffi.step_rows(term, settings, arrays._replace(squares=by_entry), rule)[2].sum()]
-        return jax.tree.leaves(ffi.step_rows(term, settings, arrays, rule))
+            return [
+                ffi.step_rows(term, settings, arrays._replace(squares=by_entry), None, rule)[
+                    2
+                ].sum()
+            ]
+        return jax.tree.leaves(ffi.step_rows(term, settings, arrays, origin, rule))
 
     def on_shards(
         self, operands: _Operands, split: Split, *, caller: Caller, rule: Rule
@@ -188,6 +203,11 @@ class _Step(Primitive):
             if row_axes:
                 ids, _ = own_ids(operands.term.ids, row_axes, len(operands.arrays.table), total)
                 operands = operands._replace(term=operands.term._replace(ids=ids))
+            if (origin := operands.noise_origin) is not None:
+                pairs = zip((row_axes, width_axes), operands.arrays.table.shape, strict=True)
+                for which, (axes, size) in enumerate(pairs, 1):
+                    origin = origin.at[which].add(first_index(axes, size, np.uint32) if axes else 0)
+                operands = operands._replace(noise_origin=origin)
             if rule is Rule.ROWWISE_ADAGRAD and width_axes:
                 return _composed(operands, rule=rule, caller=caller, width_axes=width_axes)
             results = self(operands, caller=caller, rule=rule)
