@@ -13,6 +13,8 @@ from tests.flax.models import IDS, Model, arrays_of, expected_gradients, loss
 from tests.sparse import oracle
 from tests.tolerance import assert_all_close, assert_close, assert_equal, wide
 
+pytestmark = pytest.mark.every_jax
+
 
 def stepper(grad=jaxops.nnx.grad, function=loss):
     @nnx.jit(donate_argnums=(0, 1))
@@ -89,7 +91,8 @@ def test_half_precision_tables_beside_float32_parameters():
     stepper(function=lambda model, ids: model.words(ids).sum())(model, optimizer, IDS)
     gradient, _ = oracle.embedding_gradient(np.ones((*IDS.shape, 3)), words, IDS)
     assert model.words.embedding[...].dtype == jnp.bfloat16
-    assert_close(model.words.embedding[...], words - 0.5 * gradient / np.linalg.norm(gradient))
+    expected = words - 0.5 * gradient / np.linalg.norm(gradient)
+    assert_close(model.words.embedding[...], expected, at_random=True)
 
 
 def test_the_dense_optimizer_keeps_no_state_for_a_table():
