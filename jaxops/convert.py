@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxops._src.core import validate
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.foreign import check_state_dict, to_numpy
+from jaxops._src.core.foreign import to_numpy
 from jaxops._src.core.recurrent_params import (
     Architecture,
     Params,
@@ -23,11 +23,13 @@ from jaxops._src.core.recurrent_params import (
     architecture_of,
     map_params,
 )
+from jaxops._src.core.state_dicts import Checkpoint
 
 __all__ = ["from_mxnet", "from_torch", "to_mxnet", "to_torch"]
 
 _TORCH_NAMES = RNNWeights("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")._asdict()
-_TORCH_KEY = re.compile(rf"(.*?)({'|'.join(_TORCH_NAMES.values())})_l(\d+)(_reverse)?([._].+)?")
+# A cell's names have no layer.
+_TORCH_PARAMETER = rf"((?:{'|'.join(_TORCH_NAMES.values())})(?:_l\d+(?:_reverse)?)?)(_[^.]+|)"
 
 
 def _to_jax(array: np.ndarray) -> Any:
@@ -40,55 +42,46 @@ def _torch_key(layer: int, direction: int, field: str) -> str:
     return f"{_TORCH_NAMES[field]}_l{layer}{'_reverse' if direction else ''}"
 
 
-def _recurrent_keys(op: str, state_dict: Mapping[str, Any], prefix: str) -> list[re.Match[str]]:
-    found = [match for key in state_dict if (match := _TORCH_KEY.fullmatch(str(key)))]
-    for match in found:
-        # Pruning and weight norm keep a weight under other names. Ignoring those would lose it.
-        if match[1] == f"{prefix}parametrizations." or (match[1] == prefix and match[5]):
-            raise ValueError(
-                f"{op}: state_dict has {match[0]!r} in place of a plain weight. First call "
-                "prune.remove, remove_weight_norm or remove_parametrizations on the module."
-            )
-    if own := [match for match in found if match[1] == prefix]:
-        return own
-    hint = "It must be the flat state dict of a torch.nn.LSTM, GRU or RNN, or of a model with one."
-    if prefixes := sorted({match[1] for match in found}):
-        hint = f"Pass a prefix from {prefixes}."
-    raise ValueError(f"{op}: state_dict lacks the key {prefix + 'weight_ih_l0'!r}. {hint}")
-
-
 def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> list[list[RNNWeights]]:
-    """Reads the weights of a `torch.nn.LSTM`, `GRU` or `RNN`.
+    """Reads the weights of a `torch.nn.LSTM`, `GRU` or `RNN`, or of a cell as one layer.
 
     Args:
-        state_dict: Tensors or arrays by name. Keys of other modules are ignored.
-        prefix: What comes before `weight_ih_l0`, such as `"encoder."`.
+        state_dict: Tensors or arrays by name, or a checkpoint that holds them. Keys of other
+            modules are ignored.
+        prefix: The module's name in its model, such as `"encoder"`.
     """
-    op = "from_torch"
-    check_state_dict(op, state_dict, prefix)
-    own = _recurrent_keys(op, state_dict, prefix)
-    layers = 1 + max(int(match[3]) for match in own)
-    directions = 2 if any(match[4] for match in own) else 1
-    names = {"weight_ih", "weight_hh"} | {match[2] for match in own}
+    op, found = (
+        "from_torch",
+        Checkpoint(state_dict, _TORCH_PARAMETER).module(prefix, "weight_ih_l0"),
+    )
+    arrays = {name: found.read(name) for name in sorted(found.names())}
+    places = [re.split(r"_l(?=\d)|_(?=reverse)", name) for name in arrays]
+    is_cell = all(len(place) == 1 for place in places)
+    places = [place for place in places if is_cell or len(place) > 1]
+    layers = 1 if is_cell else 1 + max(int(place[1]) for place in places)
+    directions = 2 if any("reverse" in place for place in places) else 1
+    names = {"weight_ih", "weight_hh"} | {place[0] for place in places}
     if names & {"bias_ih", "bias_hh"}:
         names |= {"bias_ih", "bias_hh"}
 
+    def name_of(layer: int, direction: int, field: str) -> str:
+        return _TORCH_NAMES[field] if is_cell else _torch_key(layer, direction, field)
+
     def read(layer: int, direction: int, field: str) -> Any:
-        key = prefix + _torch_key(layer, direction, field)
         if _TORCH_NAMES[field] not in names:
             return None
-        if key not in state_dict:
+        if (name := name_of(layer, direction, field)) not in arrays:
             raise ValueError(
-                f"{op}: state_dict lacks the key {key!r}. Its other keys call for {sorted(names)} "
-                f"in each of {layers} layer(s) and {directions} direction(s)."
+                f"{op}: state_dict lacks the key {found.owner + name!r}. Its other keys call for "
+                f"{sorted(names)} in each of {layers} layer(s) and {directions} direction(s)."
             )
-        return _to_jax(to_numpy(op, key, state_dict[key]).T)
+        return _to_jax(arrays[name].T)
 
     params = [
         [RNNWeights(*(read(layer, d, field) for field in _TORCH_NAMES)) for d in range(directions)]
         for layer in range(layers)
     ]
-    architecture_of(op, params, label=lambda *at: f"{prefix}{_torch_key(*at)}, transposed,")
+    architecture_of(op, params, label=lambda *at: f"{found.owner}{name_of(*at)}, transposed,")
     return params
 
 

@@ -18,6 +18,8 @@ from tests.flax.models import random_init
 from tests.flax.test_recurrent import INITS, X, assert_near, expected_outputs
 from tests.tolerance import assert_equal
 
+pytestmark = pytest.mark.takes_turns
+
 # At most two terms for a row, so that even atomic additions give the same bits on every run.
 IDS = np.int32([[4, 9], [4, 2], [1, 7], [9, 3]])
 uses_orbax = pytest.mark.filterwarnings(

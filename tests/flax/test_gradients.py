@@ -25,6 +25,8 @@ from tests.flax.models import (
 )
 from tests.tolerance import assert_close, assert_equal
 
+pytestmark = [pytest.mark.takes_turns, pytest.mark.every_jax]
+
 # Later versions of Flax warn, but still store what is sown.
 sows = pytest.mark.filterwarnings(r"ignore:Using 'Module.sow\(\)' outside:DeprecationWarning")
 

@@ -15,6 +15,8 @@ from tests.flax.models import IDS, random_init
 from tests.sparse import oracle
 from tests.tolerance import assert_close, assert_equal, wide
 
+pytestmark = pytest.mark.quick
+
 TABLE = np.asarray(random_init(None, (11, 3)))
 BAGS = Bags(np.int32([4, 9, 4, 2, 0, 7]), np.int32([0, 3, 3, 4]), np.float32([1, 2, 3, 4, 5, 6]))
 

@@ -14,6 +14,8 @@ from tests.flax.models import random_init
 from tests.recurrent import oracle
 from tests.tolerance import assert_close_after_steps, assert_equal
 
+pytestmark = pytest.mark.quick
+
 FEATURES, HIDDEN = 3, 4
 X, LENGTHS = normal(np.random.default_rng(1), (2, 5, FEATURES)), np.int32([5, 2])
 INITS = {"kernel_init": random_init, "recurrent_kernel_init": random_init, "bias_init": random_init}

@@ -7,6 +7,8 @@ import jaxops
 from jaxops import convert
 from tests.recurrent.problems import Problem, family, with_gradients
 
+pytestmark = pytest.mark.quick
+
 PROBLEMS = [
     Problem(layers=2, directions=2, hidden=4, projection=2, precision="bfloat16"),
     Problem("gru", layers=3, precision="float64"),

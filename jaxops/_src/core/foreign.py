@@ -1,6 +1,5 @@
 """Reads PyTorch's and MXNet's arrays without importing either."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,13 +17,3 @@ def to_numpy(op: str, name: str, value: Any) -> np.ndarray:
     if not jnp.issubdtype(array.dtype, jnp.number):
         raise TypeError(f"{op}: {name} must be an array of numbers, got {value!r:.60}")
     return array
-
-
-def check_state_dict(op: str, state_dict: Any, prefix: Any) -> None:
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(
-            f"{op}: state_dict must be a mapping, as from module.state_dict(), "
-            f"got {type(state_dict).__name__}"
-        )
-    if not isinstance(prefix, str):
-        raise TypeError(f"{op}: prefix must be a string, got {prefix!r}")

@@ -12,9 +12,9 @@ from jax import Array
 
 from jaxops._src.core import validate
 from jaxops._src.core.bags import Bags
-from jaxops._src.core.foreign import check_state_dict
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, spec_of
+from jaxops._src.core.state_dicts import Checkpoint, check_prefix, path_of
 from jaxops._src.core.value_checks import check_range, checked
 from jaxops._src.flax import joined_bags, tables
 from jaxops._src.flax.joined_bags import OP, Stored, Table, by_width
@@ -60,9 +60,10 @@ class Collection:
         }
 
     def load(self, state_dict: Mapping[str, Any], prefix: str, dtype: Any) -> Stored:
+        start = _start_of_names(checkpoint := tables.tables_in(state_dict), prefix)
+
         def read(table: Table) -> Array:
-            own = f"{prefix}{table.name}."
-            array = tables.read_table("from_torch", state_dict, own)
+            array = tables.read_table(checkpoint, own := f"{start}{table.name}.")
             return tables.as_parameter("from_torch", f"{own}weight", array, table[1:3], dtype)
 
         return self.store(read)
@@ -119,14 +120,32 @@ class Collection:
         )
 
 
+def _start_of_names(checkpoint: Checkpoint, prefix: str) -> str:
+    """`prefix` with its dot, unless only keys such as `emb0.weight` fit a prefix such as `emb`."""
+    check_prefix(prefix)
+    if prefix.endswith(".") or not prefix:
+        return prefix
+    paths, own = [*map(path_of, checkpoint.owners())], path_of(prefix)
+    return f"{prefix}." if any(path[: len(own)] == own for path in paths) else prefix
+
+
 def find_tables(state_dict: Mapping[str, Any], prefix: str) -> tuple[Sizes, Sizes, np.dtype]:
     """The rows, widths and dtype of the tables of a `ModuleDict` or a `ModuleList`."""
-    check_state_dict(op := "from_torch", state_dict, prefix)
-    keys = (re.fullmatch(rf"{re.escape(prefix)}([^.]+)\.weight", str(key)) for key in state_dict)
-    found = {key[1]: tables.read_table(op, state_dict, f"{prefix}{key[1]}.") for key in keys if key}
+    start = _start_of_names(checkpoint := tables.tables_in(state_dict), prefix)
+
+    def name_of(owner: str) -> str | None:
+        # As it stands if it can, since a table may be named as a wrapper is.
+        if match := re.fullmatch(rf"{re.escape(start)}([^.]+)\.", owner):
+            return match[1]
+        path = path_of(owner)
+        return path[-1] if owner.endswith(".") and path and path[:-1] == path_of(start) else None
+
+    names = filter(None, map(name_of, checkpoint.owners()))
+    found = {name: tables.read_table(checkpoint, f"{start}{name}.") for name in names}
     if not found:
+        keys = [f"{owner}weight" for owner in checkpoint.owners()]
         raise ValueError(
-            f"{op}: state_dict has no key like '{prefix}<name>.weight', got {[*state_dict]!r:.99}"
+            f"from_torch: state_dict has no key like '{start}<name>.weight', got {keys!r:.200}"
         )
     dtype = jnp.result_type(*found.values())
     if set(found) == set(positions := [str(i) for i in range(len(found))]):

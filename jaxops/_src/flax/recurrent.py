@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._src.core import validate
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.recurrent_params import Architecture, Params, RNNWeights, architecture_of
 from jaxops._src.flax.tables import as_parameter
@@ -84,7 +85,7 @@ def run(
     """Takes the options from the module's attributes. Without a key there is no dropout."""
     if module.dtype is not None:
         x, params = (
-            jnp.asarray(x, module.dtype),
+            validate.as_data(module.cell, "x", x).astype(module.dtype),
             jax.tree.map(lambda w: w.astype(module.dtype), params),
         )
     names = ("time_major", "reverse", "precision", "implementation", *module.cell_options)

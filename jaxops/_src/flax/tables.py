@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._src.core import validate
-from jaxops._src.core.foreign import check_state_dict, to_numpy
+from jaxops._src.core.state_dicts import OP, Checkpoint
 
 default_init = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)  # Flax's
 
@@ -40,17 +40,15 @@ def attend(query: Array, table: Array, dtype: Any) -> Array:
     return jnp.dot(jnp.asarray(query, dtype), table.astype(dtype).T)
 
 
-def read_table(op: str, state_dict: Mapping[str, Any], prefix: str) -> np.ndarray:
-    check_state_dict(op, state_dict, prefix)
-    if (key := f"{prefix}weight") not in state_dict:
-        found = sorted(
-            k.removesuffix("weight") for k in map(str, state_dict) if k.endswith("weight")
-        )
-        raise ValueError(
-            f"{op}: state_dict lacks the key {key!r}. Its weights' prefixes are {found}."
-        )
-    table = to_numpy(op, key, state_dict[key])
-    validate.check_rank(op, key, table, ["rows", "width"])
+def tables_in(state_dict: Mapping[str, Any]) -> Checkpoint:
+    # Any other suffix makes another name, such as weight_ih or weight_decay.
+    return Checkpoint(state_dict, r"(weight)((?:_(?:raw|orig|mask|[guv]|scale\w*))*)")
+
+
+def read_table(checkpoint: Checkpoint, prefix: str) -> np.ndarray:
+    found = checkpoint.module(prefix, "weight")
+    table = found.read("weight")
+    validate.check_rank(OP, f"{found.owner}weight", table, ["rows", "width"])
     return table
 
 

@@ -48,7 +48,7 @@ class _Table(linen.Module):
     @linen.nowrap
     def from_torch(self, state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         """The variables for `apply`, from `prefix + "weight"`."""
-        table = tables.read_table("from_torch", state_dict, prefix)
+        table = tables.read_table(tables.tables_in(state_dict), prefix)
         shape, name = (self.num_embeddings, self.features), f"{prefix}weight"
         embedding = tables.as_parameter("from_torch", name, table, shape, self.param_dtype)
         return {"params": {"embedding": embedding}}

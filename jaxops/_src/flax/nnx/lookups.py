@@ -14,22 +14,13 @@ from jax.typing import DTypeLike
 from jaxops._src.core import validate
 from jaxops._src.core.bags import Bags
 from jaxops._src.core.native import Implementation
-from jaxops._src.core.primitive import Caller, vary_together
+from jaxops._src.core.primitive import Caller
 from jaxops._src.core.validate import Input
 from jaxops._src.flax import tables
 from jaxops._src.flax.collection import Collection, Sizes, find_tables
 from jaxops._src.flax.joined_bags import OP, Table, used_rows
 from jaxops._src.flax.nnx.loading import assign, build, loader
 from jaxops._src.ops import lookups, reduction, renorm
-
-
-@jax.custom_jvp
-def _standing_in_for(table: Array, renormalised: Array) -> Array:
-    return renormalised
-
-
-# As in PyTorch, the table gets the gradient of its renormalised rows.
-_standing_in_for.defjvp(lambda primals, tangents: (_standing_in_for(*primals), tangents[0]))
 
 
 def _drawn(draw: Callable[[Any], nnx.Param[Array]], keys: Any) -> nnx.Param[Array]:
@@ -72,9 +63,10 @@ class _Lookups(nnx.Module):
 
     def _renormalise(self, table: nnx.Param[Array], ids: Array, caller: Caller) -> None:
         """Ignores ids out of range."""
-        fixed, limit = jax.lax.stop_gradient(table[...]), jnp.asarray(self.max_norm)
-        new = renorm.unchecked_renorm(fixed, ids, limit, p=self.norm_type, caller=caller)
-        table.set_value(_standing_in_for(*vary_together([table[...], new])))
+        limit = jnp.asarray(self.max_norm)
+        table.set_value(
+            renorm.unchecked_renorm(table[...], ids, limit, p=self.norm_type, caller=caller)
+        )
 
 
 class _Table(_Lookups):
@@ -112,7 +104,7 @@ class _Table(_Lookups):
     def from_torch(self, state_dict: Mapping[str, Any], prefix: str = "", **options: Any) -> Any:
         """Reads `prefix + "weight"`, into this module or, called on the class, into a new one."""
         return _load(
-            self, "from_torch", tables.read_table("from_torch", state_dict, prefix), options
+            self, "from_torch", tables.read_table(tables.tables_in(state_dict), prefix), options
         )
 
     @loader
