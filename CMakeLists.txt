@@ -1,17 +1,14 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.25)
 project(jaxops LANGUAGES NONE)
 
 set(JAXOPS_CPU AUTO CACHE STRING "Build the CPU module: AUTO, ON or OFF")
 set(JAXOPS_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO, ON or OFF")
 set(JAXOPS_NVCC AUTO CACHE STRING "Where nvcc comes from: AUTO or PYPI")
-include(cmake/ChooseCpu.cmake)
-include(cmake/ChooseCuda.cmake)
+include(cmake/ChooseModules.cmake)
 if(NOT build_cpu AND NOT build_cuda)
   return()
 endif()
 
-enable_language(CXX)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/PythonPackages.cmake)
 find_package(nanobind CONFIG REQUIRED)
 

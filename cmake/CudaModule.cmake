@@ -3,6 +3,10 @@
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the module imports without a driver
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+if(CMAKE_CUDA_COMPILER MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
+  # PyPI's packages keep their libraries in lib, and nvcc looks in lib64.
+  string(APPEND CMAKE_CUDA_FLAGS " -L${CMAKE_MATCH_1}/lib")
+endif()
 enable_language(CUDA)
 message(STATUS "Compiling for ${CMAKE_CUDA_ARCHITECTURES} with ${CMAKE_CUDA_COMPILER}")
 add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
@@ -12,6 +16,7 @@ add_library(jaxops_cuda_kernels STATIC
   src/broadcast/cuda/kernels.cu
   src/broadcast/cuda/layout.cc
   src/broadcast/cuda/plan.cc
+  src/cuda/device_check.cu
   src/cuda/sort.cu
   src/recurrence/cuda/capacity.cc
   src/recurrence/cuda/engine.cc
@@ -42,7 +47,6 @@ target_link_libraries(_cuda PRIVATE jaxops_cuda_kernels)
 target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
 target_include_directories(_cuda SYSTEM PRIVATE ${XLA_FFI_INCLUDE_DIR})
 string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
-target_compile_definitions(_cuda PRIVATE JAXOPS_CUDA="${JAXOPS_CUDA}"
-  JAXOPS_CUDA_ARCHITECTURES="${architectures}")
+target_compile_definitions(_cuda PRIVATE JAXOPS_CUDA_ARCHITECTURES="${architectures}")
 
 install(TARGETS _cuda LIBRARY DESTINATION jaxops)

@@ -25,7 +25,7 @@ def _unit(w_ih: list[float], w_hh: float = 0) -> list[list[jaxops.RNNWeights]]:
 _CHECKS: dict[str, tuple[Callable[..., Any], list[float], list[float]]] = {
     "embedding": (lambda op, x: op(x, _IDS), [100, 1, 100], [1, 0, 2]),
     "embedding_bag": (lambda op, x: op(x, _IDS, [0, 2]), [50.5, 100], [0.5, 0, 1.5]),
-    "renorm_rows": (lambda op, x: op(x, [0, 1], 5.0), [1, 5, 100], [1, 0, 1]),
+    "renorm_rows": (lambda op, x: op(x, [0, 1], 5.0), [1, 5, 100], [1, 1, 1]),
     "index_select": (lambda op, x: op(x, [-1, 0]), [100, 1], [1, 0, 1]),
     "index_add": (lambda op, x: op(x, _IDS, x), [11, 10, 201], [2, 2, 2]),
     "index_update": (lambda op, x: op(x, _IDS, x), [10, 10, 100], [0, 2, 1]),
@@ -52,10 +52,7 @@ def _describe_build() -> str:
     if module is None:
         return f"none: {native.cuda.problem}"
     cuda, ffi = (".".join(map(str, v)) for v in (module.cuda_version, module.ffi_version))
-    return (
-        f"JAXOPS_CUDA={module.build_option}, architectures {module.architectures}, "
-        f"CUDA {cuda}, XLA FFI {ffi}"
-    )
+    return f"architectures {module.architectures}, CUDA {cuda}, XLA FFI {ffi}"
 
 
 def _describe_cpu_build() -> str:
@@ -104,7 +101,7 @@ def report() -> bool:
     print(f"CUDA module: {_describe_build()}")
     print(f"CPU module: {_describe_cpu_build()}")
     if jax.default_backend() == "cpu":
-        print("For an NVIDIA GPU, JAX needs its CUDA plugin: the extra `cuda13`.")
+        print("For an NVIDIA GPU, JAX needs its CUDA plugin: the extra `cuda13` or `cuda12`.")
     if reason := _why_not_native():
         print(f"The ops use their XLA forms, because {reason}.")
     print("On a mesh: the kernels in shard_map and on Explicit axes, the XLA forms on Auto axes.")

@@ -1,5 +1,8 @@
 """Loading the CUDA module, falling back without it, and `python -m jaxops`."""
 
+import dataclasses
+import os
+import re
 import subprocess
 import sys
 import types
@@ -12,6 +15,8 @@ import jaxops
 from jaxops import __main__ as diagnostics
 from jaxops._src.core import native
 
+pytestmark = [pytest.mark.quick, pytest.mark.every_jax]
+
 
 def lower_for_cuda(rows, **options):
     lookup = jax.jit(lambda table: jaxops.embedding(table, [0], **options))
@@ -20,7 +25,7 @@ def lower_for_cuda(rows, **options):
 
 @pytest.fixture
 def no_cuda_module(monkeypatch):
-    monkeypatch.setattr(native, "_import_compiled", lambda name: None)
+    monkeypatch.setattr(native, "_folders", list)
     monkeypatch.setattr(native, "cuda", native.load("CUDA"))
     native.warn_of_fallback.cache_clear()
     yield
@@ -37,13 +42,34 @@ def test_a_gpu_without_the_module_warns_once_and_says_what_to_do():
         lower_for_cuda(103, implementation="native")
 
 
-def test_a_cpu_without_its_module_falls_back_quietly(monkeypatch):
-    monkeypatch.setattr(native, "_import_compiled", lambda name: None)
-    monkeypatch.setattr(native, "cpu", native.load("CPU"))
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert jaxops.embedding(np.ones((104, 1)), [0]).tolist() == [[1]]
-        with pytest.raises(ValueError, match=r"without its CPU module.*JAXOPS_CPU=ON"):
-            jaxops.embedding(np.ones((104, 1)), [0], implementation="native")
+@pytest.fixture
+def cpu_lookup(monkeypatch):
+    """Loads the CPU module again, and looks a row up."""
+    native.warn_of_fallback.cache_clear()
+
+    def look_up(rows, **options):
+        monkeypatch.setattr(native, "cpu", native.load("CPU"))
+        with jax.default_device(jax.devices("cpu")[0]):
+            return jaxops.embedding_bag(np.ones((rows, 1)), [[0]], **options).tolist()
+
+    return look_up
+
+
+def test_a_cpu_module_that_was_left_out_on_purpose_is_no_cause_to_warn(cpu_lookup, monkeypatch):
+    monkeypatch.setattr(native, "_folders", list)
+    assert cpu_lookup(104) == [[1]]
+    with pytest.raises(ValueError, match=r"without its CPU module.*JAXOPS_CPU=ON"):
+        cpu_lookup(104, implementation="native")
+
+
+def test_a_module_that_could_not_be_built_warns_once_with_the_reason(
+    cpu_lookup, monkeypatch, tmp_path
+):
+    (tmp_path / "_cpu.missing").write_text("there was no C++ compiler")
+    monkeypatch.setattr(native, "_folders", lambda: [tmp_path])
+    with pytest.warns(RuntimeWarning, match=r"on this CPU: .* because there was no C") as caught:
+        assert cpu_lookup(105) == cpu_lookup(106) == [[1]]
+    assert len(caught) == 1
 
 
 def test_native_is_refused_on_other_platforms():
@@ -60,8 +86,7 @@ def _fail_to_import(name):
     ("importer", "problem"),
     [
         (_fail_to_import, "failed to load (undefined symbol)"),
-        (lambda name: types.SimpleNamespace(ffi_version=(99, 0)), "newer jaxlib"),
-        (lambda name: types.SimpleNamespace(ffi_version=(0, 0), targets={}), "older jaxops"),
+        (lambda name: types.SimpleNamespace(targets={}), "older jaxops"),
     ],
 )
 def test_an_unusable_module_is_not_registered(monkeypatch, importer, problem):
@@ -71,13 +96,71 @@ def test_an_unusable_module_is_not_registered(monkeypatch, importer, problem):
     assert problem in extension.problem
 
 
+# A handler that only answers XLA's question for its version: frame -> extension -> metadata.
+REFUSED_HANDLER = """
+import ctypes, sys, types, jax, jaxops
+from jaxops._src.core import native
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.POINTER(ctypes.POINTER(ctypes.c_int))))
+def handler(frame):
+    frame[1][3][6], frame[1][3][7] = 0, int(sys.argv[1])
+targets = dict.fromkeys(native.TARGETS, jax.ffi.pycapsule(handler))
+native._import_compiled = lambda name: types.SimpleNamespace(targets=targets)
+native.cpu = native.load("CPU")
+print(jaxops.embedding_bag([[1.0], [3.0]], [[0, 1]]).item())
+"""
+
+
+@pytest.mark.parametrize("minor", [0, 99], ids=["too old", "too new"])
+def test_a_handler_that_xla_refuses_does_not_stop_jax(minor):
+    command, cpu = [sys.executable, "-c", REFUSED_HANDLER, str(minor)], {"JAX_PLATFORMS": "cpu"}
+    child = subprocess.run(command, capture_output=True, text=True, env=os.environ | cpu)
+    assert child.stdout == "2.0\n", child.stderr
+    assert re.search(
+        rf"jaxlib refuses the CPU module .*\(0\.{minor}\).*no-build-isolation", child.stderr
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    compute_capability: str
+    local_hardware_id: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class CudaModule:
+    errors: tuple  # what the driver says of each GPU
+    architectures, cuda_version = "90a", (13, 0)
+
+    def device_error(self, number):
+        return self.errors[number]
+
+    def driver_version(self):
+        return 12, 4
+
+
 @pytest.mark.parametrize(
-    ("architectures", "runs_on"),
-    [("80-real 90", ["8.0", "8.6", "9.0", "12.0"]), ("86-real", ["8.6"]), ("90-real", ["9.0"])],
+    ("gpus", "errors", "problem"),
+    [
+        ([Gpu("9.0")], ("",), "None"),
+        ([Gpu("7.5")], ("no kernel image",), "compute capability 7.5, and the kernels need 8.0"),
+        ([Gpu("9.0")], ("insufficient",), r"CUDA 13.0 .* driver for CUDA 12.4 \(insufficient\)"),
+        ([Gpu("9.0"), Gpu("10.0", 1)], ("", "no kernel image"), "for 90a, .* capability 10.0"),
+    ],
+    ids=["fits", "T4", "old driver", "another GPU"],
 )
-def test_architectures(architectures, runs_on):
-    gpus = ["7.5", "8.0", "8.6", "9.0", "12.0"]
-    assert [gpu for gpu in gpus if native.runs_on(architectures, gpu)] == runs_on
+def test_the_driver_is_asked_whether_the_module_runs(gpus, errors, problem, monkeypatch):
+    monkeypatch.setattr(native, "cuda", native.Extension(CudaModule(errors)))
+    monkeypatch.setattr(native, "default_platform", lambda: "cuda")
+    monkeypatch.setattr(jax, "local_devices", lambda: gpus)
+    assert re.search(problem, str(native.problem_on("cuda")))
+
+
+@pytest.mark.usefixtures("cuda_module")
+def test_the_module_gives_the_drivers_answer():
+    assert native.cuda.module.device_error(4096).startswith("CUDA failed: ")
+    if jax.default_backend() == "gpu":
+        assert native.cuda.module.device_error(0) == ""
+        assert native.cuda.module.driver_version()[0] >= native.cuda.module.cuda_version[0]
 
 
 @pytest.mark.usefixtures("cuda_module")

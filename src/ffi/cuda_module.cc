@@ -1,8 +1,10 @@
 // jaxops._cuda: the CUDA handlers, and what they were built with. Importing it needs no driver.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
 
 #include "broadcast/cuda/engine.h"
 #include "cuda/check.h"
+#include "cuda/device_check.h"
 #include "ffi/cuda_probes.h"
 #include "ffi/module.h"
 #include "recurrence/cuda/engine.h"
@@ -41,14 +43,21 @@ struct CudaBackend {
   }
 };
 
+nb::tuple VersionOf(int number) { return nb::make_tuple(number / 1000, number % 1000 / 10); }
+
 }  // namespace
 
 NB_MODULE(_cuda, module) {
   Describe<CudaBackend>(module);
   AddProbes(module.def_submodule("probes"));
-  module.attr("build_option") = JAXOPS_CUDA;
+  module.def("device_error", [](int device) { return cuda::CheckDevice(device).message(); });
+  module.def("driver_version", [] {
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    return VersionOf(version);
+  });
   module.attr("architectures") = JAXOPS_CUDA_ARCHITECTURES;
-  module.attr("cuda_version") = nb::make_tuple(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  module.attr("cuda_version") = VersionOf(CUDART_VERSION);
 }
 
 }  // namespace jaxops

@@ -6,14 +6,15 @@ import functools
 import importlib.machinery
 import importlib.metadata
 import importlib.util
-import re
+import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import jax
+import jaxlib.xla_client
 import numpy as np
 
 from jaxops._src.core.dtypes import NATIVE_DTYPES
@@ -31,12 +32,14 @@ TARGETS = (
     "jaxops_broadcast_gradients",
 )
 SIMD_LEVELS = ("portable", "AVX2", "AVX-512")  # as in src/cpu/level.h
+_LEAST_CAPABILITY = 8.0
+_trials = itertools.count()
 
 
-def _rebuild(kind: str) -> str:
+def _rebuild(kind: str, options: str = "") -> str:
     return (
-        f"To build it, run `JAXOPS_{kind}=ON pip install --force-reinstall --no-deps .` in the "
-        "jaxops source folder"
+        f"To build it here, run `JAXOPS_{kind}=ON pip install --force-reinstall --no-deps "
+        f"{options}.` in the jaxops source folder"
     )
 
 
@@ -51,16 +54,17 @@ class Extension:
 
     module: ModuleType | None = None
     problem: str | None = None
+    is_left_out: bool = False  # on purpose, or because nothing was built
+
+
+def _folders() -> list[Path]:
+    """Also the installed package's, which a checkout in the current folder shadows."""
+    installed = importlib.metadata.distributions(name="jaxops")
+    return [Path(__file__).parents[2], *(Path(str(one.locate_file("jaxops"))) for one in installed)]
 
 
 def _import_compiled(name: str) -> ModuleType | None:
-    """Also looks in the installed package, which a checkout in the current folder shadows."""
-    folders = [str(Path(__file__).parents[1])]
-    folders += [
-        str(installed.locate_file("jaxops"))
-        for installed in importlib.metadata.distributions(name="jaxops")
-    ]
-    spec = importlib.machinery.PathFinder.find_spec(f"jaxops.{name}", folders)
+    spec = importlib.machinery.PathFinder.find_spec(f"jaxops.{name}", [*map(str, _folders())])
     if spec is None or spec.loader is None:
         return None
     module = importlib.util.module_from_spec(spec)
@@ -68,27 +72,40 @@ def _import_compiled(name: str) -> ModuleType | None:
     return module
 
 
-def _jaxlib_ffi_version() -> tuple[int, ...]:
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
-    return tuple(map(int, re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", header)))
+def _missing(kind: str) -> Extension:
+    problem = f"jaxops was installed without its {kind} module"
+    for folder in _folders():
+        if (note := folder / f"_{kind.lower()}.missing").exists():  # see cmake/ChooseModules.cmake
+            reason = note.read_text(encoding="utf-8")
+            return Extension(
+                problem=f"{problem}, because {reason}. Once that is mended, reinstall it"
+            )
+    return Extension(problem=f"{problem}. {_rebuild(kind)}", is_left_out=True)
+
+
+def _try_registering(handler: Any) -> None:
+    """XLA takes handlers from headers that are no newer than its own, and promises it for a year.
+
+    `jax.ffi` would hold this one back until JAX starts, and a refusal would then stop JAX itself.
+    """
+    name = f"jaxops_trial_{next(_trials)}"
+    jaxlib.xla_client._xla.register_custom_call_target(name, handler, "cpu", 1)
 
 
 def load(kind: Literal["CPU", "CUDA"]) -> Extension:
-    def failed(problem: str) -> Extension:
-        return Extension(problem=f"{problem}. {_rebuild(kind)}")
-
     try:
         module = _import_compiled(f"_{kind.lower()}")
-        if module is None:
-            return failed(f"jaxops was installed without its {kind} module")
-        # Registering a handler that is newer than jaxlib would stop JAX from starting at all.
-        is_too_new = module.ffi_version > _jaxlib_ffi_version()
     except (ImportError, OSError) as error:
-        return failed(f"the {kind} module failed to load ({error})")
-    if is_too_new:
-        return failed(f"the {kind} module was built for a newer jaxlib")
+        return Extension(problem=f"the {kind} module failed to load ({error}). {_rebuild(kind)}")
+    if module is None:
+        return _missing(kind)
     if not set(TARGETS) <= set(module.targets):
-        return failed(f"the {kind} module is from an older jaxops")
+        return Extension(problem=f"the {kind} module is from an older jaxops. {_rebuild(kind)}")
+    try:
+        _try_registering(module.targets[TARGETS[0]])
+    except Exception as error:  # Whatever a later jaxlib does, JAX must still start.
+        remedy = _rebuild(kind, "--no-build-isolation ")
+        return Extension(problem=f"this jaxlib refuses the {kind} module ({error}). {remedy}")
     for name, handler in module.targets.items():
         jax.ffi.register_ffi_target(name, handler, platform="cpu" if kind == "CPU" else kind)
     return Extension(module)
@@ -109,28 +126,26 @@ def forced_on_cpu(level: int = len(SIMD_LEVELS), threads: int = 0) -> Iterator[N
         cpu.module.force(len(SIMD_LEVELS), 0)
 
 
-def runs_on(architectures: str, compute_capability: str) -> bool:
-    """Whether code built for CMake's `architectures`, such as "80-real 90", runs on a GPU."""
-    capability = int(compute_capability.replace(".", ""))
-    built = re.findall(r"(\d+)[af]?(-real)?", architectures)
-    # Machine code serves later minor versions; PTX serves every later GPU.
-    return not built or any(
-        int(number) <= capability and (not only_real or int(number) // 10 == capability // 10)
-        for number, only_real in built
+@functools.cache
+def _device_problem(module: Any, device: Any) -> str | None:
+    capability = device.compute_capability
+    if float(capability) < _LEAST_CAPABILITY:
+        return f"the GPU has compute capability {capability}, and the kernels need 8.0"
+    if module is None or not (error := module.device_error(device.local_hardware_id)):
+        return None
+    built, driver = (".".join(map(str, v)) for v in (module.cuda_version, module.driver_version()))
+    return (
+        f"the CUDA module was built with CUDA {built} for {module.architectures}, and does not run "
+        f"on compute capability {capability} under a driver for CUDA {driver} ({error}). To build "
+        "one that does, run `pip install --force-reinstall --no-deps .` in the jaxops source folder"
     )
 
 
 def _cuda_problem() -> str | None:
-    """Why this installation cannot use the GPU at hand, and how to mend that."""
-    if cuda.module is None:
-        return cuda.problem
-    capability = getattr(jax.local_devices()[0], "compute_capability", None)
-    if capability is None or runs_on(cuda.module.architectures, capability):
-        return None
-    return (
-        f"the CUDA module was built for {cuda.module.architectures}, and this GPU has compute "
-        f"capability {capability}. {_rebuild('CUDA')}, with CMAKE_CUDA_ARCHITECTURES=native"
-    )
+    """Why this installation cannot use the GPUs at hand, and how to mend that."""
+    gpus = jax.local_devices() if default_platform() == "cuda" else []
+    problems = (_device_problem(cuda.module, gpu) for gpu in gpus)
+    return next(filter(None, problems), cuda.problem)
 
 
 def problem_on(platform: str) -> str | None:
@@ -139,7 +154,9 @@ def problem_on(platform: str) -> str | None:
 
 
 def default_platform() -> str:
-    return "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
+    if (backend := jax.default_backend()) != "gpu":
+        return backend
+    return "cuda" if "cuda" in jax.local_devices()[0].client.platform_version.lower() else "rocm"
 
 
 def why_no_kernel(platform: str, dtype: np.dtype | None) -> str | None:
@@ -152,6 +169,8 @@ def why_no_kernel(platform: str, dtype: np.dtype | None) -> str | None:
 
 
 @functools.cache
-def warn_of_fallback(problem: str) -> None:
-    message = f"jaxops is using its slower XLA forms on this GPU: {problem}."
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def warn_of_fallback(platform: str, problem: str) -> None:
+    if platform == "cuda" or not cpu.is_left_out:
+        device = "GPU" if platform == "cuda" else "CPU"
+        message = f"jaxops is using its slower XLA forms on this {device}: {problem}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
