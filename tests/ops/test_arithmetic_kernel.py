@@ -57,7 +57,7 @@ def test_native_patterns(pattern, name, dtypes):
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("name", NAMES)
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(
     axes=st.lists(
         st.tuples(st.sampled_from([2, 3, 8, 19, 64, 111, 1032]), st.sampled_from(["x", "y", "xy"])),

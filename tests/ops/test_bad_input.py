@@ -271,3 +271,30 @@ def test_sizes_that_cannot_be_served_are_refused_while_tracing():
         jax.eval_shape(lambda ids: jaxops.embedding_bag(W, ids, [0]), ids)
     with pytest.raises(ValueError, match=r"segment_max: .* at most 2147483647 entries"):
         jax.eval_shape(jax.grad(lambda x, ids: jaxops.segment_max(x, ids, 1)[0]), data, ids)
+
+
+_PAIR = np.float32([1, 2]), jnp.float32([3, 4])
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: jaxops.segment_sum(_PAIR, [0, 0]),
+        lambda: jax.jit(lambda *pair: jaxops.segment_max(list(pair), [0, 0]))(*_PAIR),
+        lambda: jaxops.segment_mean({"a": _PAIR[0]}, [0, 0]),
+        lambda: jaxops.gather_reduce([[_PAIR[0]], [_PAIR[1]]], [0], [0], 1),
+        lambda: jaxops.index_add(jnp.zeros((2, 2)), [0, 1], _PAIR),
+        lambda: jaxops.repeat_interleave(jaxops.LSTMState(*_PAIR), 2),
+        lambda: jaxops.multiply(_PAIR, 2.0),
+        lambda: jaxops.embedding_bag(jnp.ones((2, 2)), (np.int32([0, 1]), np.int32([0, 1]))),
+    ],
+)
+def test_a_pytree_is_not_taken_for_an_array(call):
+    with pytest.raises(TypeError, match=r"must be one array, .*jax\.tree\.map"):
+        call()
+
+
+def test_numbers_in_lists_and_tuples_are_an_array():
+    total = jax.jit(lambda x: jaxops.segment_sum([(x, 2.0), (np.float32(3), 4.0)], (0, 0)))(1.0)
+    assert total.tolist() == [[4, 6]]

@@ -8,6 +8,8 @@ from tests import oracles
 from tests.cases import normal
 from tests.tolerance import assert_close, assert_equal, assert_value_and_gradient
 
+pytestmark = pytest.mark.quick
+
 X = np.array([1, 2, 3], np.float32)
 
 

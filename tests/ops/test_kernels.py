@@ -22,13 +22,15 @@ from tests.ops.reductions import (
 )
 from tests.tolerance import assert_close, assert_equal, wide
 
-pytestmark = pytest.mark.native_only
+pytestmark = pytest.mark.sweep
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("width", [1, 3, 6, 8])  # scalars, and each size of vector
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
-def test_every_kernel_of_every_dtype(ops, rng, dtype, width, x64):
+def test_every_kernel_of_every_dtype(ops, rng, dtype, width, request):
+    if dtype != "int32":  # whose sums would widen
+        request.getfixturevalue("x64")
     index = np.int64 if width == 6 else np.int32
     count = 2311  # more than one tile, even with one lane to a row
     sizes = {"dtype": dtype, "width": width, "count": count, "rows": 111, "index": index}

@@ -108,15 +108,22 @@ def test_integer_tables_give_floats_only_where_they_must(ops):
 
 @pytest.mark.parametrize("norm_type", [0.5, 1, 2, 3, np.inf])
 @pytest.mark.parametrize("indices", [[[0, 2], [2, 3]], [0, 2, 3] * 3], ids=["few", "many"])
+@pytest.mark.takes_turns
 def test_renorm_rows(ops, rng, norm_type, indices):
     table = normal(rng, (5, 4)) * np.array([[1e30], [9], [9], [0], [9]], np.float32)
     out = ops.renorm_rows(table, indices, 1.5, norm_type=norm_type)
     assert_close(out[np.array([0, 2])], oracles.renorm_rows(table, indices, 1.5, norm_type)[[0, 2]])
     assert_equal(out[np.array([1, 3, 4])], table[[1, 3, 4]])
-    gradient = jax.grad(lambda t: ops.renorm_rows(t, indices, 1.5, norm_type=norm_type)[3].sum())(
-        table
-    )
-    assert_equal(gradient[3], np.ones(4))
+
+
+def test_the_scaling_is_not_differentiated(ops):
+    def loss(table, limit):
+        return ops.embedding(ops.renorm_rows(table, [0], limit), [0]).sum()
+
+    value, (of_table, of_limit) = jax.value_and_grad(loss, (0, 1))(np.float32([[3, 4]]), 1.0)
+    assert_close(value, 1.4)
+    assert_equal(of_table, [[1, 1]])
+    assert of_limit == 0
 
 
 def test_pack_bags():

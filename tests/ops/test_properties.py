@@ -125,11 +125,11 @@ _EXACT = [
 
 
 @pytest.mark.parametrize("case", _EXACT, ids=lambda case: case.name)
-def test_narrow_integers_use_the_xla_form(case, rng):
+def test_narrow_integers(case, rng):
     floats, indices = case.draw(rng)
     arrays = [np.round(3 * x).astype(np.int16) for x in floats]
     out = case.op(None)(*arrays, *indices)
-    assert out.dtype == np.int16
+    assert out.dtype == (np.int32 if case.name.endswith("_sum") else np.int16)
     assert_equal(out, case.oracle(*arrays, *indices))
 
 
@@ -143,10 +143,36 @@ def test_complex_numbers_use_the_xla_form(case, rng):
     assert_close(case.op(None)((x + 1j * y).astype(np.complex64), *others, *indices), expected)
 
 
-def test_booleans_use_the_xla_form():
+def test_booleans():
     flags = np.array([True, False, True])
-    assert list(jaxops.segment_sum(flags, [0, 1, 0], 3)) == [True, False, False]
+    assert jaxops.segment_sum(flags, [0, 1, 0], 3).tolist() == [2, 0, 0]
     assert list(jaxops.segment_min(flags, [0, 0, 1], 3)) == [False, True, True]
     assert list(jaxops.index_add(flags, [0, 1], True)) == [True, True, True]
     assert list(jaxops.index_select(flags, jnp.array([1, 9]))) == [False, True]
     assert list(jaxops.repeat_interleave(flags, [0, 1, 2])) == [False, True, True]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("has_x64", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [(bool, [1, 1]), (np.uint8, [200, 100]), (np.int8, [100, 100]), (np.int32, [5, 7])],
+)
+def test_sums_of_integers_widen_as_in_jnp_sum(dtype, values, has_x64):
+    data = np.array(values, dtype)
+    with jax.enable_x64(has_x64):
+        for out in (
+            jaxops.segment_sum(data, [0, 0]),
+            jaxops.embedding_bag(data[:, None], [[0, 1]], mode="sum")[0],
+            jaxops.gather_reduce(data, [0, 1], [0, 0], 1),
+        ):
+            assert (out.dtype, out.tolist()) == (jnp.sum(data).dtype, [sum(values)])
+        weighted = jaxops.gather_reduce(data, [0, 1], [0, 0], 1, weights=np.int16([-300, 1]))
+        assert weighted.tolist() == [values[1] - 300 * values[0]]
+        assert jaxops.segment_max(data, [0, 0]).dtype == dtype
+
+
+def test_a_narrow_table_is_not_widened_whole():
+    table = jax.ShapeDtypeStruct((1_000_000, 32), np.int8)
+    lookup = jax.jit(lambda table: jaxops.embedding_bag(table, [[0, 1]], mode="sum"))
+    assert lookup.lower(table).compile().memory_analysis().temp_size_in_bytes < 100_000

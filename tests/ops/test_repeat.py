@@ -5,6 +5,8 @@ import pytest
 
 from tests.tolerance import assert_equal, assert_value_and_gradient
 
+pytestmark = pytest.mark.quick
+
 X = np.array([1, 2, 3], np.float32)
 
 

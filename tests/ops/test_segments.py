@@ -7,6 +7,8 @@ from tests import oracles
 from tests.cases import normal
 from tests.tolerance import assert_close, assert_equal, assert_value_and_gradient
 
+pytestmark = pytest.mark.quick
+
 INF, NAN = np.inf, np.nan
 
 

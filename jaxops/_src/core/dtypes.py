@@ -41,6 +41,14 @@ def accumulation_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32) if is_inexact(dtype) and dtype.itemsize < 4 else dtype
 
 
+def sum_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype of a sum of `dtype`, as in `jnp.sum`."""
+    if is_inexact(dtype):
+        return np.dtype(dtype)
+    is_unsigned = jnp.issubdtype(dtype, jnp.unsignedinteger)
+    return jax.dtypes.canonicalize_dtype(np.uint64 if is_unsigned else np.int64)
+
+
 def inexact_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype of a mean of `dtype`, as in `jnp.mean`."""
     dtype = np.dtype(dtype)

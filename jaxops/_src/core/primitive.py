@@ -68,8 +68,8 @@ def _uses_native(caller: Caller, platform: str, no_kernel: str | None, is_xla_be
         return True
     if no_kernel or is_xla_better:
         return False
-    if (problem := native.problem_on(platform)) and platform == "cuda":
-        native.warn_of_fallback(problem)
+    if problem := native.problem_on(platform):
+        native.warn_of_fallback(platform, problem)
     return not problem
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -160,7 +160,23 @@ def _holds_tracer(items: Sequence[Any]) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(items))
 
 
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    if set(map(type, items)) <= {int, float}:
+        return False
+    return any(_holds_arrays(i) if isinstance(i, list | tuple) else np.ndim(i) > 0 for i in items)
+
+
+def _refuse_pytree(op: str, name: str, value: Any, containers: Any) -> None:
+    """Stacked, its arrays would pass for the rows of one."""
+    if isinstance(value, Mapping) or (isinstance(value, containers) and _holds_arrays(value)):
+        raise TypeError(
+            f"{op}: {name} must be one array, got a {type(value).__name__} of them. Use "
+            "jax.tree.map to call the op on each, or jnp.stack if they are its rows."
+        )
+
+
 def as_data(op: str, name: str, value: Any) -> Array:
+    _refuse_pytree(op, name, value, list | tuple)
     array = as_array(op, name, value)
     if isinstance(array, Array):
         return array
@@ -170,6 +186,7 @@ def as_data(op: str, name: str, value: Any) -> Array:
 
 def as_indices(op: str, name: str, value: Any) -> Checkable:
     """Of at least 32 bits, so that sizes can be compared with them."""
+    _refuse_pytree(op, name, value, tuple)  # A list of arrays is a batch of ids.
     array = as_array(op, name, value)
     if array.size == 0 and isinstance(value, list | tuple | range):
         return array.astype(np.int32)

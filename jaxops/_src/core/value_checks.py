@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._src.core.primitive import vary_together
 from jaxops._src.core.sharding import mesh_of
 from jaxops._src.core.validate import Checkable, describe, first_true
 
@@ -29,23 +31,35 @@ def debug_checks() -> Iterator[None]:
 
 def checked(check: Callable[..., None], array: Checkable, *others: Checkable) -> Checkable:
     """Returns `array`, after `check` has seen it and `others` as NumPy arrays, if it can."""
-    arrays = (array, *others)
-
-    def run(*values: Checkable) -> np.ndarray:
-        check(*map(np.asarray, values))
-        return np.zeros((), array.dtype)
+    arrays: tuple[Checkable, ...] = (array, *others)
 
     if not _debugging.value:
         if all(isinstance(value, np.ndarray) for value in arrays):
             check(*arrays)
         return array
     if not any(isinstance(value, jax.core.Tracer) for value in arrays):
-        run(*arrays)
+        check(*map(np.asarray, arrays))
         return array
+    arrays, shards = jax.lax.stop_gradient(arrays), mesh_of(arrays).manual_axes
+    if shards:  # In shard_map, every device checks every shard, so that all raise.
+        arrays = tuple(
+            jax.lax.all_gather(one, shards, to="invarying") for one in map(_varying, arrays)
+        )
+
+    def run(*values: Checkable) -> np.ndarray:
+        for own in zip(*map(np.asarray, values), strict=True) if shards else [values]:
+            check(*map(np.asarray, own))
+        return np.zeros((), array.dtype)
+
     # Adding the callback's zero makes the op wait for it, so that the error reaches the result.
     zero = jax.ShapeDtypeStruct((), array.dtype)
     call = functools.partial(jax.pure_callback, run, zero, vmap_method="sequential")
-    return array + _on_every_device(call, *jax.lax.stop_gradient(arrays))
+    return array + _on_every_device(call, *arrays)
+
+
+def _varying(array: Checkable) -> Array:
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return vary_together([jnp.asarray(array), jax.lax.axis_index(manual)])[0]
 
 
 def _on_every_device(call: Callable[..., Array], *arrays: Any) -> Array:

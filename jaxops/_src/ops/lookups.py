@@ -184,7 +184,8 @@ def embedding_bag(
         implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
 
     Returns:
-        `[bags, width]`, or `[..., width]` without offsets, in the table's dtype.
+        `[bags, width]`, or `[..., width]` without offsets, in the table's dtype. Sums of
+        integers widen as in `jnp.sum`.
     """
     caller = validate.make_caller("embedding_bag", implementation)
     table = as_table(caller.op, table)
@@ -296,7 +297,8 @@ def _embedding_bag(
     by_frequency: bool,
     caller: Caller,
 ) -> Array:
-    table, weights = reduction.promote(caller.op, table, weights, mode)
+    given, (table, weights) = table, reduction.promote(caller.op, table, weights, mode)
+    caller = reduction.reading(given, table, caller)
     if offsets is None:
         ids, (*bag_shape, run) = indices.ravel(), indices.shape
         bounds = jnp.arange(math.prod(bag_shape) + 1, dtype=offset_dtype(ids.size)) * run

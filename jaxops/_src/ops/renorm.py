@@ -5,15 +5,16 @@ import math
 import numbers
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._src.core import validate
 from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
 from jaxops._src.core.native import Implementation
-from jaxops._src.core.primitive import Caller
+from jaxops._src.core.primitive import Caller, vary_together
 from jaxops._src.core.sharding import axes_of, merged, spec_of
-from jaxops._src.core.validate import Input
+from jaxops._src.core.validate import Checkable, Input
 from jaxops._src.core.value_checks import check_not_negative, checked
 from jaxops._src.ops import reduction
 from jaxops._src.ops.jit import Layout, jitted
@@ -42,7 +43,8 @@ def renorm_rows(
         implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
 
     Returns:
-        A new table, in which all other rows keep their bits.
+        A new table, in which all other rows keep their bits. As in PyTorch the scaling is not
+        differentiated: `table` gets the new table's gradient, and `max_norm` none.
     """
     caller = validate.make_caller(op := "renorm_rows", implementation)
     table = as_table(op, table)
@@ -67,15 +69,12 @@ def _clip_norms(x: Array, max_norm: Array, p: float) -> Array:
     sizes = jnp.abs(wide)
     norms = sizes.max(axis=-1, keepdims=True, initial=0)
     if math.isfinite(p):
-        # In units of the largest element, powers cannot overflow. Zeros are kept out of the
-        # powers, whose derivatives there may be infinite.
-        unit = lax.stop_gradient(jnp.where((norms > 0) & (norms < math.inf), norms, 1))
-        powers = jnp.where(sizes > 0, jnp.where(sizes > 0, sizes / unit, 1) ** p, 0)
-        norms = unit * jnp.where(norms > 0, powers.sum(axis=-1, keepdims=True), 1) ** (1 / p)
+        # In units of the largest element, powers cannot overflow.
+        unit = jnp.where((norms > 0) & (norms < math.inf), norms, 1)
+        norms = unit * ((sizes / unit) ** p).sum(axis=-1, keepdims=True) ** (1 / p)
     max_norm = max_norm.astype(norms.dtype)
     is_long = norms > max_norm
-    directions = wide / (jnp.where(is_long, norms, 1) + _EPSILON).astype(wide.dtype)
-    clipped = directions * jnp.where(is_long, max_norm, 1).astype(wide.dtype)
+    clipped = wide / (norms + _EPSILON).astype(wide.dtype) * max_norm.astype(wide.dtype)
     clipped = jnp.where(max_norm >= 0, clipped, math.nan)
     return jnp.where(is_long, clipped.astype(x.dtype), x)
 
@@ -92,10 +91,25 @@ def _works_on_named_rows(indices: Array, table: Array) -> bool:
     return isinstance(count, int) and isinstance(size, int) and count < size
 
 
-@jitted(_layout)
+@jax.custom_jvp
+def _standing_in_for(table: Array, renormalised: Array) -> Array:
+    return renormalised
+
+
+_standing_in_for.defjvp(lambda primals, tangents: (_standing_in_for(*primals), tangents[0]))
+
+
 def unchecked_renorm(
-    table: Array, indices: Array, max_norm: Array, *, p: float, caller: Caller
+    table: Array, indices: Checkable, max_norm: Checkable, *, p: float, caller: Caller
 ) -> Array:
+    fixed, limit = lax.stop_gradient((table, max_norm))
+    return _standing_in_for(
+        *vary_together([table, _renorm(fixed, indices, limit, p=p, caller=caller)])
+    )
+
+
+@jitted(_layout)
+def _renorm(table: Array, indices: Array, max_norm: Array, *, p: float, caller: Caller) -> Array:
     (size, width), count = table.shape, indices.size
     named = Side(Addressing.INDICES, (indices.ravel(),))
     # Works on the named rows or on the whole table, whichever is smaller.

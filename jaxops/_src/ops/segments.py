@@ -79,7 +79,8 @@ def _reduce(
     mode: str,
     caller: Caller,
 ) -> Array:
-    x, weights = reduction.promote(caller.op, x, weights, mode)
+    given, (x, weights) = x, reduction.promote(caller.op, x, weights, mode)
+    caller = caller if sources is None else reduction.reading(given, x, caller)
     source = BY_POSITION if sources is None else _side(sources, False)
     target = _side(targets, is_sorted)
     if mode == "mean":
@@ -141,7 +142,7 @@ def segment_sum(
         implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
 
     Returns:
-        `[num_segments, ...]`, in the dtype of `data`.
+        `[num_segments, ...]`, in the dtype of `data`. Integers widen as in `jnp.sum`.
     """
     return _segment("sum", data, segment_ids, num_segments, indices_are_sorted, implementation)
 
@@ -278,7 +279,8 @@ def gather_reduce(
         implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
 
     Returns:
-        `[num_segments, ...]`, in the dtype of `x`. A row without edges is 0.
+        `[num_segments, ...]`, in the dtype of `x`. A row without edges is 0. Sums of integers
+        widen as in `jnp.sum`.
     """
     caller = validate.make_caller(op := "gather_reduce", implementation)
     x = _as_rows_of(op, "x", x)

@@ -1,5 +1,8 @@
 """The row primitives in plain JAX, for any platform and dtype. They take flat entries."""
 
+import functools
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,6 +16,7 @@ from jaxops._src.primitives.rows.flatten import (
     rows_of_entries,
 )
 from jaxops._src.primitives.rows.meshes.ordered_bits import from_keys, to_keys
+from jaxops._src.primitives.rows.scatter import add_accurately, may_be_long, scatter
 
 
 def _by_row(array: Array) -> Array:
@@ -50,14 +54,6 @@ def _per_entry(array: Array, side: FlatSide, rows: Array) -> Array:
         1,
         3,
     )
-
-
-def _scatter(
-    method: str, array: Array, rows: Array, values: Array, is_sorted: bool = False
-) -> Array:
-    """Along axis 1, dropping rows out of range."""
-    update = getattr(array.at[:, rows], method)
-    return update(values, mode="drop", wrap_negative_indices=False, indices_are_sorted=is_sorted)
 
 
 def _column(per_row: Array) -> Array:
@@ -99,22 +95,25 @@ class _Resolved:
                 values = jnp.where(has_won, values, jnp.zeros((), values.dtype))
         return values
 
-    def reduce(self, method: str, values: Array, identity: np.ndarray) -> Array:
+    def reduce(
+        self, method: str, values: Array, identity: np.ndarray, is_long: bool = False
+    ) -> Array:
         """Into the targets. On a GPU, XLA is much faster if it knows that they are sorted."""
         target = self.entries.target
         if target.side.run is not None:
             values = jnp.where(_column(self.is_present), values, identity)
             runs = values.reshape(values.shape[0], target.rows, target.side.run, *values.shape[2:])
             return lax.reduce(runs, identity, getattr(lax, method), [2])
+        into: Any = add_accurately if is_long else functools.partial(scatter, method)
         start = jnp.full((values.shape[0], target.rows, *values.shape[2:]), identity)
         if target.side.addressing is Addressing.OFFSETS:
             ordered = jnp.where(self.all_targets < 0, target.rows, self.all_targets)
         elif target.side.addressing is Addressing.SORTED_INDICES and not target.side.wrap:
             ordered = target.side.index[0].ravel()
         else:
-            return _scatter(method, start, self.targets, values)
+            return into(start, self.targets, values)
         values = jnp.where(_column(self.is_present), values, identity)
-        return _scatter(method, start, ordered, values, is_sorted=True)
+        return into(start, ordered, values, is_sorted=True)
 
     def has_entry(self, selected: Array) -> Array:
         """For each target, whether one of the `selected` entries names it."""
@@ -124,7 +123,7 @@ class _Resolved:
             return _column(selected.reshape(self.entries.target.rows, run).any(axis=1))
         rows = jnp.where(selected, self.all_targets, -1)
         marks = jnp.zeros((1, self.entries.target.rows), np.int32)
-        return _column(_scatter("max", marks, rows, jnp.ones((), np.int32))[0] > 0)
+        return _column(scatter("max", marks, rows, jnp.ones((), np.int32))[0] > 0)
 
     def filled(self, out: Array) -> Array:
         fill, (examples, _, rows, _, _) = self.entries.fill, self.entries.target.shape
@@ -139,17 +138,20 @@ class _Resolved:
 
 def _add_to(base: Array, targets: Array, values: Array) -> Array:
     """Rounds each row once, at a cost that follows the smaller of the entries and the rows."""
-    if base.dtype == values.dtype:
-        return _scatter("add", base, targets, values)
     count, rows = targets.size, base.shape[1]
-    if not (isinstance(count, int) and isinstance(rows, int) and 0 < count < rows):
-        return _scatter("add", base.astype(values.dtype), targets, values).astype(base.dtype)
+    is_long = may_be_long(count, base.dtype)
+    add: Any = add_accurately if is_long else functools.partial(scatter, "add")
+    # A sort costs about as much for each entry as an accurate sum does for 32 rows.
+    spare = rows - count * (32 if base.dtype == values.dtype else 1)
+    has_many_rows = isinstance(spare, int) and spare > 0 and count != 0
+    if not has_many_rows or (base.dtype == values.dtype and not is_long):
+        return add(base.astype(values.dtype), targets, values).astype(base.dtype)
     # The entries of a row are summed in the slot of its first place in sorted order.
     ordered = jnp.sort(targets)
     slots = jnp.searchsorted(ordered, targets)
-    sums = _take(base, ordered).astype(values.dtype).at[:, slots].add(values)
+    sums = add(_take(base, ordered).astype(values.dtype), slots, values)
     is_first = jnp.diff(ordered, prepend=ordered[:1] - 1) != 0
-    return _scatter("set", base, jnp.where(is_first, ordered, -1), sums.astype(base.dtype))
+    return scatter("set", base, jnp.where(is_first, ordered, -1), sums.astype(base.dtype))
 
 
 def _sum(resolved: _Resolved, values: Array, dtype: np.dtype) -> Array:
@@ -157,7 +159,8 @@ def _sum(resolved: _Resolved, values: Array, dtype: np.dtype) -> Array:
     if resolved.is_gather:
         return resolved.filled(values.astype(dtype))
     values = values.astype(accumulation_dtype(dtype))
-    out = resolved.reduce("add", values, np.zeros((), values.dtype))
+    is_long = may_be_long(resolved.entries.count, dtype)
+    out = resolved.reduce("add", values, np.zeros((), values.dtype), is_long)
     if target.side.divisors is not None:
         out /= _column(target.side.divisors)
     out = out.astype(dtype)
@@ -194,7 +197,7 @@ def map_rows(
     resolved = _Resolved(entries)
     values, winners = resolved.values(x), None
     if base is not None and operation is Operation.OVERWRITE:
-        out = _scatter("set", _by_row(base), resolved.targets, values.astype(x.dtype))
+        out = scatter("set", _by_row(base), resolved.targets, values.astype(x.dtype))
     elif base is not None:
         out = _add_to(_by_row(base), resolved.targets, values.astype(accumulation_dtype(x.dtype)))
     elif operation is Operation.SUM:

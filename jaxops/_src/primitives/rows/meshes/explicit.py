@@ -25,6 +25,7 @@ from jaxops._src.core.sharding import (
     summed_axes,
 )
 from jaxops._src.primitives.rows.entries import (
+    Addressing,
     DotOperands,
     Entries,
     MapOperands,
@@ -108,6 +109,10 @@ def map_on_shards(
         # Parts are not rounded, unless that would take a wide copy of a table.
         is_table = entries.source.has_ids and division.source.row_axes
         (part,) = own_part(MapOperands(x if is_table else x.astype(wide), entries), Operation.SUM)
+        is_lookup = entries.target.addressing is Addressing.POSITION and summed == is_table
+        if is_lookup and jnp.issubdtype(dtype, jnp.floating):
+            # The other shards have zeros. To add those would lose a negative zero or a subnormal.
+            return lax.pmax(part.view(f"uint{8 * dtype.itemsize}"), summed).view(dtype)
         return lax.psum(part.astype(wide), summed)
 
     def compute(operands: MapOperands) -> list[Array]:
