@@ -82,6 +82,8 @@ class Case:
         """A function of the floats that has the stated derivatives at `floats`."""
 
         def function(first, *others):
+            if self.name.startswith("renorm"):  # whose stated derivative is the identity's
+                return self.oracle(*floats, *integers) + (first - floats[0])
             moved = floats[0] + self.table_tangent(first - floats[0], *integers)
             return self.oracle(moved, *others, *integers)
 

@@ -1,8 +1,13 @@
+import importlib.metadata
 import os
 
+# Compiling is most of the suite's time. These flags, and the options below, shorten it.
+_FLAGS = "--xla_gpu_autotune_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the older emitters.
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
 # Parallel workers share one GPU, and the sharding tests want several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # compiles sooner
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 import hypothesis
@@ -14,10 +19,12 @@ from jaxops._src.core import native
 from jaxops._src.primitives.recurrence import Cell, Path, path_on_gpu
 from tests.cases import CASES, Ops
 
+pytest_plugins = ["tests.selection"]
+
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
-# Compiling is most of the suite's time.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 hypothesis.settings.register_profile(

@@ -16,7 +16,7 @@ from tests.recurrent.problems import Problem
 from tests.tolerance import assert_close, assert_equal
 
 NATIVE = Ops("native")
-pytestmark = pytest.mark.sanitize
+pytestmark = [pytest.mark.quick, pytest.mark.sanitize]
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def level(request):
 
 
 @pytest.mark.usefixtures("level", "x64")
-@pytest.mark.parametrize("dtype", [*FLOATS, "int32"])
+@pytest.mark.parametrize("dtype", [*FLOATS, "int64"])
 def test_rows_at_each_level(dtype, rng):
     # 255 columns take a block of every size.
     is_float = dtype in FLOATS

@@ -15,8 +15,10 @@ import jaxops
 import jaxops.linen
 import jaxops.nnx
 
+pytestmark = pytest.mark.every_jax
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 MODULES = ["Embed", "EmbeddingBag", "EmbeddingBagCollection", "LSTM", "GRU", "RNN"]
 
 

@@ -38,18 +38,20 @@ def _arithmetic_eps(dtype):
     return min(float(jnp.finfo(dtype).eps), float(np.finfo(np.float32).eps))
 
 
-def assert_close(actual, expected, terms=16, sizes=None):
+def assert_close(actual, expected, terms=16, sizes=None, *, at_random=False):
     """An element is a sum of up to `terms` terms, whose magnitudes add up to its item of `sizes`.
 
     Its rounding errors grow with the root of `terms`. The default suits a short sum of terms that
-    are about 1.
+    are about 1. Rounding `at_random` gives either neighbour, not the nearer.
     """
     actual, expected = np.asarray(actual), wide(expected)
     if not jnp.issubdtype(actual.dtype, jnp.inexact):
         return assert_equal(actual, expected)
     info, own = jnp.finfo(actual.dtype), np.where(np.isfinite(expected), abs(expected), 0)
     sizes = np.maximum(own, 1) if sizes is None else sizes
-    rounding = float(info.eps) / 2 * np.maximum(own, float(info.smallest_normal))
+    rounding = (
+        float(info.eps) / (1 if at_random else 2) * np.maximum(own, float(info.smallest_normal))
+    )
     _assert_within(
         actual, expected, rounding + 2 * _arithmetic_eps(info.dtype) * np.sqrt(terms) * sizes
     )
@@ -81,30 +83,25 @@ def assert_value_and_gradient(function, x, value, gradient, cotangent=1):
 def assert_close_after_steps(actual, expected, operand_dtype, terms, name=""):
     """For a recurrence, which rounds its products' operands at every step.
 
-    An element's terms come from all units, so they are as large as its array's elements typically
-    are. Their errors mostly cancel, and the cells forget old ones: no element is off by more than a
-    few roundings, and the whole by less than one.
+    An element's terms come from all units, so they are as large as those of its row, its column or
+    its array typically are. Their errors mostly cancel, and the cells forget old ones: no element
+    is off by more than a few roundings, and the whole by less than one.
     """
     expected = wide(expected)
     own = np.where(np.isfinite(expected), abs(expected), 0)
-    typical = np.sqrt((own**2).sum() / max(np.count_nonzero(own), 1))
+
+    def rms(axes):  # A few elements may all be small by chance, whatever their terms are.
+        counts = np.count_nonzero(own, axes, keepdims=True)
+        return np.sqrt(
+            ((own**2).sum(axes, keepdims=True) + 0.25 * (axes is None)) / np.maximum(counts, 1)
+        )
+
+    rows, columns = (-1, tuple(range(own.ndim - 1))) if own.ndim > 1 else (None, None)
+    typical = np.maximum(rms(None), np.maximum(rms(rows), rms(columns)))
     error = float(jnp.finfo(operand_dtype).eps) + _arithmetic_eps(operand_dtype) * np.sqrt(terms)
-    _log(actual, expected, own, typical, error, operand_dtype, name)
     _assert_within(actual, expected, np.where(own > 0, error * (own + 3 * typical), 0), name)
     if np.count_nonzero(own) >= 100:
         assert relative_error(wide(actual)[own > 0], expected[own > 0]) < error, name
-
-
-def _log(actual, expected, own, typical, error, dtype, name):
-    import os
-
-    if (own > 0).any():
-        d = abs(wide(actual)[own > 0] - expected[own > 0])
-        with open(os.environ.get("TLOG", "/dev/null"), "a") as f:
-            print(
-                f"{((d / error - own[own > 0]) / typical).max():.2f} {np.linalg.norm(d) / np.linalg.norm(own) / error:.2f} {d.size} {np.dtype(dtype).name} {name or '-'} {os.environ.get('PYTEST_CURRENT_TEST')}",
-                file=f,
-            )
 
 
 def relative_error(actual, expected):

@@ -7,8 +7,10 @@ import pytest
 
 import jaxops
 from jaxops import LSTMState, RNNWeights
-from tests.recurrent.problems import Problem, with_gradients
-from tests.tolerance import assert_equal, wide
+from tests.recurrent.problems import PRECISIONS, Problem, with_gradients
+from tests.tolerance import assert_close, assert_equal, assert_value_and_gradient, wide
+
+pytestmark = pytest.mark.quick
 
 
 def one_unit(biases, dtype=np.float32, w_ih=0):
@@ -111,3 +113,35 @@ def test_a_clipped_nan_becomes_the_low_bound(on_each_path):
     np.testing.assert_allclose(y.ravel(), np.tanh([-2, 3]) / 2, rtol=3e-7)
     gradient = jax.grad(lambda s: jaxops.lstm(x, params, s, clip_nan=True, **options)[0].sum())
     assert not gradient(state).c.any()
+
+
+def test_an_infinite_relu_state_stays_infinite(on_each_path):
+    def run(x):
+        params = [[RNNWeights([[1.0]], [[1.0]])]]
+        return jaxops.rnn(x, params, nonlinearity="relu", implementation=on_each_path)[0]
+
+    assert_value_and_gradient(run, [[np.inf], [1.0]], [np.inf] * 2, [np.inf] * 2, cotangent=np.inf)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32", "float32"])
+@pytest.mark.parametrize("hidden", [3, 40, 250, 1100])
+def test_infinities_meet_no_weights_but_the_layers_own(hidden, precision, on_each_path, request):
+    """The kernels pad the units, and the product's terms, with weights of zero."""
+    if hidden > 256 and "cluster" in request.node.name:
+        pytest.skip("too wide for a cluster")
+    dtype, products = PRECISIONS[precision]
+    params = [[RNNWeights(np.ones((1, hidden), dtype), np.ones((hidden, hidden), dtype))]]
+    options = {"nonlinearity": "relu", "precision": products, "implementation": on_each_path}
+    x, infinite = np.array([[np.inf], [1], [1]], dtype), np.full(3 * hidden, np.inf)
+    assert_value_and_gradient(
+        jax.jit(lambda x: jaxops.rnn(x, params, **options)[0]), x, infinite, [np.inf] * 3, np.inf
+    )
+
+
+def test_an_infinite_initial_state_only_saturates_the_gates(on_each_path):
+    params = [[RNNWeights(np.ones((1, 4), np.float32), np.ones((1, 4), np.float32))]]
+    state = LSTMState(np.full((1, 1), np.inf, np.float32), np.zeros((1, 1), np.float32))
+    x, options = np.zeros((2, 1), np.float32), {"precision": "highest"}
+    y, _ = jaxops.lstm(x, params, state, implementation=on_each_path, **options)
+    first, gate = np.tanh(1), 1 / (1 + np.exp(-np.tanh(1)))
+    assert_close(y, [[first], [gate * np.tanh(gate * (1 + np.tanh(first)))]])

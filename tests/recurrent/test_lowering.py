@@ -12,7 +12,7 @@ from jax import lax
 import jaxops
 from tests.transforms.helpers import lowered
 
-pytestmark = pytest.mark.usefixtures("cuda_module")
+pytestmark = [pytest.mark.quick, pytest.mark.every_jax, pytest.mark.usefixtures("cuda_module")]
 
 X = np.zeros((3, 5, 2), np.float32)
 PARAMS = [[jaxops.RNNWeights(np.zeros((2, 32), np.float32), np.zeros((8, 32), np.float32))] * 2]

@@ -14,6 +14,8 @@ from tests.recurrent.problems import Problem, with_gradients
 from tests.tolerance import assert_all_close, assert_close
 from tests.transforms.helpers import round_trip
 
+pytestmark = pytest.mark.takes_turns
+
 LSTM = Problem(time=3, batch=2, directions=2, projection=2)
 GRU = Problem("gru", time=3, batch=4, time_major=True)
 both = pytest.mark.parametrize("problem", [LSTM, GRU], ids=["lstm", "gru"])
@@ -39,6 +41,7 @@ def along(function, direction, step=2.0**-12):
 
 
 @both
+@pytest.mark.every_jax
 def test_jvp_and_transposing_twice(problem, implementation, rng):
     (inputs, lengths, cotangents), tangents = problem.draw(rng), problem.draw(rng)[0]
 
@@ -95,6 +98,7 @@ def test_hessian_and_jacobians(implementation, rng):
     assert_all_close(actual, [jacobian, jacobian, hessian], terms=256)
 
 
+@pytest.mark.every_jax
 def test_checkpoint_inside_cond_inside_scan(implementation, rng):
     arguments, op = LSTM.draw(rng), jax.checkpoint(LSTM.op(implementation))
     zeros = jax.tree.map(np.zeros_like, arguments[2])
@@ -185,6 +189,7 @@ def test_vmap_over_none_and_one(size, implementation, rng):
 
 
 @both
+@pytest.mark.every_jax
 def test_export_with_symbolic_time_and_batch(problem, implementation, rng):
     arguments = problem.draw(rng)
     steps, state = "t, b, _", "_, b, _"

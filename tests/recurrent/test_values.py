@@ -84,6 +84,7 @@ def test_any_size(problem, implementation):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.sweep
 def test_at_most_twice_the_error_of_scan_on_every_path(
     cell, precision, implementation, rng, request
 ):

@@ -1,6 +1,7 @@
 """No way of sharding the arguments, and no kind of mesh, changes a result."""
 
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,13 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxops
+from jaxops._src.core import value_checks
 from tests.cases import Case, ids, normal, offsets
 from tests.sharding.meshes import DATA, WHOLE, Program, make_mesh
 from tests.tolerance import assert_all_close, assert_close
 from tests.transforms.helpers import round_trip
+
+pytestmark = pytest.mark.every_jax
 
 CASES = [
     Case("embedding", lambda o, t, i: o.embedding(t, i), [(8, 4)], [ids(0, 8, 2, 4)]),
@@ -197,6 +201,32 @@ def test_debug_checks(kind):
     table, indices = jax.device_put((np.ones((8, 2)), np.array([0, 1, 8, 2])), DATA)
     with jaxops.debug_checks(), pytest.raises(Exception, match=r"indices\[2\] is 8"):
         jax.jit(jaxops.embedding)(table, indices).block_until_ready()
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("axes", [{"a", "b"}, {"a"}], ids=["manual", "partly manual"])
+def test_debug_checks_in_shard_map_raise_on_every_device(axes, check_vma, monkeypatch):
+    """Otherwise the others would wait in the sum."""
+    refusals, refuse = [], value_checks._refuse
+
+    def counting(op, name, array, is_bad, rule):
+        refusals.append(is_bad.any())
+        refuse(op, name, array, is_bad, rule)
+
+    def total(ids):
+        return jax.lax.psum(jaxops.embedding(np.float32([[1], [10]]), ids), "a")
+
+    monkeypatch.setattr(value_checks, "_refuse", counting)
+    with jax.set_mesh(make_mesh("explicit", a=2, b=2)), jaxops.debug_checks():
+        options = {"axis_names": axes, "check_vma": check_vma}
+        run = jax.jit(jax.shard_map(total, in_specs=jax.P("a"), out_specs=WHOLE, **options))
+        assert_close(run(jax.device_put(np.int32([0, 1, 1, 1]), jax.P("a"))), [[11], [20]])
+        with pytest.raises(Exception, match=r"indices\[1\] is 8"):
+            run(jax.device_put(np.int32([0, 1, 1, 8]), jax.P("a"))).block_until_ready()
+        deadline = time.monotonic() + 30  # The first error does not wait for the others.
+        while sum(refusals) < 4 and time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert sum(refusals) == 4
 
 
 def test_the_default_for_gpus_is_the_kernels_on_each_shard(cuda_module):

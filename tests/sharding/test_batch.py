@@ -15,6 +15,8 @@ from tests.recurrent.problems import Problem, with_gradients
 from tests.sharding.meshes import DATA, WHOLE, Program, make_mesh
 from tests.tolerance import assert_all_close, assert_close, assert_equal
 
+pytestmark = pytest.mark.every_jax
+
 TABLE, EDGES = (7, 3), ids(-1, 6, 12)
 
 
@@ -124,6 +126,7 @@ CALLS = [
 
 
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.case.name)
+@pytest.mark.quick
 def test_row_ops(call, kind, best, rng):
     case, (floats, integers) = call.case, call.case.draw(rng)
     expected, function = case.oracle(*floats, *integers), case.op(best)

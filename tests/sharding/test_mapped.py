@@ -2,11 +2,14 @@
 
 import jax
 import numpy as np
+import pytest
 
 from tests.cases import normal, pull_back
 from tests.sharding.meshes import DATA, WHOLE, Program
 from tests.tolerance import assert_all_close, assert_close
 from tests.transforms.helpers import draw_batch
+
+pytestmark = pytest.mark.every_jax
 
 
 def test_shared_floats_get_one_all_reduce_each(case, kind, best, rng):

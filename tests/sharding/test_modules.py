@@ -15,6 +15,8 @@ from tests.cases import normal
 from tests.sharding.meshes import DATA, WHOLE, Program, make_mesh
 from tests.tolerance import assert_all_close
 
+pytestmark = pytest.mark.every_jax
+
 
 def _ids(rng, *shape):
     return rng.integers(0, 6, (8, *shape), np.int32)

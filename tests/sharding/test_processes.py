@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.every_jax
+
 
 def test_two_processes_on_loopback(cpu_module):
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -15,6 +15,8 @@ from tests.sharding.meshes import WHOLE, Program, make_mesh
 from tests.sparse import oracle
 from tests.tolerance import assert_all_close, assert_close, assert_equal
 
+pytestmark = pytest.mark.every_jax
+
 ROWS, WIDTH = 52, 4
 
 
@@ -233,3 +235,12 @@ def test_a_few_updates_are_gathered_rather_than_the_table_summed(name, rng):
         )
     assert_close(program.result, getattr(oracles, name)(table, indices, values))
     assert max(size for *_, size in program.moved()) == values.size
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_lookup_by_rows_keeps_every_bit(dtype):
+    table = np.array([[-0.0], [jnp.finfo(dtype).smallest_subnormal], [-np.inf], [-1]], dtype)
+    with jax.set_mesh(make_mesh("explicit")):
+        out = jaxops.embedding(jax.device_put(table, jax.P("data")), jnp.array([3, 2, 1, 0, 4]))
+    assert np.asarray(out)[:4].tobytes() == table[::-1].tobytes()
+    assert np.isnan(np.asarray(out)[4])

@@ -102,7 +102,7 @@ def _step(rule, dtype):
         sparse_oracle.assert_step(rule, results[0], old, gradient, is_used, RATE)
         assert_close(results[1], np.linalg.norm(gradient))
 
-    return Program(("rows_step",), step, (None, "n, _", "n, _"), draw, check)
+    return Program(("rows_map", "rows_step"), step, (None, "n, _", "n, _"), draw, check)
 
 
 def _check_product(results, x, y, cotangent):

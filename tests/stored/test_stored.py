@@ -17,6 +17,8 @@ from tests.stored import programs
 from tests.tolerance import assert_close, assert_equal
 
 pytestmark = [
+    pytest.mark.quick,
+    pytest.mark.every_jax,
     pytest.mark.parametrize(
         "folder", sorted(Path(__file__).parent.glob("format*")), ids=lambda path: path.name
     ),

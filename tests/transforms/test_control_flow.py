@@ -1,9 +1,12 @@
 import jax
 import jax.numpy as jnp
+import pytest
 from jax import lax
 
 from tests.cases import normal, pull_back
 from tests.tolerance import assert_all_close, assert_close
+
+pytestmark = pytest.mark.takes_turns
 
 
 def test_checkpoint_inside_cond_inside_scan(case, implementation, rng):

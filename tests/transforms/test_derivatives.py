@@ -10,6 +10,7 @@ from tests.cases import normal, normal_like, pull_back
 from tests.tolerance import assert_all_close, assert_close, wide
 
 
+@pytest.mark.takes_turns
 def test_eager_call_on_host_arrays(case, implementation, rng):
     floats, integers = case.draw(rng)
     out = case.op(implementation)(*floats, *integers)
@@ -18,6 +19,8 @@ def test_eager_call_on_host_arrays(case, implementation, rng):
     assert_close(out, case.oracle(*floats, *integers))
 
 
+@pytest.mark.quick
+@pytest.mark.every_jax
 def test_jvp_vjp_and_the_adjoint_identity(case, implementation, rng):
     op, (floats, integers) = case.op(implementation), case.draw(rng)
     expected = case.oracle(*floats, *integers)
@@ -36,6 +39,7 @@ def test_jvp_vjp_and_the_adjoint_identity(case, implementation, rng):
     assert_close(np.float32(np.vdot(wide(pushed), cotangent)), adjoint, terms=cotangent.size * 16)
 
 
+@pytest.mark.takes_turns
 def test_gradient_of_each_argument_alone(case, implementation, rng):
     op, (floats, integers) = case.op(implementation), case.draw(rng)
     cotangent = normal(rng, case.oracle(*floats, *integers).shape)
@@ -47,6 +51,7 @@ def test_gradient_of_each_argument_alone(case, implementation, rng):
     assert_all_close(each(*floats, *integers), case.oracle_gradient(floats, integers, cotangent))
 
 
+@pytest.mark.takes_turns
 def test_linear_transpose_once_and_twice(case, implementation, rng):
     if not case.linear:
         pytest.skip("not linear")
@@ -66,6 +71,7 @@ def test_linear_transpose_once_and_twice(case, implementation, rng):
     assert_close(twice, expected)
 
 
+@pytest.mark.takes_turns
 def test_higher_orders(case, implementation, rng):
     op, (floats, integers) = case.op(implementation), case.draw(rng)
     near = case.oracle_near(floats, integers)
@@ -100,6 +106,7 @@ def test_higher_orders(case, implementation, rng):
     assert_close(third, along(second, u)(*floats), terms=weights.size * 16**3)
 
 
+@pytest.mark.takes_turns
 def test_jacobians_agree_with_the_oracle(case, implementation, rng):
     op, ((x, *others), integers) = case.op(implementation), case.draw(rng)
     near = case.oracle_near([x, *others], integers)

@@ -14,6 +14,8 @@ from tests.sparse import oracle as sparse_oracle
 from tests.tolerance import assert_all_close, assert_close, wide
 from tests.transforms.helpers import draw_batch, round_trip
 
+pytestmark = pytest.mark.every_jax
+
 # Nothing is traced here, so the import alone must register the kernels and the pytrees.
 LOAD_AND_CALL = """
 import pathlib, pickle, sys, jax, jaxops
@@ -25,6 +27,7 @@ results = [jax.device_get(call(*arguments)) for arguments in batches]
 """
 
 
+@pytest.mark.takes_turns
 def test_symbolic_batch_with_gradients(case, implementation, rng):
     floats = case.draw(rng)[0]
     integers = draw_batch(case, rng)[len(floats) :]

@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from tests.transforms.helpers import draw_batch, lowered
 
-pytestmark = pytest.mark.usefixtures("cuda_module")
+pytestmark = [pytest.mark.quick, pytest.mark.every_jax, pytest.mark.usefixtures("cuda_module")]
 
 
 def test_default_is_native_at_every_order(case, rng):
@@ -80,9 +80,9 @@ def test_writes_alias_their_base(op):
 
 def test_other_dtypes_fall_back_quietly_unless_native_is_demanded():
     data, ids = jnp.zeros(4, np.int8), jnp.zeros(4, np.int32)
-    assert "@jaxops_rows_" not in lowered(lambda x: jaxops.segment_sum(x, ids, 2), data)
-    with pytest.raises(ValueError, match=r"segment_sum: .*no native kernels for int8"):
-        lowered(lambda x: jaxops.segment_sum(x, ids, 2, implementation="native"), data)
+    assert "@jaxops_rows_" not in lowered(lambda x: jaxops.segment_max(x, ids, 2), data)
+    with pytest.raises(ValueError, match=r"segment_max: .*no native kernels for int8"):
+        lowered(lambda x: jaxops.segment_max(x, ids, 2, implementation="native"), data)
 
 
 def test_calls_name_the_op_that_they_serve():

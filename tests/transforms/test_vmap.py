@@ -2,10 +2,13 @@ import itertools
 
 import jax
 import numpy as np
+import pytest
 
 from tests.cases import normal, pull_back
 from tests.tolerance import assert_all_close, assert_close
 from tests.transforms.helpers import draw_batch
+
+pytestmark = pytest.mark.takes_turns
 
 SIZE = 3
 
