@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(jaxops LANGUAGES NONE)
 
 set(JAXOPS_CPU AUTO CACHE STRING "Build the CPU module: AUTO, ON or OFF")

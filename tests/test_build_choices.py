@@ -4,7 +4,6 @@ import functools
 import os
 import platform
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -139,17 +138,17 @@ def test_options(machine):
         machine.choice(JAXOPS_CUDA="yes")
 
 
-@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 def test_cmake_leaves_the_reason_in_place_of_the_module(tmp_path):
     (smi := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '7.5, 550.54.15'\n")
     smi.chmod(0o755)
+    cmake = Path(pytest.importorskip("cmake").CMAKE_BIN_DIR, "cmake")
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     options = ["-DJAXOPS_CPU=OFF", f"-DPython_EXECUTABLE={sys.executable}"]
     for command in (
         ["-S", ROOT, "-B", "build", *options],
         ["--install", "build", "--prefix", "out"],
     ):
-        subprocess.run(["cmake", *command], cwd=tmp_path, env=environment, check=True)
+        subprocess.run([cmake, *command], cwd=tmp_path, env=environment, check=True)
     assert "capability 7.5" in (tmp_path / "out/jaxops/_cuda.missing").read_text()
 
 
