@@ -91,15 +91,20 @@ def test_at_most_twice_the_error_of_scan_on_every_path(
     if precision == "tf32" and jax.default_backend() != "gpu":
         pytest.skip("TF32 needs a GPU")
     problem = Problem(cell, 24, 24, 32, 48, directions=2, precision=precision, time_major=True)
-    arguments = problem.draw(rng)
+    # A bias has so few elements that in one draw its error is largely chance.
+    draws = [problem.draw(rng) for _ in range(3)]
     if cell == "relu" and PRECISIONS[precision][1] == "default":
-        _keep_away_from_zero(arguments[0][1][0], rng)
-    expected = jax.tree.leaves(problem.expected(*arguments))
+        for arguments in draws:
+            _keep_away_from_zero(arguments[0][1][0], rng)
+
+    def stacked(function):
+        results = [jax.tree.leaves(function(*arguments)) for arguments in draws]
+        return [np.stack(arrays) for arrays in zip(*results, strict=True)]
 
     def errors(function):
-        results = jax.tree.leaves(function(*arguments))
-        return np.array(list(map(relative_error, results, expected)))
+        return np.array(list(map(relative_error, stacked(function), expected)))
 
+    expected = stacked(problem.expected)
     variants = [contextlib.nullcontext()]
     if implementation == "native" and jax.default_backend() == "cpu":
         variants = map(native.forced_on_cpu, range(native.cpu.module.best_level + 1))
