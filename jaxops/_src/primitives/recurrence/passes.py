@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -63,13 +64,14 @@ def _over_steps(formula: str, a: Array, b: Array, options: Options) -> Array:
     """Sums an outer product over time and batch, which `formula` leaves out.
 
     With exact products, the rounding of that long sum is most of the error, so it is blocked. The
-    partial sums take at most an eighth of the memory of `b`.
+    partial sums take at most an eighth of the memory of `b`, or 2^16 elements.
     """
     steps, blocks, product = a.shape[0] * a.shape[1], 1, _product(a, options)
     if options.is_partitioned:
         return product("tb" + formula.replace(",", ",tb"), a, b)
-    if _is_exact(b, options) and isinstance(steps * a.shape[-1], int):
-        most = min(steps // (8 * max(a.shape[-1], 1)), 32)
+    size = a.shape[-1] * math.prod(b.shape[2:])
+    if _is_exact(b, options) and isinstance(steps * size, int) and size != 0:
+        most = min(max(steps // (8 * a.shape[-1]), min(steps // 64, 2**16 // size)), 32)
         blocks = max((count for count in range(1, most + 1) if steps % count == 0), default=1)
     a, b = (array.reshape(blocks, steps // blocks, *array.shape[2:]) for array in (a, b))
     if blocks == 1:
