@@ -21,6 +21,7 @@ add_library(jaxops_cuda_kernels STATIC
   src/recurrence/cuda/capacity.cc
   src/recurrence/cuda/engine.cc
   src/recurrence/cuda/plan.cc
+  src/rows/cuda/attention.cu
   src/rows/cuda/dot.cu
   src/rows/cuda/duplicates.cu
   src/rows/cuda/grouping.cu
@@ -28,9 +29,10 @@ add_library(jaxops_cuda_kernels STATIC
   src/rows/cuda/offsets.cu
   src/rows/cuda/optimizer.cu
   src/rows/cuda/plan.cu
-  src/rows/cuda/tiles.cu)
+  src/rows/cuda/tiles.cu
+  src/rows/cuda/walk_plan.cc)
 foreach(element __half __nv_bfloat16 float double int32_t int64_t)
-  add_library(rows_${element} OBJECT src/rows/cuda/kernels.cu)
+  add_library(rows_${element} OBJECT src/rows/cuda/by_rows.cu src/rows/cuda/kernels.cu)
   target_compile_definitions(rows_${element} PRIVATE JAXOPS_ELEMENT=${element})
   target_sources(jaxops_cuda_kernels PRIVATE $<TARGET_OBJECTS:rows_${element}>)
 endforeach()

@@ -6,27 +6,32 @@ import types
 from jaxops import convert, sparse
 from jaxops._src.core import pickles as _pickles
 from jaxops._src.core.bags import Bags, pack_bags
+from jaxops._src.core.groups import Groups
 from jaxops._src.core.native import export_checks
 from jaxops._src.core.recurrent_params import LSTMState, RNNWeights, init_rnn
 from jaxops._src.core.value_checks import debug_checks
 from jaxops._src.core.version import __version__
 from jaxops._src.ops.arithmetic import add, divide, multiply, subtract
+from jaxops._src.ops.groups import group
 from jaxops._src.ops.indexing import index_add, index_select, index_update
 from jaxops._src.ops.lookups import embedding, embedding_bag
+from jaxops._src.ops.messages import gather_attention, gather_dot, gather_reduce
 from jaxops._src.ops.recurrent import gru, lstm, rnn
 from jaxops._src.ops.renorm import renorm_rows
 from jaxops._src.ops.repeat import repeat_interleave
 from jaxops._src.ops.segments import (
-    gather_reduce,
+    segment_logsumexp,
     segment_max,
     segment_mean,
     segment_min,
     segment_softmax,
     segment_sum,
+    segment_var,
 )
 
 __all__ = [
     "Bags",
+    "Groups",
     "LSTMState",
     "RNNWeights",
     "__version__",
@@ -37,7 +42,10 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "export_checks",
+    "gather_attention",
+    "gather_dot",
     "gather_reduce",
+    "group",
     "gru",
     "index_add",
     "index_select",
@@ -49,11 +57,13 @@ __all__ = [
     "renorm_rows",
     "repeat_interleave",
     "rnn",
+    "segment_logsumexp",
     "segment_max",
     "segment_mean",
     "segment_min",
     "segment_softmax",
     "segment_sum",
+    "segment_var",
     "sparse",
     "subtract",
 ]

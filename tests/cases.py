@@ -109,6 +109,10 @@ def _bag(name, integers, weights=None, **options):
     return Case(name, call, shapes, integers, options.get("mode") not in ("max", "min"))
 
 
+def _grouped(o, nodes, sources, targets, is_sorted=False):
+    return o.group(sources, nodes), o.group(targets, 4, indices_are_sorted=is_sorted)
+
+
 def _without_row_two(tangent, *integers):
     return tangent * (np.arange(len(tangent)) != 2)[:, None]
 
@@ -213,6 +217,56 @@ CASES = [
         [(5, 4)],
         [ids(0, 5, 9), ids(0, 7, 9, sort=True)],
         False,
+    ),
+    Case(
+        "logsumexp",
+        lambda o, x, i: o.segment_logsumexp(x, i, 3),
+        [(9, 2)],
+        [lambda rng: rng.permutation(np.int32([-1, 0, 0, 0, 1, 2, 2, 2, 3]))],  # none is empty
+        False,
+    ),
+    Case(
+        "var_grouped",
+        lambda o, x, i: o.segment_var(x, o.group(i, 4), ddof=1),
+        [(11, 2)],
+        [ids(-1, 5, 11)],
+        False,
+    ),
+    Case(
+        "index_grouped",
+        lambda o, x, v, i: o.index_select(
+            o.index_add(o.index_update(x, g := o.group(i, 4), v, axis=1), g, v, axis=1), g, axis=1
+        ),
+        [(2, 4), (2, 7)],
+        [ids(-2, 6, 7)],
+        False,
+    ),
+    Case(
+        "gather_reduce_features_grouped",
+        lambda o, x, w, s, t: o.gather_reduce(
+            x, *_grouped(o, 3, s, t, True), weights=w, mode="mean"
+        ),
+        [(3, 4), (7, 4)],
+        [ids(-1, 4, 7), ids(-1, 5, 7, sort=True)],
+    ),
+    Case(
+        "gather_dot",
+        lambda o, x, y, s, t: o.gather_dot(x, y, s, t),
+        [(3, 2, 3), (4, 2, 3)],
+        [ids(0, 3, 7), ids(-1, 5, 7)],
+    ),
+    Case(
+        "attention",
+        lambda o, x, b, s, t: o.gather_attention(x[:4], x[4:7], x[7:], s, t, bias=b),
+        [(10, 2, 2), (9, 2)],
+        [ids(0, 3, 9), ids(-1, 5, 9)],
+        False,
+    ),
+    Case(
+        "attention_by_bias_grouped",
+        lambda o, v, b, s, t: o.gather_attention(None, None, v, *_grouped(o, 3, s, t), bias=b),
+        [(3, 2, 4), (9, 2)],
+        [ids(-1, 4, 9), ids(-1, 5, 9)],
     ),
     Case(
         "repeat",

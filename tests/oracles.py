@@ -1,5 +1,7 @@
 """Each op as a float64 NumPy loop, written from the API reference and not from the engine."""
 
+import dataclasses
+
 import numpy as np
 
 from tests.tolerance import wide
@@ -68,9 +70,25 @@ def renorm_rows(table, indices, max_norm, norm_type=2.0):
     return out
 
 
+@dataclasses.dataclass
+class Grouped:
+    ids: np.ndarray
+    rows: int
+
+
+def group(ids, rows, *, indices_are_sorted=False):
+    return Grouped(ids, rows)
+
+
+def _plain(ids, rows):
+    return (ids.ids, ids.rows) if isinstance(ids, Grouped) else (ids, rows)
+
+
 def _places(x, indices, axis):
     """Each entry's index into x, or None if it is out of range; and the selection's shape."""
     axis %= x.ndim
+    if isinstance(indices, Grouped):
+        indices = [i if i >= 0 else indices.rows for i in indices.ids]
     coordinates = np.atleast_2d(np.array(indices, object))
     sizes = x.shape[axis : axis + len(coordinates)]
     places = [
@@ -82,7 +100,9 @@ def _places(x, indices, axis):
     return places, (*x.shape[:axis], len(places), *x.shape[axis + len(sizes) :]), axis
 
 
-def index_select(x, indices, *, axis=0, fill_value=np.nan):
+def index_select(x, indices, *, axis=0, fill_value=None):
+    if fill_value is None:
+        fill_value = 0 if isinstance(indices, Grouped) else np.nan
     places, shape, axis = _places(x, indices, axis)
     out = np.full(shape, fill_value, np.float64)
     for entry, place in enumerate(places):
@@ -109,6 +129,7 @@ def index_update(x, indices, values, *, axis=0):
 
 
 def _by_segment(rows, ids, segments):
+    ids, segments = _plain(ids, segments)
     groups = [[] for _ in range(segments)]
     for row, segment in zip(rows, ids, strict=True):
         if 0 <= segment < segments:
@@ -117,7 +138,7 @@ def _by_segment(rows, ids, segments):
 
 
 def _segment_op(mode, identity):
-    def op(data, ids, segments, *, indices_are_sorted=False, fill_value=identity):
+    def op(data, ids, segments=None, *, indices_are_sorted=False, fill_value=identity):
         return _reduce(_by_segment(wide(data), ids, segments), data.shape[1:], mode, fill_value)
 
     return op
@@ -127,22 +148,78 @@ segment_sum, segment_mean = _segment_op("sum", 0), _segment_op("mean", 0)
 segment_max, segment_min = _segment_op("max", -np.inf), _segment_op("min", np.inf)
 
 
-def segment_softmax(logits, ids, segments, *, indices_are_sorted=False):
+def _softmax(logits):
+    """Along the first axis. It is 0 where all are -inf."""
+    largest = logits.max(axis=0)
+    powers = np.exp(logits - np.where(largest == -np.inf, 0, largest))
+    return powers / np.where(largest == -np.inf, 1, powers.sum(axis=0))
+
+
+def segment_softmax(logits, ids, segments=None, *, indices_are_sorted=False):
     out = np.zeros(logits.shape)
-    for members in _by_segment(range(len(ids)), ids, segments):
-        if members:
-            powers = np.exp(wide(logits[members]) - wide(logits[members]).max(axis=0))
-            out[members] = powers / powers.sum(axis=0)
+    for members in filter(None, _by_segment(range(len(logits)), ids, segments)):
+        out[members] = _softmax(wide(logits[members]))
     return out
 
 
+def segment_logsumexp(data, ids, segments=None, *, indices_are_sorted=False):
+    start = np.full(data.shape[1:], -np.inf)
+    return np.array(
+        [np.logaddexp.reduce([start, *rows]) for rows in _by_segment(wide(data), ids, segments)]
+    )
+
+
+def segment_var(data, ids, segments=None, *, ddof=0, indices_are_sorted=False):
+    return np.array(
+        [
+            np.var(rows, axis=0, ddof=ddof) if len(rows) > ddof else np.zeros(data.shape[1:])
+            for rows in _by_segment(wide(data), ids, segments)
+        ]
+    )
+
+
+def _edges(sources, targets, segments):
+    """The sources, and the edges into each target. An edge from padding is none."""
+    edges = _by_segment(range(len(_plain(sources, 0)[0])), targets, segments)
+    if not isinstance(sources, Grouped):
+        return sources, edges
+    return sources.ids, [[e for e in own if 0 <= sources.ids[e] < sources.rows] for own in edges]
+
+
 def gather_reduce(
-    x, sources, targets, segments, *, weights=None, mode="sum", indices_are_sorted=False
+    x, sources, targets, segments=None, *, weights=None, mode="sum", indices_are_sorted=False
 ):
+    sources, edges = _edges(sources, targets, segments)
     weights = np.ones(len(sources)) if weights is None else wide(weights)
-    rows = [_row(x, s) * w[..., None] for s, w in zip(sources, weights, strict=True)]
-    rows = [row.reshape(x.shape[1:]) for row in rows]
-    return _reduce(_by_segment(rows, targets, segments), x.shape[1:], mode)
+    weights = weights.reshape(weights.shape + (1,) * (x.ndim - weights.ndim))
+    rows = [[_row(x, sources[e]) * weights[e] for e in own] for own in edges]
+    return _reduce(rows, x.shape[1:], mode)
+
+
+def gather_dot(x, y, sources, targets, *, indices_are_sorted=False):
+    sources, edges = _edges(sources, targets, len(y))
+    out = np.zeros((len(sources), *x.shape[1:-1]))
+    for target, own in enumerate(edges):
+        for e in own:
+            out[e] = (_row(x, sources[e]) * wide(y[target])).sum(-1)
+    return out
+
+
+def gather_attention(
+    query, key, value, sources, targets, *, bias=None, scale=None, indices_are_sorted=False
+):
+    sources, edges = _edges(sources, targets, len(value if query is None else query))
+    heads = (value if query is None else query).shape[1]
+    logits = np.zeros((len(sources), heads)) + (0 if bias is None else wide(bias))
+    repeats = heads // value.shape[1]
+    out = np.zeros((len(edges), heads, value.shape[2]))
+    for target, own in enumerate(edges):
+        for e in own if query is not None else []:
+            products = np.repeat(_row(key, sources[e]), repeats, 0) * wide(query[target])
+            logits[e] += products.sum(-1) * (query.shape[2] ** -0.5 if scale is None else scale)
+        for e, weight in zip(own, _softmax(logits[own]) if own else [], strict=True):
+            out[target] += weight[:, None] * np.repeat(_row(value, sources[e]), repeats, 0)
+    return out
 
 
 def repeat_interleave(x, repeats, axis=None, *, output_size=None, fill_value=0):

@@ -10,6 +10,7 @@ import pytest
 import jaxops
 from jaxops._src.core import native
 from tests.cases import Ops, normal
+from tests.graphs.problems import check_edges, check_messages, draw_edges
 from tests.ops.broadcasts import check_kernel
 from tests.ops.reductions import FLOATS, check_bags, check_segments, draw_ids
 from tests.recurrent.problems import Problem
@@ -36,10 +37,22 @@ def level(request):
 @pytest.mark.usefixtures("level", "x64")
 @pytest.mark.parametrize("dtype", [*FLOATS, "int64"])
 def test_rows_at_each_level(dtype, rng):
-    # 255 columns take a block of every size.
     is_float = dtype in FLOATS
     check_bags(NATIVE, rng, dtype, 255, 700, 50, 9, "sum", weighted=is_float)
     check_segments(NATIVE, rng, dtype, 127, 700, 9, "min")
+
+
+@pytest.mark.usefixtures("level")
+@pytest.mark.parametrize("width", [7, 13, 24, 44, 60, 72, 90, 112, 130])
+def test_every_number_of_vectors_and_a_last_one_that_overlaps(width, rng):
+    check_bags(NATIVE, rng, "float32", width, 400, 50, 5, "sum")
+    check_bags(NATIVE, rng, "float32", width, 400, 50, 5, "max")
+
+
+@pytest.mark.usefixtures("level")
+def test_messages_at_each_level(rng):
+    check_messages(NATIVE, rng, "groups", "bfloat16", (37,), 700, 20, weight=(37,))
+    check_edges(NATIVE, rng, "plain", "float16", 2, (37, 21), draw_edges(rng, 700, 20), 20)
 
 
 @pytest.mark.usefixtures("level")
@@ -115,7 +128,9 @@ def every_engine(rng):
         bags = NATIVE.embedding_bag(table, ids.reshape(7000, 20))
         y, _ = NATIVE.lstm(NATIVE.multiply(bags, table[0]).reshape(70, 100, 64), params)
         stream, _ = NATIVE.gru(table[:50], wide)
-        return jnp.vdot(y, y) + stream.sum()
+        x = table.reshape(3000, 2, 32)
+        attended = NATIVE.gather_attention(x, x, x, ids[:20_000], ids[-20_000:])
+        return jnp.vdot(y, y) + stream.sum() + jnp.vdot(attended, x)
 
     @jax.jit
     def run(table, params):

@@ -173,7 +173,7 @@ def test_the_report_covers_every_op():
     assert result.returncode == 0, result.stdout + result.stderr
     lines = [line.split() for line in result.stdout.splitlines()]
     implementation = "native" if jax.default_backend() == "gpu" or native.cpu.module else "xla"
-    others = {"Bags", "__version__", "debug_checks", "export_checks", "pack_bags"}
+    others = {"Bags", "Groups", "__version__", "debug_checks", "export_checks", "pack_bags"}
     others |= {"LSTMState", "RNNWeights", "convert", "init_rnn", "sparse"}
     for name in set(jaxops.__all__) - others:
         assert [name, implementation, "ok"] in lines

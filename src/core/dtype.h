@@ -18,6 +18,8 @@ constexpr int ByteWidth(DType dtype) {
   }
 }
 
+constexpr bool IsFloat(DType dtype) { return dtype != DType::kInt32 && dtype != DType::kInt64; }
+
 // Half precision is summed and multiplied in float32.
 constexpr DType WideDType(DType dtype) { return ByteWidth(dtype) == 2 ? DType::kFloat32 : dtype; }
 

@@ -22,7 +22,22 @@ struct Grid {
   int64_t blocks;
   int shared_bytes = 0;
   int block_size = kBlockSize;
+  bool is_cooperative = false;  // all blocks run at once, so they may wait for each other
 };
+
+// The most blocks that a cooperative launch of `kernel` can have.
+template <typename Kernel>
+Status CountResidentBlocks(Kernel* kernel, const Grid& grid, int64_t& blocks) {
+  int device, can_cooperate, multiprocessors, on_each;
+  JAXOPS_TRY(Check(cudaGetDevice(&device)));
+  JAXOPS_TRY(Check(cudaDeviceGetAttribute(&can_cooperate, cudaDevAttrCooperativeLaunch, device)));
+  JAXOPS_TRY(
+      Check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)));
+  JAXOPS_TRY(Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&on_each, kernel, grid.block_size,
+                                                                 grid.shared_bytes)));
+  blocks = can_cooperate ? multiprocessors * on_each : 0;
+  return Status::Ok();
+}
 
 template <typename... Parameters, typename... Arguments>
 Status Launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
@@ -39,6 +54,10 @@ Status Launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   config.blockDim = dim3(grid.block_size);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute cooperative = {.id = cudaLaunchAttributeCooperative};
+  cooperative.val.cooperative = 1;
+  config.attrs = &cooperative;
+  config.numAttrs = grid.is_cooperative;
   return Check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

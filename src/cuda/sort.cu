@@ -9,14 +9,17 @@
 
 namespace jaxops::cuda {
 
+bool SortsInOddPasses(int64_t max_key) {
+  return CeilDiv(std::bit_width(static_cast<uint64_t>(max_key)), 8) % 2;
+}
+
 template <typename Index>
-Status SortPairs(Index*& keys, Index*& values, int64_t count, int64_t max_key, Workspace& workspace,
-                 cudaStream_t stream) {
+Status SortPairs(Pairs<Index>& pairs, Pairs<Index> spare, int64_t count, int64_t max_key,
+                 Workspace workspace, cudaStream_t stream) {
   using Bits = std::make_unsigned_t<Index>;
-  cub::DoubleBuffer<Bits> key_buffers(reinterpret_cast<Bits*>(keys), nullptr);
-  cub::DoubleBuffer<Bits> value_buffers(reinterpret_cast<Bits*>(values), nullptr);
-  JAXOPS_TRY(workspace.Take(count, key_buffers.d_buffers[1]));
-  JAXOPS_TRY(workspace.Take(count, value_buffers.d_buffers[1]));
+  const auto bits = [](Index* list) { return reinterpret_cast<Bits*>(list); };
+  cub::DoubleBuffer<Bits> key_buffers(bits(pairs.keys), bits(spare.keys));
+  cub::DoubleBuffer<Bits> value_buffers(bits(pairs.values), bits(spare.values));
 
   const int key_bits = std::bit_width(static_cast<uint64_t>(max_key));
   char* scratch = nullptr;
@@ -26,16 +29,15 @@ Status SortPairs(Index*& keys, Index*& values, int64_t count, int64_t max_key, W
                                                  static_cast<Index>(count), 0, key_bits, stream));
   };
   JAXOPS_TRY(sort());  // Without scratch memory, CUB only says how much it needs.
-  Workspace borrowed = workspace;
-  JAXOPS_TRY(borrowed.Take(scratch_bytes, scratch));
+  JAXOPS_TRY(workspace.Take(scratch_bytes, scratch));
   JAXOPS_TRY(sort());
-
-  keys = reinterpret_cast<Index*>(key_buffers.Current());
-  values = reinterpret_cast<Index*>(value_buffers.Current());
+  if (key_buffers.selector == 1) pairs = spare;
   return Status::Ok();
 }
 
-template Status SortPairs(int32_t*&, int32_t*&, int64_t, int64_t, Workspace&, cudaStream_t);
-template Status SortPairs(int64_t*&, int64_t*&, int64_t, int64_t, Workspace&, cudaStream_t);
+template Status SortPairs(Pairs<int32_t>&, Pairs<int32_t>, int64_t, int64_t, Workspace,
+                          cudaStream_t);
+template Status SortPairs(Pairs<int64_t>&, Pairs<int64_t>, int64_t, int64_t, Workspace,
+                          cudaStream_t);
 
 }  // namespace jaxops::cuda

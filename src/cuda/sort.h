@@ -9,10 +9,19 @@
 
 namespace jaxops::cuda {
 
-// A stable sort of pairs whose keys are in [0, max_key]. It overwrites its input, and repoints
-// `keys` and `values` at the result. Index is int32_t or int64_t.
 template <typename Index>
-Status SortPairs(Index*& keys, Index*& values, int64_t count, int64_t max_key, Workspace& workspace,
-                 cudaStream_t stream);
+struct Pairs {
+  Index* keys;
+  Index* values;
+};
+
+// Each pass of the sort moves the pairs between two places. This guesses at their number.
+bool SortsInOddPasses(int64_t max_key);
+
+// A stable sort of pairs whose keys are in [0, max_key]. It overwrites both `pairs` and `spare`,
+// and repoints `pairs` at the one with the result. Index is int32_t or int64_t.
+template <typename Index>
+Status SortPairs(Pairs<Index>& pairs, Pairs<Index> spare, int64_t count, int64_t max_key,
+                 Workspace workspace, cudaStream_t stream);
 
 }  // namespace jaxops::cuda

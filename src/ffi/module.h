@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include "ffi/attention.h"
 #include "ffi/broadcast.h"
 #include "ffi/recurrence.h"
 #include "ffi/rows.h"
@@ -12,8 +13,8 @@ namespace jaxops {
 template <typename Backend>
 void Describe(nanobind::module_& module) {
   nanobind::dict targets;
-  for (const auto& engine :
-       {rows::Targets<Backend>(), recurrence::Targets<Backend>(), broadcast::Targets<Backend>()}) {
+  for (const auto& engine : {rows::Targets<Backend>(), rows::AttentionTargets<Backend>(),
+                             recurrence::Targets<Backend>(), broadcast::Targets<Backend>()}) {
     for (const Target& target : engine) {
       targets[target.name] = nanobind::capsule(reinterpret_cast<void*>(target.handler));
     }

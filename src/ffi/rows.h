@@ -38,11 +38,13 @@ struct DotAttributes {
 struct MapAttributes : DotAttributes {
   Operation operation;
   bool strict;
+  bool order_wraps;
 
   void ForEachField(auto visit) {
     DotAttributes::ForEachField(visit);
     visit("operation", operation, Operation::kMin);
     visit("strict", strict);
+    visit("order_wraps", order_wraps);
   }
 };
 
@@ -50,6 +52,12 @@ struct DuplicatesAttributes {
   SideAttributes side;
 
   void ForEachField(auto visit) { visit("side", side); }
+};
+
+struct SortAttributes {
+  bool wrap;
+
+  void ForEachField(auto visit) { visit("wrap", wrap); }
 };
 
 struct StepAttributes {
@@ -112,21 +120,27 @@ struct Handlers {
   static Status Map(Context context, const MapAttributes& attributes, Buffer x, Buffer source_index,
                     Buffer source_divisors, Buffer source_winners, Buffer target_index,
                     Buffer target_divisors, Buffer target_winners, Buffer weights, Buffer fill,
-                    Buffer base, Result out, Result out_winners, Result workspace) {
+                    Buffer base, Buffer order, Result out, Result out_winners, Result workspace) {
     MapArgs args = {.operation = attributes.operation,
                     .x = x.untyped_data(),
                     .weights = DataOrNull(weights),
                     .fill = DataOrNull(fill),
                     .strict = attributes.strict,
                     .out = out->untyped_data(),
-                    .out_winners = DataOrNull<int32_t>(*out_winners)};
+                    .out_winners = DataOrNull<int32_t>(*out_winners),
+                    .order = {.wraps = attributes.order_wraps}};
     JAXOPS_TRY(ToDType(x, args.dtype));
+    JAXOPS_TRY(ToDType(weights, args.weight_dtype));
+    JAXOPS_TRY(ToIndexArray(order, args.order.entries));
     JAXOPS_TRY(ToSide(attributes.source, x, source_index, source_divisors, args.source));
     JAXOPS_TRY(ToSide(attributes.target, *out, target_index, target_divisors, args.target));
     args.source.winners = DataOrNull<int32_t>(source_winners);
     args.target.winners = DataOrNull<int32_t>(target_winners);
     args.shape = ToShape(x, args.source, source_index, args.target, target_index);
     args.weights_vary_by_outer = args.weights && weights.dimensions()[0] > 1;
+    if (args.weights && args.weight_dtype != WideDType(args.dtype) && !args.HasFeatureWeights()) {
+      return Status::Error("these weights must have the accumulation type");
+    }
     for (const Side& side : {args.source, args.target}) {
       if (args.strict && side.addressing == Addressing::kOffsets) {
         args.last_offset_sign = side.index.LowHalf(side.rows) + side.index.is_64_bit;
@@ -147,9 +161,34 @@ struct Handlers {
     return Backend::Run(args, context);
   }
 
-  // `rows` is [rows, 0]: a size that may be symbolic. The dtype of `out` says what it asks for.
+  // `rows` is [rows, 0]: a size that may be symbolic.
+  static Status Sort(Context context, const SortAttributes& attributes, Buffer ids, Buffer rows,
+                     Result sorted_rows, Result order, Result workspace) {
+    JAXOPS_TRY(CheckRank(rows, 2));
+    SortArgs args = {.entries = static_cast<int64_t>(ids.element_count()),
+                     .side = {.addressing = Addressing::kIndices,
+                              .rows = rows.dimensions()[0],
+                              .wrap = attributes.wrap},
+                     .rows = sorted_rows->untyped_data(),
+                     .order = order->untyped_data(),
+                     .are_64_bit = order->element_type() == ffi::S64};
+    JAXOPS_TRY(ToIndexArray(ids, args.side.index));
+    if (args.entries == 0) return Status::Ok();
+    return Backend::Run(args, ToWorkspace(*workspace), context);
+  }
+
+  static Status Starts(Context context, const NoAttributes&, Buffer ids, Result starts) {
+    StartsArgs args = {.entries = static_cast<int64_t>(ids.element_count()),
+                       .rows = static_cast<int64_t>(starts->element_count()) - 1,
+                       .starts = starts->untyped_data(),
+                       .starts_are_64_bit = starts->element_type() == ffi::S64};
+    JAXOPS_TRY(ToIndexArray(ids, args.ids));
+    return Backend::Run(args, context);
+  }
+
+  // `rows` is [rows, 0]. The dtype of `out` says what it asks for.
   static Status Duplicates(Context context, const DuplicatesAttributes& attributes, Buffer ids,
-                           Buffer rows, Result out, Result workspace) {
+                           Buffer rows, Buffer order, Result out, Result workspace) {
     const SideAttributes& side = attributes.side;
     JAXOPS_TRY(CheckRank(rows, 2));
     DuplicatesArgs args = {.entries = static_cast<int64_t>(ids.element_count()),
@@ -158,6 +197,7 @@ struct Handlers {
                                     .skips = side.skips,
                                     .skip = side.skip,
                                     .wrap = side.wrap}};
+    JAXOPS_TRY(ToIndexArray(order, args.order.entries));
     JAXOPS_TRY(ToIndexArray(ids, args.side.index));
     if (out->element_type() == ffi::PRED) {
       args.is_last = DataOrNull<bool>(*out);
@@ -221,6 +261,8 @@ std::vector<Target> Targets() {
   using Rows = Handlers<Backend>;
   return {MakeTarget<Backend, Rows::Map>("jaxops_rows_map"),
           MakeTarget<Backend, Rows::Dot>("jaxops_rows_dot"),
+          MakeTarget<Backend, Rows::Sort>("jaxops_rows_sort"),
+          MakeTarget<Backend, Rows::Starts>("jaxops_rows_starts"),
           MakeTarget<Backend, Rows::Duplicates>("jaxops_rows_duplicates"),
           MakeTarget<Backend, Rows::Step>("jaxops_rows_step"),
           MakeTarget<Backend, Rows::CountsToOffsets>("jaxops_rows_offsets")};

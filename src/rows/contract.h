@@ -96,6 +96,32 @@ struct Side {
   }
 };
 
+// Which entry stands at each place, where targets are listed in the order of their rows. Sources,
+// weights and winners keep the entries' own numbers.
+//
+// One sort serves ops that wrap negative ids and ops that drop them: it puts such an entry with the
+// row that it wraps to, and marks it by counting its number from the end too.
+struct Order {
+  IndexArray entries;  // none if each place holds its own entry
+  bool wraps;          // else a marked entry is absent
+
+  struct Item {
+    int64_t entry;  // kSkipped for a value that names none
+    bool is_present;
+  };
+
+  // Of what `entries` holds. Any value is safe.
+  JAXOPS_HOST_DEVICE Item Decode(int64_t stored, int64_t count) const {
+    const int64_t entry = stored < 0 ? stored + count : stored;
+    if (!InRange(entry, count)) return {kSkipped, false};
+    return {entry, wraps || stored >= 0};
+  }
+
+  JAXOPS_HOST_DEVICE Item At(int64_t place, int64_t count) const {
+    return entries ? Decode(entries[place], count) : Item{place, true};
+  }
+};
+
 struct MapArgs {
   Operation operation;
   DType dtype;
@@ -103,13 +129,21 @@ struct MapArgs {
   Side source;
   Side target;
   const void* x;
-  const void* weights;  // [1 or outer, entries, heads] in the accumulation type, or none
+  const void* weights;  // [1 or outer, entries, heads], or none
+  DType weight_dtype;   // the accumulation type, unless HasFeatureWeights
   bool weights_vary_by_outer;
   const void* fill;  // [examples]: the value of a target without entries; none means zero
   bool strict;       // a source out of range invalidates its target, and invalid offsets all
   const int32_t* last_offset_sign;  // if strict and a side has offsets: the last one's top half
   void* out;
   int32_t* out_winners;  // for kMax and kMin, or none
+  Order order;           // for a reduction by offsets or sorted ids, which then do not wrap
+
+  // A weight for each element of an entry's row. These may have any float type.
+  bool HasFeatureWeights() const {
+    return weights && shape.width == 1 && shape.heads > 1 && IsFloat(dtype) &&
+           target.addressing == Addressing::kOffsets;
+  }
 };
 
 // out[outer, e, head] = <x[source[e], head], y[target[e], head]>, in the accumulation type.
@@ -123,6 +157,24 @@ struct DotArgs {
   void* out;
 };
 
+// The stable order of ids. Entries without a row come last, as `side.rows`.
+struct SortArgs {
+  int64_t entries;
+  Side side;
+  void* rows;   // [entries], in rising order
+  void* order;  // [entries], marked as in Order if the side wraps
+  bool are_64_bit;
+};
+
+// starts[r] is the number of sorted ids that are below r, for r from 0 to `rows`.
+struct StartsArgs {
+  IndexArray ids;
+  int64_t entries;
+  int64_t rows;
+  void* starts;
+  bool starts_are_64_bit;
+};
+
 // For each entry, among those that name its row: whether it is the last, or how many there are.
 // One of the two outputs is given. An absent entry gets false or 0.
 struct DuplicatesArgs {
@@ -130,6 +182,7 @@ struct DuplicatesArgs {
   Side side;
   bool* is_last;
   int32_t* counts;
+  Order order;  // if there is one, the ids are its sorted rows, and marked entries count
 };
 
 // What a step does with each row's summed gradient.

@@ -112,6 +112,23 @@ def test_native_rows(dtype, width, count, shifted_runs, rng):
 
 
 @pytest.mark.sanitize
+def test_native_messages(shifted_runs, rng):
+    def messages(x, weights, sources, targets):
+        def everything(x, weights):
+            out = NATIVE.gather_reduce(x, sources, targets, 64, weights=weights)
+            return out + NATIVE.gather_attention(x, x, x, sources, targets, bias=weights[..., 0])
+
+        out, pull_back = jax.vjp(everything, x, weights)
+        return out, pull_back(x)
+
+    floats = [fractions(rng, (rows, 2, 8)) / 2 for rows in (64, 256)]
+    arguments = *floats, *rng.integers(0, 64, (2, 256), np.int32)
+    expected = jax.jit(messages)(*arguments)
+    for actual in shifted_runs(messages, *arguments):
+        jax.tree.map(assert_close, actual, expected)
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("rule", "dtype"), [("adam", np.float32), ("rowwise_adagrad", jnp.bfloat16)]
 )

@@ -1,6 +1,7 @@
 """A handler's error is a Python exception that names the public op."""
 
 import contextlib
+import functools
 import re
 
 import jax
@@ -65,8 +66,9 @@ def test_an_error_names_the_op_also_in_a_gradient(monkeypatch):
     # A shape of its own keeps these calls out of other tests' caches.
     table, ids = jnp.ones((1013, 37)), jnp.arange(9001) % 1013
 
-    for op in ("embedding", "index_select"):
-        gradient = jax.grad(lambda table, op=op: getattr(NATIVE, op)(table, ids).sum())
+    for op in ("embedding", "embedding_bag"):
+        lookup = functools.partial(getattr(NATIVE, op), indices=ids[None], padding_idx=0)
+        gradient = jax.grad(lambda table, lookup=lookup: lookup(table).sum())
         with pytest.raises(RUN_TIME_ERRORS, match=f"{op}: jaxops_rows_map: the workspace is too"):
             jax.block_until_ready(jax.jit(gradient)(table))
 

@@ -34,6 +34,13 @@ def lookups(table, weights, ids, offsets):
     return NATIVE.repeat_interleave(bags, offsets % 3, 0, output_size=BAGS)
 
 
+def messages(table, weights, ids, offsets):
+    """In one launch each, whose blocks wait for each other: half of the edges end in one hub."""
+    x, targets = table.reshape(ROWS, 2, -1), ids[::-1] * (ids % 2)
+    out = NATIVE.gather_attention(x, x, x, ids, targets)
+    return NATIVE.gather_reduce(out, ids, targets, BAGS, weights=weights).reshape(BAGS, WIDTH)
+
+
 def step(table, weights, ids, offsets, cotangent):
     gradient = sparse.embedding_bag_grad(cotangent, table, ids, offsets, per_sample_weights=weights)
     return ADAM.step(table, ADAM.init(table), gradient)
@@ -78,10 +85,11 @@ def graphs(request):
     ("function", "draw"),
     [
         (with_gradients(lookups, 2), draw_bags),
+        (with_gradients(messages, 2), draw_bags),
         (step, draw_bags),
         (with_gradients(NATIVE.multiply, 2), draw_factors),
     ],
-    ids=["rows", "step", "broadcast"],
+    ids=["rows", "messages", "step", "broadcast"],
 )
 def test_rows_and_broadcasts(function, draw, graphs, rng):
     check(function, draw, rng, graphs=graphs)

@@ -251,8 +251,8 @@ MISTAKES = [
     (traced(lambda ids: jaxops.segment_sum(X, ids)), r"num_segments is needed"),
     (traced(lambda ids: jaxops.segment_sum(X, ids, ids[0])), r"static_argnames"),
     (
-        lambda: jaxops.gather_reduce(W, [0], [0], 1, weights=[[1.0]]),
-        r"weights must have shape \(1,\)",
+        lambda: jaxops.gather_reduce(W, [0], [0], 1, weights=[[1.0, 2.0]]),
+        r"weights must have shape \(1, 1\)",
     ),
     (lambda: jaxops.repeat_interleave(X, [1, 2]), r"one for each of 3 slices, got shape \(2,\)"),
     (traced(lambda counts: jaxops.repeat_interleave(X, counts)), r"output_size is needed"),

@@ -1,5 +1,7 @@
 """Drawn shapes, ids and options, zero sizes included, against the oracles."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,11 +119,8 @@ def test_repeat(ops, data, shape, size):
     )
 
 
-_EXACT = [
-    case
-    for case in CASES
-    if not any(word in case.name for word in ("mean", "renorm", "softmax", "frequency", "heads"))
-]
+_GIVE_FLOATS = "mean|renorm|softmax|frequency|heads|features|logsumexp|var|attention"
+_EXACT = [case for case in CASES if not re.search(_GIVE_FLOATS, case.name)]
 
 
 @pytest.mark.parametrize("case", _EXACT, ids=lambda case: case.name)
@@ -129,14 +128,16 @@ def test_narrow_integers(case, rng):
     floats, indices = case.draw(rng)
     arrays = [np.round(3 * x).astype(np.int16) for x in floats]
     out = case.op(None)(*arrays, *indices)
-    assert out.dtype == (np.int32 if case.name.endswith("_sum") else np.int16)
+    assert out.dtype == (np.int32 if case.name.endswith(("_sum", "_dot")) else np.int16)
     assert_equal(out, case.oracle(*arrays, *indices))
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case.linear and not case.plain], ids=lambda case: case.name
+    "case",
+    [case for case in CASES if case.linear and not case.plain and "attention" not in case.name],
+    ids=lambda case: case.name,
 )
-def test_complex_numbers_use_the_xla_form(case, rng):
+def test_complex_numbers_use_the_xla_form(case, rng, standard_promotion):
     (x, *others), indices = case.draw(rng)
     y = normal(rng, x.shape)
     expected = case.oracle(x, *others, *indices) + 1j * case.oracle(y, *others, *indices)

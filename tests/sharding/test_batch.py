@@ -17,7 +17,7 @@ from tests.tolerance import assert_all_close, assert_close, assert_equal
 
 pytestmark = pytest.mark.every_jax
 
-TABLE, EDGES = (7, 3), ids(-1, 6, 12)
+TABLE, EDGES, HEADS = (7, 3), ids(-1, 6, 12), jax.P(None, "data")
 
 
 @dataclasses.dataclass
@@ -116,6 +116,22 @@ CALLS = [
         "gather_reduce_max",
         lambda o, x, s, t: o.gather_reduce(x, s, t, 5, mode="max"),
         *([TABLE], [ids(0, 7, 12), EDGES], [WHOLE, DATA, DATA], WHOLE, None, None),
+    ),
+    _segments("segment_var"),
+    _call(
+        "gather_dot",
+        lambda o, x, y, s, t: o.gather_dot(x, y, s, t),
+        *([TABLE, (5, 3)], [ids(0, 7, 12), EDGES], [WHOLE, WHOLE, DATA, DATA], DATA, [15, 21]),
+    ),
+    _call(
+        "gather_attention",
+        lambda o, x, b, s, t: o.gather_attention(x, x, x, s, t, bias=b),
+        *([(5, 2, 2), (12, 2)], [ids(0, 5, 12), EDGES], [WHOLE, *[DATA] * 3], WHOLE, None, None),
+    ),
+    _call(
+        "groups_in_each_head",
+        lambda o, x, s, t: o.gather_attention(x, x, x, o.group(s, 5), o.group(t, 5)),
+        *([(5, 4, 2)], [EDGES, EDGES], [HEADS, WHOLE, WHOLE], HEADS, []),
     ),
     _call(
         "repeat_interleave",
@@ -280,3 +296,19 @@ def test_index_update_keeps_every_bit(dtype, kind, best):
     updates = jax.device_put((np.arange(4), values), DATA)
     out = jaxops.index_update(np.ones(4, dtype), *updates, implementation=best)
     assert np.asarray(out).tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("form", ["constant", "groups"])
+def test_edges_whose_order_is_known(form, kind, best, rng):
+    x, edges = normal(rng, (5, 4, 2)), rng.integers(0, 5, (2, 12), np.int32)
+
+    def loss(o, x, **options):
+        ends = [o.group(own, 5) if form == "groups" else own for own in edges]
+        out = o.gather_attention(x, x, o.gather_reduce(x, *ends, 5, **options), *ends, **options)
+        return (out**2).sum()
+
+    gradient = jax.grad(lambda x: loss(jaxops, x, implementation=best))
+    if kind == "shard_map":
+        gradient = jax.shard_map(gradient, in_specs=HEADS, out_specs=HEADS)
+    expected = oracles.gradient(lambda x: loss(oracles, x), [x / 4])[0]
+    assert_close(jax.jit(gradient)(jax.device_put(x / 4, HEADS)), expected, terms=1024)

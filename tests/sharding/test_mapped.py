@@ -32,5 +32,6 @@ def test_shared_floats_get_one_all_reduce_each(case, kind, best, rng):
     assert_all_close(gradients, [sum(part) for part in zip(*parts, strict=True)])
     assert program.is_native() == (kind != "auto")
     sizes = program.all_reduces()
-    # A float that reaches the result by two routes may be summed once on each.
-    assert len(sizes) == len(floats) or case.name in ("renorm", "bag_by_frequency")
+    # A float that reaches the result by several routes may be summed once on each.
+    more = {"renorm": 1, "bag_by_frequency": 2, "index_grouped": 1, "attention": 2}
+    assert 0 <= len(sizes) - len(floats) <= more.get(case.name, 0)

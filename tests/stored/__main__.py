@@ -19,12 +19,8 @@ from tests.stored import programs
 def store_exports(folder):
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Else they hold our paths.
     for name, program in programs.PROGRAMS.items():
-        arguments = program.draw(np.random.default_rng(0), 2)
-        specs = jax.export.symbolic_args_specs(arguments, program.shapes)
         for platform in ("cpu", "cuda"):
-            options = {"platforms": [platform], "disabled_checks": jaxops.export_checks()}
-            exported = jax.export.export(jax.jit(program.function), **options)(*specs)
-            (folder / f"{name}.{platform}.export").write_bytes(exported.serialize())
+            (folder / f"{name}.{platform}.export").write_bytes(program.export(platform).serialize())
 
 
 def store_checkpoints(folder, checkpointer):

@@ -18,6 +18,7 @@ import jaxops.nnx
 from jaxops import sparse
 from tests import oracles
 from tests.cases import Ops
+from tests.graphs.oracle import check_attention
 from tests.recurrent.problems import Problem, with_gradients
 from tests.sparse import oracle as sparse_oracle
 from tests.sparse.oracle import RULES, quarters
@@ -28,12 +29,16 @@ NATIVE, ROWS, WIDTH, RATE = Ops("native"), 50, 8, 0.125
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    targets: tuple
     function: Callable
     shapes: tuple  # for `symbolic_args_specs`
     draw: Callable  # (rng, n): the arguments
     check: Callable  # (results, *arguments)
     sizes: tuple = (3, 2100)  # With four ids each, on both sides of the radix sort.
+
+    def export(self, platform):
+        specs = jax.export.symbolic_args_specs(self.draw(np.random.default_rng(0), 2), self.shapes)
+        options = {"platforms": [platform], "disabled_checks": jaxops.export_checks()}
+        return jax.export.export(jax.jit(self.function), **options)(*specs)
 
 
 def _draw_bags(rng, n):
@@ -68,13 +73,29 @@ def _writes(ops, x, ids, values, counts):
     return ops.index_add(x, ids, values), ops.index_update(x, ids, values), repeated
 
 
+def _draw_graph(rng, n):
+    sources, targets = rng.integers(0, 5, (2, 4 * n), np.int32)
+    return quarters(rng, (5, 2, 4)), quarters(rng, (4 * n, 2)), jaxops.group(sources, 5), targets
+
+
+def _graph(x, bias, sources, targets):
+    def attend(*arrays):
+        return NATIVE.gather_attention(*arrays[:3], sources, targets, bias=arrays[3], scale=0.25)
+
+    out, pull_back = jax.vjp(attend, x, x, x, bias)
+    return out, *pull_back(x)
+
+
+def _check_graph(results, x, bias, sources, targets):
+    check_attention(results, x, x, x, bias, sources.ids, targets, x, 0.25)
+
+
 def _layer(problem):
     def sized(n):
         return dataclasses.replace(problem, time=n + 1, batch=n)
 
     steps, state = "t, b, _", "_, b, _"
     return Program(
-        ("recurrence_forward", "recurrence_backward"),
         with_gradients(problem.op("native")),
         ((steps, None, state), "b", (steps, state)),
         lambda rng, n: sized(n).draw(rng),
@@ -102,7 +123,7 @@ def _step(rule, dtype):
         sparse_oracle.assert_step(rule, results[0], old, gradient, is_used, RATE)
         assert_close(results[1], np.linalg.norm(gradient))
 
-    return Program(("rows_map", "rows_step"), step, (None, "n, _", "n, _"), draw, check)
+    return Program(step, (None, "n, _", "n, _"), draw, check)
 
 
 def _check_product(results, x, y, cotangent):
@@ -110,22 +131,25 @@ def _check_product(results, x, y, cotangent):
 
 
 PROGRAMS = {
-    "bags": Program(
-        ("rows_map", "rows_dot"), _bags, (None, *["n, _"] * 3), _draw_bags, _check_bags
-    ),
+    "bags": Program(_bags, (None, *["n, _"] * 3), _draw_bags, _check_bags),
     "writes": Program(
-        ("rows_map", "rows_duplicates", "rows_offsets"),
         lambda *arguments: _writes(NATIVE, *arguments),
         (None, "n", "n, _", "n"),
         _draw_writes,
         lambda results, *a: jax.tree.map(assert_equal, results, _writes(oracles, *a)),
+    ),
+    "graph": Program(
+        _graph,
+        ("r, _, _", "n, _", jaxops.Groups("n", "r", "r + 1", "n"), "n"),
+        _draw_graph,
+        _check_graph,
+        sizes=(3, 300),
     ),
     "lstm": _layer(Problem("lstm", hidden=8, directions=2, cell_clip=(-0.6, 0.7))),
     "gru": _layer(Problem("gru", hidden=8, precision="bfloat16", reverse=True, time_major=True)),
     "adam": _step("adam", np.float32),
     "adagrad": _step("adagrad", jnp.bfloat16),
     "multiply": Program(
-        ("broadcast_gradients",),
         lambda x, y, cotangent: jax.vjp(NATIVE.multiply, x, y)[1](cotangent),
         ("n, _", None, "n, _"),
         lambda rng, n: (quarters(rng, (n, 3)), quarters(rng, 3), quarters(rng, (n, 3))),

@@ -12,30 +12,28 @@ import pytest
 from flax import nnx, serialization
 
 import jaxops
+from jaxops._src.core import native
 from tests.recurrent import oracle
 from tests.stored import programs
 from tests.tolerance import assert_close, assert_equal
 
+HERE = Path(__file__).parent
 pytestmark = [
     pytest.mark.quick,
     pytest.mark.every_jax,
-    pytest.mark.parametrize(
-        "folder", sorted(Path(__file__).parent.glob("format*")), ids=lambda path: path.name
-    ),
     pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax"),  # its own use of JAX
 ]
 
 
-def load_export(folder, name, platform):
-    return jax.export.deserialize(bytearray((folder / f"{name}.{platform}.export").read_bytes()))
+@pytest.fixture(params=sorted(HERE.glob("format*")), ids=lambda path: path.name)
+def folder(request):
+    return request.param
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
-@pytest.mark.parametrize("name", programs.PROGRAMS)
-def test_exports_run(folder, name, platform, rng, request):
-    program, exported = programs.PROGRAMS[name], load_export(folder, name, platform)
-    targets = set(re.findall(r"@jaxops_(\w+)\(", exported.mlir_module()))
-    assert targets == set(program.targets)
+def check_export(name, serialized, request):
+    program, exported = programs.PROGRAMS[name], jax.export.deserialize(bytearray(serialized))
+    assert "@jaxops_" in exported.mlir_module()
+    (platform,), rng = exported.platforms, request.getfixturevalue("rng")
     request.getfixturevalue("cpu_module" if platform == "cpu" else "gpu")
     with jax.default_device(jax.devices(platform)[0]):
         for size in program.sizes:
@@ -43,9 +41,25 @@ def test_exports_run(folder, name, platform, rng, request):
             program.check(exported.call(*arguments), *arguments)
 
 
-def test_every_target_has_an_export(folder):
-    stored = {f"jaxops_{name}" for one in programs.PROGRAMS.values() for name in one.targets}
-    assert stored == {check.is_custom_call() for check in jaxops.export_checks()}
+@pytest.mark.parametrize(
+    "path", sorted(HERE.glob("format*/*.export")), ids=lambda path: str(path.relative_to(HERE))
+)
+def test_exports_run(path, request):
+    check_export(path.name.split(".")[0], path.read_bytes(), request)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_every_target_is_stored_or_ready_for_the_next_format(request):
+    modules = [
+        jax.export.deserialize(bytearray(path.read_bytes())).mlir_module()
+        for path in HERE.glob("format*/*.cuda.export")
+    ]
+    for name, program in programs.PROGRAMS.items():
+        if not any(HERE.glob(f"format*/{name}.*.export")):
+            exported = program.export(native.default_platform())
+            check_export(name, exported.serialize(), request)
+            modules.append(exported.mlir_module())
+    assert set(re.findall(r"@(jaxops_\w+)\(", "".join(modules))) == set(native.TARGETS)
 
 
 def restore(folder, name, like):

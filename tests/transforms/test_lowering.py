@@ -18,7 +18,7 @@ def test_default_is_native_at_every_order(case, rng):
     function = lambda *arguments: jnp.sin(case.op(None)(*arguments)).sum()  # noqa: E731
     for _ in range(3):
         text = lowered(function, *floats, *integers)
-        assert "custom_call @jaxops_rows_map" in text
+        assert re.search("custom_call @jaxops_(rows_map|rows_dot|attention)", text)
         assert "stablehlo.scatter" not in text
         assert "callback" not in text
 
@@ -28,7 +28,7 @@ def test_default_is_native_at_every_order(case, rng):
 
 def test_xla_form_has_no_custom_call(case, rng):
     floats, integers = case.draw(rng)
-    assert "@jaxops_rows_" not in lowered(case.op("xla"), *floats, *integers)
+    assert "custom_call @jaxops_" not in lowered(case.op("xla"), *floats, *integers)
 
 
 def test_vmap_adds_no_loop_and_no_launch(case, rng):

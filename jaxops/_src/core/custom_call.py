@@ -14,7 +14,7 @@ _lowering = contextvars.ContextVar[tuple[str | None, str | None]]("lowering", de
 
 
 @contextlib.contextmanager
-def lowering(op: str, platform: str | None) -> Iterator[None]:
+def lowering(op: str | None, platform: str | None) -> Iterator[None]:
     """For the custom calls that are traced meanwhile.
 
     These are no part of JAX's cache keys. So between here and `ffi_call` there must be no `jit` or
@@ -25,6 +25,11 @@ def lowering(op: str, platform: str | None) -> Iterator[None]:
         yield
     finally:
         _lowering.reset(token)
+
+
+def shared() -> contextlib.AbstractContextManager[None]:
+    """For calls that name no op. XLA then merges equal ones, whichever ops made them."""
+    return lowering(None, _lowering.get()[1])
 
 
 def is_for_cpu() -> bool:

@@ -24,9 +24,13 @@ Implementation = Literal["native", "xla"] | None
 TARGETS = (
     "jaxops_rows_map",
     "jaxops_rows_dot",
+    "jaxops_rows_sort",
+    "jaxops_rows_starts",
     "jaxops_rows_duplicates",
     "jaxops_rows_offsets",
     "jaxops_rows_step",
+    "jaxops_attention_forward",
+    "jaxops_attention_backward",
     "jaxops_recurrence_forward",
     "jaxops_recurrence_backward",
     "jaxops_broadcast_gradients",

@@ -233,6 +233,10 @@ def push_forward(function: Callable[[Any], Any], point: Any, tangents: Any) -> A
     return jax.jvp(restricted, [p for p, _ in moving.values()], [t for _, t in moving.values()])[1]
 
 
-def shape_of(operand: Any) -> tuple[int, ...]:
+def aval_of(operand: Any) -> Any:
     """Also of the undefined primals that a transpose rule sees."""
-    return operand.aval.shape if ad.is_undefined_primal(operand) else operand.shape
+    return operand.aval if ad.is_undefined_primal(operand) else operand
+
+
+def shape_of(operand: Any) -> tuple[int, ...]:
+    return aval_of(operand).shape

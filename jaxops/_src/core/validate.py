@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.core.groups import Groups
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import Caller
 
@@ -168,6 +169,8 @@ def _holds_arrays(items: Sequence[Any]) -> bool:
 
 def _refuse_pytree(op: str, name: str, value: Any, containers: Any) -> None:
     """Stacked, its arrays would pass for the rows of one."""
+    if isinstance(value, Groups):
+        raise TypeError(f"{op}: {name} must be an array, got Groups. Their ids are in `.ids`.")
     if isinstance(value, Mapping) or (isinstance(value, containers) and _holds_arrays(value)):
         raise TypeError(
             f"{op}: {name} must be one array, got a {type(value).__name__} of them. Use "

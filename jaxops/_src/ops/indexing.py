@@ -11,11 +11,13 @@ from jax import Array
 
 from jaxops._src.core import validate
 from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
+from jaxops._src.core.groups import Groups
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, merged, spec_of
 from jaxops._src.core.validate import Checkable, Input
 from jaxops._src.core.value_checks import check_promise, check_range, checked
+from jaxops._src.ops.groups import Ids, side_of_groups, side_of_ids
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
@@ -68,18 +70,29 @@ def _as_rows(x: Array, axis: int, row_axes: int) -> Array:
     return x.reshape(math.prod(leading), *x.shape[axis : axis + row_axes], 1, math.prod(trailing))
 
 
-def _side(coordinates: tuple[Array, ...], is_sorted: bool = False) -> Side:
-    addressing = Addressing.SORTED_INDICES if is_sorted else Addressing.INDICES
-    return Side(addressing, tuple(ids[None] for ids in coordinates), wrap=True)
+def _side(coordinates: Coordinates, sizes: tuple[int, ...], is_sorted: bool = False) -> Side:
+    if len(coordinates) == 1:
+        return side_of_ids(coordinates[0], sizes[0], is_sorted, wrap=True)
+    index: Any = coordinates
+    return Side(Addressing.SORTED_INDICES if is_sorted else Addressing.INDICES, index, wrap=True)
 
 
-def _selection_shape(x: Array, coordinates: Coordinates, axis: int) -> tuple[int, ...]:
-    return (*x.shape[:axis], coordinates[0].size, *x.shape[axis + len(coordinates) :])
+def _grouped_side(op: str, groups: Groups, x: Array, axis: int) -> Side:
+    return side_of_groups(op, "indices", groups, x.shape[axis], f"the size of axis {axis} of x")
+
+
+def _shared(side: Side) -> Side:
+    """By the slices before the indexed axis."""
+    return jax.tree.map(lambda array: array[None], side)
+
+
+def _selection_shape(x: Array, side: Side, axis: int) -> tuple[int, ...]:
+    return (*x.shape[:axis], side.index[0].size, *x.shape[axis + side.row_axes :])
 
 
 def index_select(
     x: Input,
-    indices: Input,
+    indices: Ids,
     *,
     axis: int = 0,
     fill_value: jax.typing.ArrayLike | None = None,
@@ -90,7 +103,7 @@ def index_select(
     Args:
         x: An array of any shape.
         indices: `[N]` along `axis`, or a tuple of K such arrays: N coordinates in the K axes that
-            start at `axis`. Negative ones count from the end.
+            start at `axis`. Negative ones count from the end. Or `Groups`, whose padding reads 0.
         axis: The first indexed axis.
         fill_value: What a coordinate out of range reads. Without it, such a read is invalid: NaN.
         implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
@@ -101,11 +114,15 @@ def index_select(
     caller = validate.make_caller(op := "index_select", implementation)
     x = validate.as_data(op, "x", x)
     axis = validate.static_axis(op, axis, x)
-    coordinates = _as_coordinates(op, indices, x, axis, stacked=False)
     fill = None if fill_value is None else validate.as_fill(op, fill_value, x.dtype)
-    if fill is None:
-        coordinates = _checked_reads(op, coordinates, x.shape[axis:])
-    return _index_select(x, coordinates, fill, axis=axis, caller=caller)
+    if isinstance(indices, Groups):
+        side, strict = _grouped_side(op, indices, x, axis), False
+    else:
+        coordinates = _as_coordinates(op, indices, x, axis, stacked=False)
+        if strict := fill is None:
+            coordinates = _checked_reads(op, coordinates, x.shape[axis:])
+        side = _side(coordinates, x.shape[axis:])
+    return _index_select(x, side, fill, axis=axis, strict=strict, caller=caller)
 
 
 def _checked_reads(op: str, coordinates: Coordinates, sizes: tuple[int, ...]) -> Coordinates:
@@ -116,44 +133,40 @@ def _checked_reads(op: str, coordinates: Coordinates, sizes: tuple[int, ...]) ->
     )
 
 
-def _split(x: Array, coordinates: tuple[Array, ...], axis: int) -> dict[str, Any]:
+def _split(x: Array, side: Side, axis: int) -> dict[str, Any]:
     axes = axes_of(x)
     return {
         "batch": (merged(axes[:axis]),),
         "rows": axes[axis],
-        "width": merged(axes[axis + len(coordinates) :]),
-        "entries": max((axes_of(ids)[0] for ids in coordinates), key=len),
+        "width": merged(axes[axis + side.row_axes :]),
+        "entries": max((axes_of(ids)[0] for ids in side.index), key=len),
     }
 
 
-def _read_layout(
-    x: Array, coordinates: tuple[Array, ...], _: Any, *, axis: int, **__: Any
-) -> Layout:
-    axes, split = axes_of(x), _split(x, coordinates, axis)
-    return spec_of(*axes[:axis], split["entries"], *axes[axis + len(coordinates) :]), split
+def _read_layout(x: Array, side: Side, _: Any, *, axis: int, **__: Any) -> Layout:
+    axes, split = axes_of(x), _split(x, side, axis)
+    return spec_of(*axes[:axis], split["entries"], *axes[axis + side.row_axes :]), split
 
 
-def _write_layout(
-    x: Array, coordinates: tuple[Array, ...], values: Array, *, axis: int, **_: Any
-) -> Layout:
-    split, later = _split(x, coordinates, axis), x.ndim - axis - len(coordinates)
+def _write_layout(x: Array, side: Side, values: Array, *, axis: int, **_: Any) -> Layout:
+    split, later = _split(x, side, axis), x.ndim - axis - side.row_axes
     if values.ndim > later:
         split["entries"] = axes_of(values)[-1 - later] or split["entries"]
-    if are_few(coordinates[0].size, math.prod(x.shape[axis : axis + len(coordinates)])):
+    if are_few(side.index[0].size, math.prod(x.shape[axis : axis + side.row_axes])):
         split["entries"] = ()
     return spec_of(*axes_of(x)), split
 
 
 @jitted(_read_layout)
 def _index_select(
-    x: Array, coordinates: tuple[Array, ...], fill: Array | None, *, axis: int, caller: Caller
+    x: Array, side: Side, fill: Array | None, *, axis: int, strict: bool, caller: Caller
 ) -> Array:
-    source = _as_rows(x, axis, len(coordinates))
-    shape = (source.shape[0], coordinates[0].size, *source.shape[-2:])
-    entries = Entries(_side(coordinates), BY_POSITION)
+    source = _as_rows(x, axis, side.row_axes)
+    shape = (source.shape[0], side.index[0].size, *source.shape[-2:])
+    entries = Entries(_shared(side), BY_POSITION)
     fill = None if fill is None else fill[None]
-    out = rows.sum_rows(source, entries, shape, caller, fill=fill, strict=fill is None)
-    return out.reshape(_selection_shape(x, coordinates, axis))
+    out = rows.sum_rows(source, entries, shape, caller, fill=fill, strict=strict)
+    return out.reshape(_selection_shape(x, side, axis))
 
 
 def _as_values(op: str, values: Input, x: Array, selection: tuple[int, ...]) -> Array:
@@ -178,12 +191,18 @@ def _as_values(op: str, values: Input, x: Array, selection: tuple[int, ...]) -> 
 
 
 def _prepare_write(
-    op: str, x: Input, indices: Input, values: Input, axis: int
-) -> tuple[Array, Coordinates, Array, int]:
+    op: str, x: Input, indices: Ids, values: Input, axis: int, is_sorted: bool = False
+) -> tuple[Array, Side, Array, int]:
     x = validate.as_data(op, "x", x)
     axis = validate.static_axis(op, axis, x)
-    coordinates = _as_coordinates(op, indices, x, axis, stacked=True)
-    return x, coordinates, _as_values(op, values, x, _selection_shape(x, coordinates, axis)), axis
+    if isinstance(indices, Groups):
+        side = _grouped_side(op, indices, x, axis)
+    else:
+        coordinates = _as_coordinates(op, indices, x, axis, stacked=True)
+        if is_sorted:
+            coordinates = (check_promise(op, "indices", *coordinates), *coordinates[1:])
+        side = _side(coordinates, x.shape[axis:], is_sorted)
+    return x, side, _as_values(op, values, x, _selection_shape(x, side, axis)), axis
 
 
 def _as_source(
@@ -203,7 +222,7 @@ def _as_source(
 
 def index_add(
     x: Input,
-    indices: Input,
+    indices: Ids,
     values: Input,
     *,
     axis: int = 0,
@@ -216,7 +235,7 @@ def index_add(
         x: An array of any shape.
         indices: `[N]` along `axis`; or K such arrays, as a tuple or as `[K, N]`: N coordinates in
             the K axes that start at `axis`. Negative ones count from the end, and one that is
-            then out of range is dropped.
+            then out of range is dropped. Or `Groups`, whose padding is dropped.
         values: Broadcasts to `x.shape[:axis] + (N,) + x.shape[axis + K:]`.
         axis: The first indexed axis.
         indices_are_sorted: Promises that the indices, as given, do not decrease.
@@ -226,10 +245,9 @@ def index_add(
         An array with the shape and dtype of `x`.
     """
     caller = validate.make_caller(op := "index_add", implementation)
-    x, coordinates, values, axis = _prepare_write(op, x, indices, values, axis)
-    if is_sorted := validate.static_flag(op, "indices_are_sorted", indices_are_sorted):
-        coordinates = (check_promise(op, "indices", *coordinates), *coordinates[1:])
-    return _index_add(x, coordinates, values, axis=axis, is_sorted=is_sorted, caller=caller)
+    is_sorted = validate.static_flag(op, "indices_are_sorted", indices_are_sorted)
+    x, side, values, axis = _prepare_write(op, x, indices, values, axis, is_sorted)
+    return _index_add(x, side, values, axis=axis, caller=caller)
 
 
 def _sum_dtype(x: Array, values: Array) -> np.dtype:
@@ -241,25 +259,17 @@ def _sum_dtype(x: Array, values: Array) -> np.dtype:
 
 
 @jitted(_write_layout)
-def _index_add(
-    x: Array,
-    coordinates: tuple[Array, ...],
-    values: Array,
-    *,
-    axis: int,
-    is_sorted: bool,
-    caller: Caller,
-) -> Array:
+def _index_add(x: Array, side: Side, values: Array, *, axis: int, caller: Caller) -> Array:
     dtype = _sum_dtype(x, values)
-    values, source = _as_source(values, _selection_shape(x, coordinates, axis), axis, dtype)
-    base = _as_rows(x.astype(dtype), axis, len(coordinates))
-    out = rows.add_rows(base, values, Entries(source, _side(coordinates, is_sorted)), caller)
+    values, source = _as_source(values, _selection_shape(x, side, axis), axis, dtype)
+    base = _as_rows(x.astype(dtype), axis, side.row_axes)
+    out = rows.add_rows(base, values, Entries(source, _shared(side)), caller)
     return out.reshape(x.shape).astype(x.dtype)
 
 
 def index_update(
     x: Input,
-    indices: Input,
+    indices: Ids,
     values: Input,
     *,
     axis: int = 0,
@@ -271,16 +281,14 @@ def index_update(
     `index_add`.
     """
     caller = validate.make_caller(op := "index_update", implementation)
-    x, coordinates, values, axis = _prepare_write(op, x, indices, values, axis)
-    return _index_update(x, coordinates, values, axis=axis, caller=caller)
+    x, side, values, axis = _prepare_write(op, x, indices, values, axis)
+    return _index_update(x, side, values, axis=axis, caller=caller)
 
 
 @jitted(_write_layout)
-def _index_update(
-    x: Array, coordinates: tuple[Array, ...], values: Array, *, axis: int, caller: Caller
-) -> Array:
-    values, source = _as_source(values, _selection_shape(x, coordinates, axis), axis, x.dtype)
-    base, target = _as_rows(x, axis, len(coordinates)), _side(coordinates)
+def _index_update(x: Array, side: Side, values: Array, *, axis: int, caller: Caller) -> Array:
+    values, source = _as_source(values, _selection_shape(x, side, axis), axis, x.dtype)
+    base, target = _as_rows(x, axis, side.row_axes), _shared(side)
     is_last = rows.is_last_duplicate(target, base.shape[1:-2], caller)
     out = rows.overwrite_rows(base, values, Entries(source, target, keep=is_last), caller)
     return out.reshape(x.shape)

@@ -16,11 +16,19 @@ from jaxops._src.core.dtypes import (
     sum_dtype,
 )
 from jaxops._src.core.primitive import Caller
+from jaxops._src.core.validate import Input
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import Entries, Side
 
 MODES = ("sum", "mean", "max", "min")
 EXTREMA = ("max", "min")
+
+
+def as_rows_of(op: str, name: str, value: Input) -> Array:
+    array = validate.as_data(op, name, value)
+    if array.ndim == 0:
+        raise ValueError(f"{op}: {name} must have at least one axis, got a scalar")
+    return array
 
 
 def check_mode(op: str, mode: str, x: Array, **only_linear: bool) -> None:
@@ -69,6 +77,14 @@ def count_per_target(is_counted: Array, target: Side, targets: int, caller: Call
     return rows.sum_rows(ones[..., None, None], entries, (*ones.shape[:-1], targets, 1, 1), caller)[
         ..., 0, 0
     ]
+
+
+def count(target: Side, targets: int, caller: Caller, is_counted: Array | None = None) -> Array:
+    """Of the entries of each row that ids address, or only of those that are counted."""
+    if is_counted is None and target.starts is not None:
+        return jnp.diff(target.starts)
+    is_counted = jnp.ones(target.index[0].shape, bool) if is_counted is None else is_counted
+    return count_per_target(is_counted, target, targets, caller)
 
 
 def divided_by(target: Side, counts: Array, dtype: np.dtype) -> Side:

@@ -1,132 +1,81 @@
 """Reductions by segment id. Ids behave as in `jax.ops.segment_sum`."""
 
-import dataclasses
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.core import validate
 from jaxops._src.core.dtypes import accumulation_dtype, extreme_value, inexact_dtype
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, merged, spec_of
-from jaxops._src.core.validate import Checkable, Input
-from jaxops._src.core.value_checks import check_promise, check_range, checked
+from jaxops._src.core.validate import Input
 from jaxops._src.ops import reduction
+from jaxops._src.ops.groups import Ids, as_targets
 from jaxops._src.ops.jit import Layout, jitted
-from jaxops._src.primitives import rows
-from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
-
-
-def _as_rows_of(op: str, name: str, value: Input) -> Array:
-    array = validate.as_data(op, name, value)
-    if array.ndim == 0:
-        raise ValueError(f"{op}: {name} must have at least one axis, got a scalar")
-    return array
+from jaxops._src.primitives.rows import BY_POSITION, Entries, Side, softmax
+from jaxops._src.primitives.rows.flatten import is_in_range
 
 
 def _prepare(
-    op: str, name: str, data: Input, segment_ids: Input, num_segments: int | None, is_sorted: bool
-) -> tuple[Array, Checkable, int]:
-    data = _as_rows_of(op, name, data)
-    ids = validate.as_indices(op, "segment_ids", segment_ids)
-    validate.check_shape(op, "segment_ids", ids, data.shape[:1], f"an id for each row of {name}")
-    if num_segments is None:
-        if isinstance(ids, jax.core.Tracer):
-            raise ValueError(
-                f"{op}: num_segments is needed when segment_ids is traced, as under jit or vmap"
-            )
-        num_segments = max(int(np.asarray(ids).max()) + 1, 0) if ids.size else 0
-    num_segments = validate.static_size(op, "num_segments", num_segments)
-    if validate.static_flag(op, "indices_are_sorted", is_sorted):
-        ids = check_promise(op, "segment_ids", ids)
-    return data, ids, num_segments
-
-
-def _side(ids: Array, is_sorted: bool) -> Side:
-    return Side(Addressing.SORTED_INDICES if is_sorted else Addressing.INDICES, (ids,))
+    op: str, name: str, data: Input, segment_ids: Ids, num_segments: int | None, is_sorted: bool
+) -> tuple[Array, Side, int]:
+    data = reduction.as_rows_of(op, name, data)
+    target, segments = as_targets(op, "segment_ids", segment_ids, num_segments, is_sorted)
+    why = f"an id for each row of {name}"
+    validate.check_shape(op, "segment_ids", target.index[0], data.shape[:1], why)
+    return data, target, segments
 
 
 def _flat_rows(x: Array) -> Array:
     return x.reshape(x.shape[0], 1, math.prod(x.shape[1:]))
 
 
-def _reduce_layout(
-    x: Array, sources: Array | None, targets: Array, weights: Array | None, *_: Any, **__: Any
-) -> Layout:
-    first, *later = axes_of(x)
-    entries = axes_of(targets)[0] or (first if sources is None else axes_of(sources)[0])
-    heads = int(weights is not None and weights.ndim == 2)
-    split = {"entries": entries, "heads": merged(later[:heads]), "width": merged(later[heads:])}
+def _layout(data: Array, target: Side, *_: Any, **__: Any) -> Layout:
+    first, *later = axes_of(data)
+    split = {"entries": axes_of(target.index[0])[0] or first, "width": merged(later)}
     return spec_of((), *later), split
 
 
-@jitted(_reduce_layout)
+@jitted(_layout)
 def _reduce(
-    x: Array,
-    sources: Array | None,
-    targets: Array,
-    weights: Array | None,
-    fill: Array | None,
-    *,
-    segments: int,
-    is_sorted: bool,
-    mode: str,
-    caller: Caller,
+    data: Array, target: Side, fill: Array | None, *, segments: int, mode: str, caller: Caller
 ) -> Array:
-    given, (x, weights) = x, reduction.promote(caller.op, x, weights, mode)
-    caller = caller if sources is None else reduction.reading(given, x, caller)
-    source = BY_POSITION if sources is None else _side(sources, False)
-    target = _side(targets, is_sorted)
+    data, _ = reduction.promote(caller.op, data, None, mode)
     if mode == "mean":
-        counts = reduction.count_per_target(jnp.ones(targets.size, bool), target, segments, caller)
-        target = reduction.divided_by(target, counts, x.dtype)
-    has_heads = weights is not None and weights.ndim == 2
-    entries = Entries(source, target, weights if weights is None or has_heads else weights[:, None])
-    flat = x if has_heads else _flat_rows(x)
-    strict = sources is not None
-    out = reduction.reduce_rows(flat, entries, segments, mode, caller, fill=fill, strict=strict)
-    return out.reshape(segments, *x.shape[1:])
+        target = reduction.divided_by(target, reduction.count(target, segments, caller), data.dtype)
+    entries = Entries(BY_POSITION, target)
+    out = reduction.reduce_rows(_flat_rows(data), entries, segments, mode, caller, fill=fill)
+    return out.reshape(segments, *data.shape[1:])
 
 
 def _segment(
     mode: str,
     data: Input,
-    segment_ids: Input,
+    segment_ids: Ids,
     num_segments: int | None,
     is_sorted: bool,
     implementation: Implementation,
     fill_value: Any = None,
 ) -> Array:
     caller = validate.make_caller(op := f"segment_{mode}", implementation)
-    data, ids, segments = _prepare(op, "data", data, segment_ids, num_segments, is_sorted)
+    data, target, segments = _prepare(op, "data", data, segment_ids, num_segments, is_sorted)
     reduction.check_mode(op, mode, data)
     fill = None
     if fill_value is not None:
         fill = validate.as_fill(op, fill_value, data.dtype)
     elif mode in reduction.EXTREMA:
         fill = extreme_value(data.dtype, highest=mode == "min")
-    return _reduce(
-        data,
-        None,
-        ids,
-        None,
-        fill,
-        segments=segments,
-        is_sorted=bool(is_sorted),
-        mode=mode,
-        caller=caller,
-    )
+    return _reduce(data, target, fill, segments=segments, mode=mode, caller=caller)
 
 
 def segment_sum(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Ids,
     num_segments: int | None = None,
     *,
     indices_are_sorted: bool = False,
@@ -136,8 +85,9 @@ def segment_sum(
 
     Args:
         data: `[N, ...]`.
-        segment_ids: `[N]`. An id outside `[0, num_segments)`, negative included, is dropped.
-        num_segments: By default the largest id plus one; needed when the ids are traced.
+        segment_ids: `[N]`, or `Groups`. An id outside `[0, num_segments)`, negative included, is
+            dropped.
+        num_segments: By default the largest id plus one; needed when plain ids are traced.
         indices_are_sorted: Promises that the ids do not decrease. Pad with `num_segments`.
         implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
 
@@ -149,7 +99,7 @@ def segment_sum(
 
 def segment_mean(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Ids,
     num_segments: int | None = None,
     *,
     indices_are_sorted: bool = False,
@@ -161,7 +111,7 @@ def segment_mean(
 
 def segment_max(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Ids,
     num_segments: int | None = None,
     *,
     indices_are_sorted: bool = False,
@@ -180,7 +130,7 @@ def segment_max(
 
 def segment_min(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Ids,
     num_segments: int | None = None,
     *,
     indices_are_sorted: bool = False,
@@ -195,7 +145,7 @@ def segment_min(
 
 def segment_softmax(
     logits: Input,
-    segment_ids: Input,
+    segment_ids: Ids,
     num_segments: int | None = None,
     *,
     indices_are_sorted: bool = False,
@@ -207,111 +157,102 @@ def segment_softmax(
     `segment_sum`.
     """
     caller = validate.make_caller(op := "segment_softmax", implementation)
-    logits, ids, segments = _prepare(
+    logits, target, segments = _prepare_real(
         op, "logits", logits, segment_ids, num_segments, indices_are_sorted
     )
-    if jnp.iscomplexobj(logits):
-        raise TypeError(f"{op}: logits must be real, got dtype {logits.dtype}")
-    return _segment_softmax(
-        logits, ids, segments=segments, is_sorted=bool(indices_are_sorted), caller=caller
-    )
+    return _segment_softmax(logits, target, segments=segments, caller=caller)
 
 
-def _softmax_layout(logits: Array, ids: Array, **_: Any) -> Layout:
-    return spec_of(*axes_of(logits)), _reduce_layout(logits, None, ids, None)[1]
+def _prepare_real(op: str, name: str, *arguments: Any) -> tuple[Array, Side, int]:
+    data, target, segments = _prepare(op, name, *arguments)
+    if jnp.iscomplexobj(data):
+        raise TypeError(f"{op}: {name} must be real, got dtype {data.dtype}")
+    return data, target, segments
+
+
+def _wide_rows(x: Array) -> Array:
+    return _flat_rows(x).astype(accumulation_dtype(inexact_dtype(x.dtype)))
+
+
+def _softmax_layout(logits: Array, target: Side, **_: Any) -> Layout:
+    return spec_of(*axes_of(logits)), _layout(logits, target)[1]
 
 
 @jitted(_softmax_layout)
-def _segment_softmax(
-    logits: Array, ids: Array, *, segments: int, is_sorted: bool, caller: Caller
-) -> Array:
-    dtype = inexact_dtype(logits.dtype)
-    wide = _flat_rows(logits).astype(accumulation_dtype(dtype))
-    out = _softmax(wide, Entries(BY_POSITION, _side(ids, is_sorted)), segments, caller)
-    return out.astype(dtype).reshape(logits.shape)
+def _segment_softmax(logits: Array, target: Side, *, segments: int, caller: Caller) -> Array:
+    out = softmax.softmax(_wide_rows(logits), target, segments, caller)
+    return out.astype(inexact_dtype(logits.dtype)).reshape(logits.shape)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _softmax(logits: Array, entries: Entries, segments: int, caller: Caller) -> Array:
-    def spread(per_segment: Array) -> Array:
-        # XLA's gather fuses with the arithmetic around it, and is as reproducible as ours.
-        fused = dataclasses.replace(caller, implementation="xla")
-        return rows.sum_rows(per_segment, entries.transposed(), logits.shape, fused)
-
-    largest = reduction.reduce_rows(logits, entries, segments, "max", caller)
-    powers = jnp.exp(logits - spread(jnp.where(largest == -np.inf, 0, largest)))
-    totals = spread(reduction.reduce_rows(powers, entries, segments, "sum", caller))
-    # The total of a dropped row is 0 too.
-    return jnp.where(totals == 0, 0, powers) / jnp.where(totals == 0, 1, totals)
-
-
-@_softmax.defjvp
-def _(segments: int, caller: Caller, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # dy = y * dx - y * (the sum of y * dx over the segment)
-    (logits, entries), (tangent, _) = primals, tangents
-    out = _softmax(logits, entries, segments, caller)
-    weighted = jnp.where(out == 0, 0, out * tangent)
-    totals = reduction.reduce_rows(weighted, entries, segments, "sum", caller)
-    return out, weighted - out * rows.sum_rows(totals, entries.transposed(), out.shape, caller)
-
-
-def gather_reduce(
-    x: Input,
-    sources: Input,
-    targets: Input,
-    num_segments: int,
+def segment_logsumexp(
+    data: Input,
+    segment_ids: Ids,
+    num_segments: int | None = None,
     *,
-    weights: Input | None = None,
-    mode: str = "sum",
     indices_are_sorted: bool = False,
     implementation: Implementation = None,
 ) -> Array:
-    """Reduces `weights[e] * x[sources[e]]` into row `targets[e]`, without the per-edge array.
+    """`log(segment_sum(exp(data)))`, without overflow. The arguments are those of `segment_sum`.
 
-    Args:
-        x: `[nodes, ...]`.
-        sources: `[E]`. One outside `[0, nodes)` on a kept edge is invalid, and its target is NaN.
-        targets: `[E]`. An edge whose target is outside `[0, num_segments)` is dropped, unread.
-        num_segments: The number of rows of the result.
-        weights: `[E]`, or `[E, heads]` for `x` of `[nodes, heads, width]`, for sum and mean.
-        mode: `"sum"`, `"mean"`, `"max"` or `"min"`.
-        indices_are_sorted: Promises that `targets` does not decrease. Pad with `num_segments`.
-        implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
-
-    Returns:
-        `[num_segments, ...]`, in the dtype of `x`. A row without edges is 0. Sums of integers
-        widen as in `jnp.sum`.
+    A segment that is empty or all `-inf` is `-inf`, and gives its entries no gradient.
     """
-    caller = validate.make_caller(op := "gather_reduce", implementation)
-    x = _as_rows_of(op, "x", x)
-    reduction.check_mode(op, mode, x, weights=weights is not None)
-    segments = validate.static_size(op, "num_segments", num_segments)
-    sources = validate.as_indices(op, "sources", sources)
-    targets = validate.as_indices(op, "targets", targets)
-    validate.check_rank(op, "sources", sources, ["edges"])
-    validate.check_shape(op, "targets", targets, sources.shape, "like sources")
-    if weights is not None:
-        weights = validate.as_data(op, "weights", weights)
-        heads = x.shape[1:2] if x.ndim == 3 and weights.ndim == 2 else ()
-        why = "that is [edges], or [edges, heads] for x of [nodes, heads, width]"
-        validate.check_shape(op, "weights", weights, sources.shape + heads, why)
-
-    def check_kept_sources(sources: np.ndarray, targets: np.ndarray) -> None:
-        if not jax.export.is_symbolic_dim(segments):
-            check_range(
-                op, "sources", 0, x.shape[0], sources, (targets >= 0) & (targets < segments)
-            )
-
-    if validate.static_flag(op, "indices_are_sorted", indices_are_sorted):
-        targets = check_promise(op, "targets", targets)
-    return _reduce(
-        x,
-        checked(check_kept_sources, sources, targets),
-        targets,
-        weights,
-        None,
-        segments=segments,
-        is_sorted=bool(indices_are_sorted),
-        mode=mode,
-        caller=caller,
+    caller = validate.make_caller(op := "segment_logsumexp", implementation)
+    data, target, segments = _prepare_real(
+        op, "data", data, segment_ids, num_segments, indices_are_sorted
     )
+    return _segment_logsumexp(data, target, segments=segments, caller=caller)
+
+
+@jitted(_layout)
+def _segment_logsumexp(data: Array, target: Side, *, segments: int, caller: Caller) -> Array:
+    out = softmax.logsumexp(_wide_rows(data), target, segments, caller)
+    return out.astype(inexact_dtype(data.dtype)).reshape(segments, *data.shape[1:])
+
+
+def segment_var(
+    data: Input,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    *,
+    ddof: int = 0,
+    indices_are_sorted: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """Each segment's sum of squares around its mean, over its count less `ddof`.
+
+    It is 0 for a segment of no more than `ddof` entries. The other arguments are those of
+    `segment_sum`.
+    """
+    caller = validate.make_caller(op := "segment_var", implementation)
+    data, target, segments = _prepare(
+        op, "data", data, segment_ids, num_segments, indices_are_sorted
+    )
+    ddof = validate.static_size(op, "ddof", ddof)
+    return _segment_var(data, target, segments=segments, ddof=ddof, caller=caller)
+
+
+@jitted(_layout)
+def _segment_var(data: Array, target: Side, *, segments: int, ddof: int, caller: Caller) -> Array:
+    wide, counts = _wide_rows(data), reduction.count(target, segments, caller)
+
+    def mean(values: Array) -> Array:
+        entries = Entries(BY_POSITION, reduction.divided_by(target, counts, values.dtype))
+        return reduction.reduce_rows(values, entries, segments, "mean", caller)
+
+    def square(values: Array) -> Array:
+        return (values * values.conj()).real
+
+    # var(x) = mean((x - c)^2) - mean(x - c)^2 for any c, which so needs no derivative. With the
+    # rounded mean for c, the second term is tiny, and nothing cancels.
+    centres = softmax.spread(mean(lax.stop_gradient(wide)), target, caller)
+    is_kept = is_in_range(target, segments)[:, None, None]
+    deviations = jnp.where(is_kept, wide - centres, 0)
+    correction = square(mean(deviations))
+    variance = mean(square(deviations)) - correction
+    is_noise = variance <= 4 * jnp.finfo(variance.dtype).eps * correction  # as for equal entries
+    variance -= lax.stop_gradient(jnp.where(is_noise, variance, 0))
+    if ddof:
+        sizes = counts.astype(variance.dtype)[:, None, None]
+        variance = jnp.where(sizes > ddof, variance * (sizes / jnp.maximum(sizes - ddof, 1)), 0)
+    dtype = np.dtype(jnp.finfo(inexact_dtype(data.dtype)).dtype)
+    return variance.astype(dtype).reshape(segments, *data.shape[1:])

@@ -1,25 +1,11 @@
 // Dot products of paired rows: the derivative of a map in its weights. Compiled once for each
 // instruction set.
+#include "rows/cpu/products.h"
 #include "rows/cpu/slices.h"
 
 namespace jaxops::rows {
 
 using namespace JAXOPS_LEVEL;
-
-// Halving blocks a long sum.
-template <typename T>
-static Wide<T> Dot(const T* x, const T* y, int64_t width) {
-  if (const int64_t half = width / 2; half > 256) {
-    return Dot(x, y, half) + Dot(x + half, y + half, width - half);
-  }
-  Vector<Wide<T>> sums = {};
-  Wide<T> rest = 0;
-  int64_t i = 0;
-  for (; i + kLanes<T> <= width; i += kLanes<T>)
-    sums += Load<kLanes<T>>(x + i) * Load<kLanes<T>>(y + i);
-  for (; i < width; ++i) rest += Widen(x[i]) * Widen(y[i]);
-  return SumLanes(sums) + rest;
-}
 
 template <typename T>
 static void DotRows(const DotArgs args, int64_t outer, int64_t begin, int64_t end) {

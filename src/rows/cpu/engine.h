@@ -5,6 +5,7 @@
 #include "core/workspace.h"
 #include "cpu/level.h"
 #include "cpu/threads.h"
+#include "rows/attention.h"
 #include "rows/contract.h"
 
 namespace jaxops::rows {
@@ -15,8 +16,14 @@ template <cpu::Level kLevel>
 Status RunAt(const DotArgs& args, const cpu::Threads& threads);
 template <cpu::Level kLevel>
 Status RunAt(const StepArgs& args, Workspace workspace, const cpu::Threads& threads);
+template <cpu::Level kLevel>
+Status RunAt(const AttentionArgs& args, Workspace workspace, const cpu::Threads& threads);
+template <cpu::Level kLevel>
+Status RunAt(const AttentionGradientArgs& args, Workspace workspace, const cpu::Threads& threads);
 
 // These have no use for vectors.
+Status Run(const SortArgs& args, Workspace workspace, const cpu::Threads& threads);
+Status Run(const StartsArgs& args, const cpu::Threads& threads);
 Status Run(const DuplicatesArgs& args, Workspace workspace, const cpu::Threads& threads);
 Status Run(const OffsetsArgs& args, Workspace workspace, const cpu::Threads& threads);
 

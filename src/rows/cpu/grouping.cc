@@ -51,16 +51,26 @@ class Chunks {
   const cpu::Threads& threads_;
 };
 
-// From the least significant digit on. A digit's counters stay in the first cache.
+// A radix sort, from the least significant digit on. A digit's counters stay in the first cache.
+// Entries without a row come last.
 template <typename Index>
-void RadixSort(Lists<Index>& lists, Lists<Index> spare, int64_t entries, int64_t max_key,
-               const Chunks& chunks) {
-  const int bits = std::bit_width<uint64_t>(max_key);
-  const int longest = Clamp(std::bit_width<uint64_t>(entries), 4, 11);
-  const int digit_bits = CeilDiv(bits, Max<int64_t>(CeilDiv(bits, longest), 1));
-  const int digits = 1 << digit_bits;
+void SortByRow(const Side& target, int64_t entries, bool marks, Lists<Index> lists,
+               Lists<Index> spare, const cpu::Threads& threads) {
+  const int bits = std::bit_width<uint64_t>(target.rows);
+  const int passes = CeilDiv(bits, Clamp(std::bit_width<uint64_t>(entries), 4, 11));
+  const int digit_bits = CeilDiv(bits, Max(passes, 1)), digits = 1 << digit_bits;
+  if (passes % 2) std::swap(lists, spare);  // so that the last pass writes the caller's `lists`
+  const Chunks chunks(entries, threads);
+  chunks.ForEach([=](int64_t, int64_t begin, int64_t end) {
+    for (int64_t e = begin; e < end; ++e) {
+      const int64_t id = target.index[e], row = target.RowOfId(id);
+      lists.rows[e] = row < 0 ? target.rows : row;
+      lists.entries[e] = marks && id < 0 ? e - entries : e;
+    }
+  });
   std::vector<Index> counters(chunks.count() * digits);
-  for (int shift = 0; shift < bits; shift += digit_bits, std::swap(lists, spare)) {
+  for (int pass = 0; pass < passes; ++pass, std::swap(lists, spare)) {
+    const int shift = pass * digit_bits;
     std::fill(counters.begin(), counters.end(), 0);
     chunks.ForEach([&counters, lists, shift, digits](int64_t chunk, int64_t begin, int64_t end) {
       Index* own = &counters[chunk * digits];
@@ -100,8 +110,8 @@ int64_t MergeRuns(const Side& target, int64_t entries, Lists<Index> lists) {
 }
 
 template <typename Index>
-Status Order(const Side& target, Workspace& workspace, const cpu::Threads& threads,
-             Grouping& grouping) {
+Status Arrange(const Side& target, Workspace& workspace, const cpu::Threads& threads,
+               Grouping& grouping) {
   Side& source = grouping.source;
   int64_t& places = grouping.places;
   if (source.addressing == Addressing::kOffsets) {
@@ -124,32 +134,40 @@ Status Order(const Side& target, Workspace& workspace, const cpu::Threads& threa
     places = MergeRuns(target, places, lists);
   } else {
     JAXOPS_TRY(spare.Take(places, workspace));
-    const Chunks chunks(places, threads);
-    chunks.ForEach([lists, target](int64_t, int64_t begin, int64_t end) {
-      for (int64_t e = begin; e < end; ++e) {
-        const int64_t row = target.RowOfId(target.index[e]);
-        lists.rows[e] = row < 0 ? target.rows : row, lists.entries[e] = e;
-      }
-    });
-    RadixSort(lists, spare, places, target.rows, chunks);
+    SortByRow(target, places, false, lists, spare, threads);
     places = std::lower_bound(lists.rows, lists.rows + places, target.rows) - lists.rows;
   }
-  grouping.targets = IndexArray(lists.rows), grouping.entries = IndexArray(lists.entries);
+  grouping.targets = IndexArray(lists.rows), grouping.order = {IndexArray(lists.entries)};
+  return Status::Ok();
+}
+
+template <typename Index>
+Status SortInto(const SortArgs& args, Workspace workspace, const cpu::Threads& threads) {
+  const Lists<Index> lists = {static_cast<Index*>(args.rows), static_cast<Index*>(args.order)};
+  Lists<Index> spare;
+  JAXOPS_TRY(spare.Take(args.entries, workspace));
+  SortByRow(args.side, args.entries, args.side.wrap, lists, spare, threads);
   return Status::Ok();
 }
 
 }  // namespace
 
-Status GroupByTarget(int64_t entries, const Side& source, const Side& target, Workspace& workspace,
-                     const cpu::Threads& threads, Grouping& grouping) {
+Status GroupByTarget(int64_t entries, const Side& source, const Side& target, Order order,
+                     Workspace& workspace, const cpu::Threads& threads, Grouping& grouping) {
   grouping = {.places = entries,
               .rows = target.rows,
               .by_offsets = target.addressing == Addressing::kOffsets,
               .targets = target.index,
-              .source = source};
+              .order = order,
+              .source = source,
+              .entries = entries};
   return Max(entries, Max(source.rows, target.rows)) >= INT32_MAX
-             ? Order<int64_t>(target, workspace, threads, grouping)
-             : Order<int32_t>(target, workspace, threads, grouping);
+             ? Arrange<int64_t>(target, workspace, threads, grouping)
+             : Arrange<int32_t>(target, workspace, threads, grouping);
+}
+
+Status Run(const SortArgs& args, Workspace workspace, const cpu::Threads& threads) {
+  return (args.are_64_bit ? SortInto<int64_t> : SortInto<int32_t>)(args, workspace, threads);
 }
 
 }  // namespace jaxops::rows

@@ -33,23 +33,25 @@ struct Grouping {
   int64_t rows;
   bool by_offsets;
   IndexArray targets;  // offsets, or each place's row; those out of range are absent
-  IndexArray entries;  // of each place, or none if that is the place itself
-  Side source;         // by position or by ids
+  Order order;
+  Side source;  // by position or by ids
+  int64_t entries;
 
-  int64_t Entry(int64_t place) const { return entries ? entries[place] : place; }
-  int64_t Source(int64_t entry) const {
-    return source.index ? source.RowOfId(source.index[entry]) : entry;
+  Order::Item At(int64_t place) const { return order.At(place, entries); }
+  int64_t Source(Order::Item item) const {
+    if (!item.is_present) return kSkipped;
+    return source.index ? source.RowOfId(source.index[item.entry]) : item.entry;
   }
 
   int64_t FirstPlace(int64_t row) const;
   // The row at which a task starts, `step` steps along the merge path of entries and row ends.
-  // Without `rows_are_steps` only entries count.
+  // Without `rows_are_steps` or offsets, only entries count.
   int64_t RowAtStep(int64_t step, bool rows_are_steps) const;
 };
 
 // Sorts stably where it has to. It leaves out entries without a target or past the last offset.
-Status GroupByTarget(int64_t entries, const Side& source, const Side& target, Workspace& workspace,
-                     const cpu::Threads& threads, Grouping& grouping);
+Status GroupByTarget(int64_t entries, const Side& source, const Side& target, Order order,
+                     Workspace& workspace, const cpu::Threads& threads, Grouping& grouping);
 
 // Calls `visit(row, begin, end)` for each row of [first_row, end_row), or only for those with
 // places. Ids that are not in fact sorted are passed over.

@@ -6,15 +6,31 @@
 namespace jaxops::rows {
 
 Status Run(const DuplicatesArgs& args, Workspace workspace, const cpu::Threads& threads) {
+  Side side = args.side;
+  if (args.order.entries) side.addressing = Addressing::kSortedIndices;
   Grouping grouping;
-  JAXOPS_TRY(GroupByTarget(args.entries, {}, args.side, workspace, threads, grouping));
+  JAXOPS_TRY(GroupByTarget(args.entries, {}, side, args.order, workspace, threads, grouping));
   if (args.is_last) std::fill_n(args.is_last, args.entries, false);
   if (args.counts) std::fill_n(args.counts, args.entries, 0);
   ForEachRun(grouping, 0, grouping.rows, false, [&](int64_t, int64_t begin, int64_t end) {
-    if (args.is_last) args.is_last[grouping.Entry(end - 1)] = true;
+    if (args.is_last) args.is_last[grouping.At(end - 1).entry] = true;
     for (int64_t p = begin; args.counts && p < end; ++p)
-      args.counts[grouping.Entry(p)] = end - begin;
+      args.counts[grouping.At(p).entry] = end - begin;
   });
+  return Status::Ok();
+}
+
+template <typename Index>
+static void FindStarts(const StartsArgs args) {
+  int64_t entry = 0;
+  for (int64_t row = 0; row <= args.rows; ++row) {
+    while (entry < args.entries && args.ids[entry] < row) ++entry;
+    static_cast<Index*>(args.starts)[row] = entry;
+  }
+}
+
+Status Run(const StartsArgs& args, const cpu::Threads&) {
+  args.starts_are_64_bit ? FindStarts<int64_t>(args) : FindStarts<int32_t>(args);
   return Status::Ok();
 }
 

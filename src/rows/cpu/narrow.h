@@ -15,7 +15,8 @@ using Exact = std::conditional_t<kIsFloat<T>, double, T>;
 inline bool IsNarrowSum(const MapArgs& args) {
   const bool is_sum = args.operation == Operation::kSum || args.operation == Operation::kAddTo;
   const bool is_plain = args.source.addressing == Addressing::kPosition && !args.weights &&
-                        !args.source.divisors && !args.source.winners && !args.target.winners;
+                        !args.source.divisors && !args.source.winners && !args.target.winners &&
+                        !args.order.entries;
   // Ids need a total for each row, so they must not be much fewer than the rows. A total does not
   // say whether it has entries, which a fill would need.
   const bool is_dense = args.target.addressing == Addressing::kOffsets ||

@@ -73,7 +73,8 @@ Status RunAt<kLevel>(const StepArgs& args, Workspace workspace, const cpu::Threa
                  .weights = args.weights};
   sum.source.row_size = args.width;
   Grouping grouping;
-  JAXOPS_TRY(GroupByTarget(args.entries, sum.source, args.target, workspace, threads, grouping));
+  JAXOPS_TRY(
+      GroupByTarget(args.entries, sum.source, args.target, {}, workspace, threads, grouping));
   const int64_t size = CeilDiv(cpu::kTaskBytes, 2 * args.width * ByteWidth(args.dtype) + 32);
   return DispatchFloat(args.dtype, [&]<typename T>(T) {
     threads.ForEach(CeilDiv(grouping.places, size), [&](int64_t task) {

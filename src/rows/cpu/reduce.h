@@ -11,17 +11,20 @@ JAXOPS_INLINE void WriteSum(const MapArgs& args, int64_t row, const Wide<T>* val
                             int64_t columns, T* out) {
   const auto* divisors = static_cast<const Wide<T>*>(args.target.divisors);
   const bool adds = args.operation == Operation::kAddTo;
-  ForVectors<T>(columns, [&](int64_t i, auto n) {
+  const auto write = [&](int64_t i, auto n) {
     const auto sum = divisors ? Load<n>(values + i) / divisors[row] : Load<n>(values + i);
     Store<n>(out + i, adds ? sum + Load<n>(out + i) : sum);
-  });
+  };
+  const int64_t rest = adds || columns < kLanes<T> ? 0 : columns % kLanes<T>;
+  ForVectors<T>(columns - rest, write);
+  if (rest > 0) write(columns - kLanes<T>, Size<kLanes<T>>{});
 }
 
 template <typename T, Mode kMode>
 void ReduceRows(const MapArgs& args, const Grouping& grouping, const cpu::Threads& threads) {
   const bool writes_all = args.operation != Operation::kAddTo;
   const bool is_min = args.operation == Operation::kMin;
-  const int64_t steps = grouping.places + (writes_all ? grouping.rows : 0);
+  const int64_t steps = grouping.places + (writes_all || grouping.by_offsets ? grouping.rows : 0);
   Slices(args).ForEach(
       steps, threads, [&](const Slice& slice, int64_t first_step, int64_t end_step) {
         const int64_t first_row = grouping.RowAtStep(first_step, writes_all),
@@ -38,7 +41,7 @@ void ReduceRows(const MapArgs& args, const Grouping& grouping, const cpu::Thread
                        FillRow(out, columns, Invalid<T>());
                      } else if (!reducer.is_present) {
                        if (writes_all) FillRow(out, columns, FillOf<T>(args, row));
-                     } else if constexpr (kMode == Mode::kSum || kMode == Mode::kMaskedSum) {
+                     } else if constexpr (IsSum(kMode)) {
                        WriteSum(args, row, reducer.values(), columns, out);
                      } else {
                        ForVectors<T>(columns, [&](int64_t i, auto n) {
@@ -57,10 +60,12 @@ void ReduceRows(const MapArgs& args, const Grouping& grouping, const cpu::Thread
 template <typename T>
 Status Reduce(const MapArgs& args, Workspace workspace, const cpu::Threads& threads) {
   Grouping grouping;
-  JAXOPS_TRY(
-      GroupByTarget(args.shape.entries, args.source, args.target, workspace, threads, grouping));
+  JAXOPS_TRY(GroupByTarget(args.shape.entries, args.source, args.target, args.order, workspace,
+                           threads, grouping));
   const bool is_sum = args.operation != Operation::kMax && args.operation != Operation::kMin;
-  if (!args.source.winners && !args.target.winners && !args.out_winners) {
+  if (args.HasFeatureWeights()) {
+    if constexpr (kIsFloat<T>) ReduceRows<T, Mode::kFeatureSum>(args, grouping, threads);
+  } else if (!args.source.winners && !args.target.winners && !args.out_winners) {
     (is_sum ? ReduceRows<T, Mode::kSum> : ReduceRows<T, Mode::kExtremum>)(args, grouping, threads);
   } else if constexpr (kIsFloat<T>) {
     (is_sum ? ReduceRows<T, Mode::kMaskedSum>

@@ -7,15 +7,17 @@
 
 namespace jaxops::rows::JAXOPS_LEVEL {
 
-enum class Mode { kSum, kMaskedSum, kExtremum, kExtremumWithWinners };
+enum class Mode { kSum, kFeatureSum, kMaskedSum, kExtremum, kExtremumWithWinners };
+
+constexpr bool IsSum(Mode mode) { return mode < Mode::kExtremum; }
 
 template <typename T, Mode kMode>
 class Reducer {
   using Real = Wide<T>;
-  static constexpr bool kIsSum = kMode == Mode::kSum || kMode == Mode::kMaskedSum;
+  static constexpr bool kIsSum = IsSum(kMode);
   // Sums nest in levels of 64 terms, which blocks them.
   static constexpr int kBatchBits = 6, kBatch = 1 << kBatchBits;
-  static constexpr int kStageSize = 512, kMostAhead = 64;
+  static constexpr int kStageSize = 512, kMostAhead = 32;
 
  public:
   // It stages no place from `end` on.
@@ -24,8 +26,9 @@ class Reducer {
         grouping_(grouping),
         slice_(slice),
         end_(end),
-        ahead_(Clamp(8192 / (slice.columns * sizeof(T)), 4, kMostAhead)),
+        ahead_(Clamp(16384 / (slice.columns * sizeof(T)), 4, kMostAhead)),
         values_(slice.columns),
+        factors_(kMode == Mode::kFeatureSum ? slice.columns : 0),
         winners_(kMode == Mode::kExtremumWithWinners ? slice.columns : 0) {}
 
   // Of the last run. A minimum's values are mirrored.
@@ -50,7 +53,11 @@ class Reducer {
       if (kIsSum && batches > 0) Carry(batches);
       const int slot = begin - first_;
       if constexpr (kMode == Mode::kMaskedSum) AimAtWinners(target, slot, count);
-      ReduceColumns<(kIsSum ? 8 : 4) * kLanes<T>>(slot, count, 0);
+      if constexpr (kMode == Mode::kFeatureSum) {
+        SumByFeature(slot, count);
+      } else {
+        ReduceColumns<kLanes<T>>(slot, count);
+      }
       is_present |= !has_absent_ || NoteAbsent(slot, count);
     }
     for (int level = 0; kIsSum && batches > 1 && (batches - 1) >> kBatchBits * level; ++level) {
@@ -63,8 +70,9 @@ class Reducer {
     const int count = Max<int64_t>(Min<int64_t>(end_ - first, kStageSize), least);
     first_ = first, usable_end_ = first + count - (count == kStageSize ? kMostAhead : 0);
     has_absent_ = false;
-    if (kMode != Mode::kSum || !StagePlainIds(first, count)) StageEntries(first, count);
-    std::fill_n(rows_ + count, kMostAhead, nullptr);
+    are_plain_ = kMode == Mode::kSum && StagePlainIds(first, count);
+    if (!are_plain_) StageEntries(first, count);
+    std::fill_n(rows_ + count, kMostAhead, rows_[count - 1]);
   }
 
   // The usual lookup, in a loop that is vectorised. False if any id needs more thought.
@@ -72,7 +80,7 @@ class Reducer {
     const Side& side = grouping_.source;
     const bool is_plain = !args_.weights && !side.divisors && !side.skips && side.example_gap == 0;
     const bool is_small = !side.index.is_64_bit && Max(side.rows, side.row_size) <= INT32_MAX;
-    if (!is_plain || !is_small || !side.index || grouping_.entries) return false;
+    if (!is_plain || !is_small || !side.index || grouping_.order.entries) return false;
     const auto* ids = static_cast<const uint32_t*>(side.index.data) + first;
     const uintptr_t x =
         reinterpret_cast<uintptr_t>(static_cast<const T*>(args_.x) + slice_.source_offset);
@@ -81,7 +89,6 @@ class Reducer {
     for (int i = 0; i < count; ++i) {
       largest = Max(largest, ids[i]);
       rows_[i] = reinterpret_cast<const T*>(x + uint64_t{ids[i]} * row_size * sizeof(T));
-      scales_[i] = 1;
     }
     return largest < side.rows;
   }
@@ -92,14 +99,17 @@ class Reducer {
     const T* x = static_cast<const T*>(args_.x) + slice_.source_offset;
     const bool is_scaled = args_.weights || source.divisors;
     for (int i = 0; i < count; ++i) {
-      const int64_t entry = grouping.Entry(first + i), row = grouping.Source(entry);
+      const Order::Item item = grouping.At(first + i);
+      const int64_t entry = item.entry, row = grouping.Source(item);
       sources_[i] = row;
       has_absent_ |= row < 0;
       rows_[i] = row < 0 ? nullptr : x + source.Locate(row);
       if constexpr (kMode == Mode::kSum) {
         scales_[i] = is_scaled && row >= 0 ? ScaleOf<T>(args_, slice_, entry, row) : 1;
+      } else if constexpr (kMode == Mode::kFeatureSum) {
+        weight_offsets_[i] = entry * args_.shape.heads + slice_.weight_offset;
       } else {
-        numbers_[i] = args_.shape.WithinExample(entry);
+        numbers_[i] = args_.shape.WithinExample(Max<int64_t>(entry, 0));
       }
     }
   }
@@ -139,20 +149,55 @@ class Reducer {
     }
   }
 
-  template <int kColumns>
-  JAXOPS_INLINE void ReduceColumns(int slot, int count, int64_t column) {
-    for (; column + kColumns <= slice_.columns; column += kColumns) {
-      ReduceBlock<kColumns>(slot, count, column);
-    }
-    if constexpr (kColumns > 1) {
-      if (column < slice_.columns) ReduceColumns<kColumns / 2>(slot, count, column);
+  void SumByFeature(int slot, int count) {
+    const int64_t columns = slice_.columns;
+    const auto* divisors = static_cast<const Real*>(args_.source.divisors);
+    Real* sums = values();
+    std::fill_n(sums, columns, 0);
+    for (int i = slot; i < slot + count; ++i) {
+      if (const T* later = rows_[i + ahead_]) PrefetchRow(later, columns);
+      const T* row = rows_[i];
+      if (!row) continue;
+      const Real* weights = factors_.data();
+      if (args_.weight_dtype == WideDType(args_.dtype)) {
+        weights = static_cast<const Real*>(args_.weights) + weight_offsets_[i];
+      } else {
+        ReadAs(factors_.data(), args_.weights, args_.weight_dtype, weight_offsets_[i], columns);
+      }
+      const Real share = divisors ? 1 / divisors[sources_[i]] : 1;
+      ForVectors<T>(columns, [&](int64_t at, auto n) {
+        Store<n>(sums + at, Load<n>(sums + at) + share * Load<n>(weights + at) * Load<n>(row + at));
+      });
     }
   }
 
-  // Holds `kColumns` results in registers, and prefetches those columns of later rows.
-  template <int kColumns>
+  // In as few passes over the entries as the registers allow, since a pass that is narrow waits for
+  // each addition. Rather than take a pass of its own, a last part of a vector overlaps the rest.
+  template <int kSize>
+  JAXOPS_INLINE void ReduceColumns(int slot, int count) {
+    constexpr int kMostVectors = kSize < kLanes<T> ? 2 : kMode == Mode::kSum ? 8 : 4;
+    if constexpr (kSize > 1) {
+      if (slice_.columns < kSize) return ReduceColumns<kSize / 2>(slot, count);
+    }
+    for (int64_t column = 0; column < slice_.columns; column += kMostVectors * kSize) {
+      ReduceVectors<kSize, kMostVectors>(slot, count, column);
+    }
+  }
+
+  template <int kSize, int kVectors>
+  JAXOPS_INLINE void ReduceVectors(int slot, int count, int64_t column) {
+    if constexpr (kVectors > 1) {
+      if (slice_.columns - column <= (kVectors - 1) * kSize) {
+        return ReduceVectors<kSize, kVectors - 1>(slot, count, column);
+      }
+    }
+    ReduceBlock<kSize, kVectors>(slot, count, column);
+  }
+
+  // Holds `kVectors` results in registers, and prefetches those columns of later rows.
+  template <int kSize, int kVectors>
   void ReduceBlock(int slot, int count, int64_t column) {
-    constexpr int kSize = Min(kColumns, kLanes<T>), kVectors = kColumns / kSize;
+    const int64_t last = Min(column + (kVectors - 1) * kSize, slice_.columns - kSize);
     using Reals = Vector<Real, kSize>;
     using Numbers = decltype(Reals{} < Reals{});
     const auto load_numbers = [](const int32_t* from) {
@@ -160,7 +205,7 @@ class Reducer {
     };
     const auto each = [&](auto visit) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) visit(v, column + v * kSize);
+      for (int v = 0; v < kVectors; ++v) visit(v, v + 1 < kVectors ? column + v * kSize : last);
     };
     const bool is_min = args_.operation == Operation::kMin;
     Reals results[kVectors] = {};
@@ -177,8 +222,14 @@ class Reducer {
       });
     }
     const T* const* later = rows_ + ahead_;
-    for (int i = slot; i < slot + count; ++i) {
-      if (later[i]) PrefetchRow<2>(later[i] + column, kColumns);
+    const bool is_bare = kMode == Mode::kSum && are_plain_;
+    for (int i = slot; is_bare && i < slot + count; ++i) {
+      PrefetchRow(later[i] + column, kVectors * kSize);
+      each([&](int v, int64_t at)
+               __attribute__((always_inline)) { results[v] += Load<kSize>(rows_[i] + at); });
+    }
+    for (int i = slot; !is_bare && i < slot + count; ++i) {
+      if (later[i]) PrefetchRow(later[i] + column, kVectors * kSize);
       const T* row = rows_[i];
       if (!row) continue;
       each([&](int v, int64_t at) __attribute__((always_inline)) {
@@ -210,14 +261,14 @@ class Reducer {
   const Slice slice_;
   const int64_t end_;
   const int ahead_;
-  std::vector<Real> values_, levels_;
+  std::vector<Real> values_, factors_, levels_;
   std::vector<int32_t> winners_;
 
   // The staged places, from `first_` on.
   int64_t first_ = 0, usable_end_ = 0;
-  bool has_absent_ = false;
+  bool has_absent_ = false, are_plain_ = false;
   const T* rows_[kStageSize + kMostAhead];  // none for an absent entry
-  int64_t sources_[kStageSize];
+  int64_t sources_[kStageSize], weight_offsets_[kStageSize];
   Real scales_[kStageSize];
   int32_t numbers_[kStageSize];
   const int32_t* masks_[kStageSize];

@@ -10,7 +10,7 @@ namespace jaxops::rows::JAXOPS_LEVEL {
 
 using namespace jaxops::cpu::JAXOPS_LEVEL;
 
-// Consecutive columns of one outer slice that share their weights.
+// Consecutive columns of one outer slice, which share a weight or have one each.
 struct Slice {
   int64_t columns;
   int64_t source_offset, target_offset;  // from the start of a row in the first outer slice
@@ -21,7 +21,7 @@ class Slices {
  public:
   explicit Slices(const MapArgs& args)
       : args_(args),
-        spans_(args.weights ? args.shape.heads : 1),
+        spans_(args.weights && !args.HasFeatureWeights() ? args.shape.heads : 1),
         span_(args.shape.row_size() / spans_),
         chunks_(CeilDiv(span_, kMaxColumns)) {}
 
@@ -52,7 +52,8 @@ class Slices {
     return {Min(span_ - start, kMaxColumns),
             outer * args_.source.example_rows * shape.row_size() + column,
             outer * args_.target.example_rows * shape.row_size() + column,
-            span + (args_.weights_vary_by_outer ? outer * shape.entries * shape.heads : 0)};
+            (args_.HasFeatureWeights() ? column : span) +
+                (args_.weights_vary_by_outer ? outer * shape.entries * shape.heads : 0)};
   }
 
  private:
@@ -79,11 +80,10 @@ JAXOPS_INLINE Wide<T> ScaleOf(const MapArgs& args, const Slice& slice, int64_t e
   return divisors ? weight / divisors[source] : weight;
 }
 
-// Processors fetch a line's neighbour by themselves, and only so many requests can be in flight. So
-// a loop that waits for memory does better to ask for one in two `kLines`.
-template <int kLines = 1, typename T>
+template <typename T>
 JAXOPS_INLINE void PrefetchRow(const T* row, int64_t columns) {
-  for (int64_t i = 0; i < columns; i += kLines * 64 / sizeof(T)) __builtin_prefetch(row + i);
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < columns; i += 64 / sizeof(T)) __builtin_prefetch(row + i);
 }
 
 template <typename T>

@@ -28,7 +28,7 @@ __device__ int StageCopy(const MapArgs& args, const Plan& plan, int64_t tile_ind
   const int64_t first = tile_index * plan.tiles.size;
   const int count = Min<int64_t>(entries - first, plan.tiles.size);
   ForEachSource<T, kNote == Note::kScale>(
-      args, IndexArray(), lane, first, count,
+      args, lane, first, count,
       [&](int64_t, int i) {
         return args.target.index ? args.target.index.Load(first + i) : LoadedIndex{};
       },

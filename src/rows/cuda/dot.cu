@@ -1,4 +1,4 @@
-// Dot products of paired rows: the derivative of a map in its weights.
+// Dot products of paired rows, which are also the derivative of a map in its weights.
 #include <bit>
 
 #include "cuda/launch.cuh"
@@ -89,20 +89,17 @@ __global__ __launch_bounds__(kBlockSize) void DotRows(const __grid_constant__ Do
 Status Run(const DotArgs& args, cudaStream_t stream) {
   const int64_t results = args.shape.outer * args.shape.entries * args.shape.heads;
   return DispatchDType(args.dtype, [&]<typename T>(T) {
-    if constexpr (kIsFloat<T>) {
-      return DispatchVectorSize<T>(args.shape.width, {args.x, args.y}, [&](auto size) {
-        // Four vectors a lane spare most of the shuffles; eight lanes still read whole cache lines.
-        const uint64_t vectors = args.shape.width / size;
-        const int lanes =
-            std::bit_ceil<uint64_t>(Clamp(vectors / 4, Clamp(vectors, 1, 8), kWarpSize));
-        // Small calls take smaller tiles, to reach every multiprocessor.
-        const int tile_size =
-            Clamp(results / 512, Min(4 * kBlockSize / lanes, kBlockSize), kBlockSize);
-        return Launch(DotRows<T, size>, {CeilDiv(results, tile_size)}, stream, args, tile_size,
-                      lanes);
-      });
-    }
-    return Status::Error("integers have no derivatives");
+    return DispatchVectorSize<T>(args.shape.width, {args.x, args.y}, [&](auto size) {
+      // Four vectors a lane spare most of the shuffles; eight lanes still read whole cache lines.
+      const uint64_t vectors = args.shape.width / size;
+      const int lanes =
+          std::bit_ceil<uint64_t>(Clamp(vectors / 4, Clamp(vectors, 1, 8), kWarpSize));
+      // Small calls take smaller tiles, to reach every multiprocessor.
+      const int tile_size =
+          Clamp(results / 512, Min(4 * kBlockSize / lanes, kBlockSize), kBlockSize);
+      return Launch(DotRows<T, size>, {CeilDiv(results, tile_size)}, stream, args, tile_size,
+                    lanes);
+    });
   });
 }
 

@@ -5,12 +5,17 @@
 
 #include "core/status.h"
 #include "core/workspace.h"
+#include "rows/attention.h"
 #include "rows/contract.h"
 
 namespace jaxops::rows {
 
 Status Run(const MapArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const DotArgs& args, cudaStream_t stream);
+Status Run(const SortArgs& args, Workspace workspace, cudaStream_t stream);
+Status Run(const StartsArgs& args, cudaStream_t stream);
+Status Run(const AttentionArgs& args, Workspace workspace, cudaStream_t stream);
+Status Run(const AttentionGradientArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const DuplicatesArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const StepArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const OffsetsArgs& args, Workspace workspace, cudaStream_t stream);

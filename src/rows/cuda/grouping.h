@@ -8,6 +8,7 @@ namespace jaxops::rows {
 // What travels with each entry's row through the sort.
 enum class Payload {
   kEntry,
+  kMarkedEntry,  // as in Order
   kSourceRow,
   kSourceValue,  // the source row itself: four bytes, addressed by position
 };
@@ -22,8 +23,8 @@ struct GroupingArgs {
 };
 
 struct Grouping {
-  IndexArray
-      rows;  // sorted; those without a target or past the last offset come last, as target.rows
+  // Sorted. Those without a target or past the last offset come last, as target.rows.
+  IndexArray rows;
   IndexArray payloads;  // in the same order
   IndexArray sources;   // if asked for: each entry's source row, in the entries' own order
 };

@@ -5,6 +5,6 @@
 namespace jaxops::rows {
 
 template Status Copy<JAXOPS_ELEMENT>(const MapArgs&, Workspace, cudaStream_t);
-template Status Reduce<JAXOPS_ELEMENT>(const MapArgs&, IndexArray, Workspace, cudaStream_t);
+template Status Reduce<JAXOPS_ELEMENT>(const MapArgs&, Workspace, cudaStream_t);
 
 }  // namespace jaxops::rows

@@ -9,9 +9,13 @@ namespace jaxops::rows {
 template <typename T>
 Status Copy(const MapArgs& args, Workspace workspace, cudaStream_t stream);
 
-// For targets addressed by offsets or sorted ids. If there is an `order`, the entry at place p of
-// the targets is order[p]; sources and weights keep the entries' own numbers.
+// For targets addressed by offsets or sorted ids.
 template <typename T>
-Status Reduce(const MapArgs& args, IndexArray order, Workspace workspace, cudaStream_t stream);
+Status Reduce(const MapArgs& args, Workspace workspace, cudaStream_t stream);
+
+// The same for offsets alone, a row at a time. It suits small calls, and weights that vary in a
+// row.
+template <typename T>
+Status ReduceByRows(const MapArgs& args, Workspace workspace, cudaStream_t stream);
 
 }  // namespace jaxops::rows

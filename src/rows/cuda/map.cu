@@ -2,6 +2,7 @@
 #include "cuda/numeric.cuh"
 #include "rows/cuda/grouping.h"
 #include "rows/cuda/kernels.h"
+#include "rows/cuda/walk_plan.h"
 
 namespace jaxops::rows {
 namespace {
@@ -29,7 +30,7 @@ Payload ChoosePayload(const MapArgs& args) {
 }
 
 // Rewrites `args` as the same map with sorted targets.
-Status SortByTarget(MapArgs& args, IndexArray& order, Workspace& workspace, cudaStream_t stream) {
+Status SortByTarget(MapArgs& args, Workspace& workspace, cudaStream_t stream) {
   const Payload payload = ChoosePayload(args);
   const bool list_sources =
       payload == Payload::kEntry && args.source.addressing == Addressing::kOffsets;
@@ -40,7 +41,8 @@ Status SortByTarget(MapArgs& args, IndexArray& order, Workspace& workspace, cuda
   AddressByRows(args.target, Addressing::kSortedIndices, grouping.rows);
   switch (payload) {
     case Payload::kEntry:
-      order = grouping.payloads;
+    case Payload::kMarkedEntry:
+      args.order = {grouping.payloads};
       if (list_sources) AddressByRows(args.source, Addressing::kIndices, grouping.sources);
       break;
     case Payload::kSourceRow:
@@ -70,13 +72,19 @@ Status Run(const MapArgs& args, Workspace workspace, cudaStream_t stream) {
     return cuda::DispatchDType(args.dtype,
                                [&]<typename T>(T) { return Copy<T>(args, workspace, stream); });
   }
-  MapArgs sorted = args;
-  IndexArray order;
-  if (target == Addressing::kIndices || args.target.wrap) {
-    JAXOPS_TRY(SortByTarget(sorted, order, workspace, stream));
+  if (IsBetterByRows(args)) {
+    return cuda::DispatchDType(
+        args.dtype, [&]<typename T>(T) { return ReduceByRows<T>(args, workspace, stream); });
   }
-  return cuda::DispatchDType(
-      args.dtype, [&]<typename T>(T) { return Reduce<T>(sorted, order, workspace, stream); });
+  if (args.weights && args.weight_dtype != WideDType(args.dtype)) {
+    return Status::Error("weights of another type need fewer than 2^31 - 1 entries and rows");
+  }
+  MapArgs sorted = args;
+  if (target == Addressing::kIndices || args.target.wrap) {
+    JAXOPS_TRY(SortByTarget(sorted, workspace, stream));
+  }
+  return cuda::DispatchDType(args.dtype,
+                             [&]<typename T>(T) { return Reduce<T>(sorted, workspace, stream); });
 }
 
 }  // namespace jaxops::rows

@@ -138,6 +138,7 @@ __device__ void Finish(const MapArgs& args, const Lane& lane, int64_t row, Parti
   if (partial.flags & kInvalid) result = Row::Filled(Invalid<T>());
   result.Store(out);
   if constexpr (Partial::kHasWinners) {
+    if (!args.out_winners) return;
     Vector<int32_t, Partial::kSize>::Of([&](int i) {
       return partial.winners[i];
     }).Store(args.out_winners + offset);

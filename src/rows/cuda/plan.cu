@@ -44,15 +44,16 @@ bool SuitsScalarKernels(const MapArgs& args, int64_t steps) {
 
 // A source that is read many times over and does not fit in L2 is walked in slices of columns that
 // do, down to one cache line. That repeats the staging, so it is not done where staging gathers
-// weights or winners, nor for bags, whose skewed ids keep their popular rows cached anyway.
+// weights or winners.
 int MostLanes(const MapArgs& args, int vector_size) {
   // Data that every multiprocessor reads is held in both halves of the 50 MB cache.
   constexpr int64_t kCacheBytes = 24 << 20, kLineBytes = 128, kLeastReuse = 8;
   const int64_t rows = args.source.rows, row_bytes = args.shape.row_size() * ByteWidth(args.dtype);
   const bool would_gain = args.shape.entries >= kLeastReuse * rows &&
                           rows * row_bytes > kCacheBytes && rows * kLineBytes <= 2 * kCacheBytes;
-  const bool is_cheap = row_bytes % kLineBytes == 0 && !args.weights && !HasWinners(args);
-  if (!would_gain || !is_cheap || HasOffsets(args.source) || HasOffsets(args.target)) {
+  const bool gathers_weights = args.weights && (args.order.entries || args.shape.heads > 1);
+  const bool is_cheap = row_bytes % kLineBytes == 0 && !gathers_weights && !HasWinners(args);
+  if (!would_gain || !is_cheap || HasOffsets(args.source)) {
     return kMaxLanes;
   }
   const int64_t slice_bytes = rows * 2 * kLineBytes <= kCacheBytes ? 2 * kLineBytes : kLineBytes;
@@ -128,7 +129,7 @@ Status PlanReduction(const MapArgs& args, int vector_size, int partial_bytes, Wo
   const bool is_in_place = args.operation == Operation::kAddTo;
   const bool is_scalar = SuitsScalarKernels(args, shape.entries + args.target.rows) &&
                          !(is_in_place && args.target.rows > shape.entries);
-  const bool rows_are_steps = is_scalar || !is_in_place;
+  const bool rows_are_steps = is_scalar || !is_in_place || HasOffsets(args.target);
   const int64_t steps = shape.entries + (rows_are_steps ? args.target.rows : 0);
   const int64_t columns = shape.outer * shape.row_size() / vector_size;
   plan = PlanBlocks(args, vector_size, steps, steps_per_group,

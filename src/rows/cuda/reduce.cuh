@@ -29,12 +29,11 @@ __device__ inline void StageTargets(const MapArgs& args, const Tile& tile, int64
 
 // Needs the staged targets. For sorted ids it completes `is_empty`.
 template <typename T, Note kNote>
-__device__ void StageSources(const MapArgs& args, IndexArray order, const Tile& tile,
-                             const Lane& lane, const Stage<T, kNote>& stage, bool* is_empty) {
+__device__ void StageSources(const MapArgs& args, const Tile& tile, const Lane& lane,
+                             const Stage<T, kNote>& stage, bool* is_empty) {
   const bool has_ids = args.target.addressing != Addressing::kOffsets;
   ForEachSource<T, kNote == Note::kScale>(
-      args, kNote == Note::kNone ? IndexArray() : order, lane, tile.begin.entry, tile.entries,
-      [&](int64_t, int i) { return stage.targets[i]; },
+      args, lane, tile.begin.entry, tile.entries, [&](int64_t, int i) { return stage.targets[i]; },
       [&](int i, Source<T> source, int64_t target) {
         const bool is_last =
             i + 1 < tile.entries ? stage.targets[i + 1] != target : !tile.end.splits_row;
@@ -88,7 +87,6 @@ __device__ Partial ReduceEntries(const MapArgs& args, const Lane& lane,
 // Four blocks a multiprocessor leave a thread 64 registers, which hold one batch of rows.
 template <typename Partial, typename Reader>
 __global__ __launch_bounds__(kBlockSize, 4) void ReduceTiles(const __grid_constant__ MapArgs args,
-                                                             IndexArray order,
                                                              const __grid_constant__ Plan plan,
                                                              Carries<Partial> carries) {
   using TileStage = Stage<typename Partial::Element, Reader::kNote>;
@@ -104,13 +102,13 @@ __global__ __launch_bounds__(kBlockSize, 4) void ReduceTiles(const __grid_consta
   const Lane lane = LaneOfThread(args, plan.columns, work.chunk);
   const int lanes = plan.columns.lanes, groups = plan.columns.groups;
   // The sources' ids are needed next, and can be on their way from memory meanwhile.
-  if (const IndexArray ids = order ? order : args.source.index;
+  if (const IndexArray ids = args.order.entries ? args.order.entries : args.source.index;
       ids && threadIdx.x * 8 < tile.entries) {
     Prefetch(ids.LowHalf(tile.begin.entry + threadIdx.x * 8));
   }
   StageTargets(args, tile, stage.targets, is_empty);
   __syncthreads();
-  StageSources(args, order, tile, lane, stage, is_empty);
+  StageSources(args, tile, lane, stage, is_empty);
   __syncthreads();
 
   const int share = ((tile.entries - 1) / (kLongestBatch * groups) + 1) * kLongestBatch;
@@ -160,8 +158,7 @@ __global__ __launch_bounds__(kBlockSize, 4) void ReduceTiles(const __grid_consta
 }
 
 template <typename Partial, typename Reader>
-Status LaunchReduction(const MapArgs& args, IndexArray order, Workspace workspace,
-                       cudaStream_t stream) {
+Status LaunchReduction(const MapArgs& args, Workspace workspace, cudaStream_t stream) {
   using TileStage = Stage<typename Partial::Element, Reader::kNote>;
   Plan plan;
   JAXOPS_TRY(PlanReduction(args, Partial::kSize, sizeof(Partial), workspace, plan));
@@ -180,28 +177,28 @@ Status LaunchReduction(const MapArgs& args, IndexArray order, Workspace workspac
       shared_bytes = (plan.tiles.size + 4) * sizeof(Partial);
     }
   }
-  JAXOPS_TRY(Launch(kernel, {plan.blocks(), shared_bytes}, stream, args, order, plan, carries));
+  JAXOPS_TRY(Launch(kernel, {plan.blocks(), shared_bytes}, stream, args, plan, carries));
   const Columns columns = PlanJoin(args, Partial::kSize);
   return Launch(JoinTiles<Partial>, {CeilDiv(inner_edges, columns.groups) * columns.chunks}, stream,
                 args, plan.tiles, columns, carries);
 }
 
 template <typename T>
-Status Reduce(const MapArgs& args, IndexArray order, Workspace workspace, cudaStream_t stream) {
+Status Reduce(const MapArgs& args, Workspace workspace, cudaStream_t stream) {
   return DispatchVectorSize<T>(args, [&](auto size) {
     constexpr int kSize = size;
     if (args.operation != Operation::kMax && args.operation != Operation::kMin) {
       return DispatchReader<T, kSize>(args, [&]<typename Reader>(std::type_identity<Reader>) {
-        return LaunchReduction<PartialSum<T, kSize>, Reader>(args, order, workspace, stream);
+        return LaunchReduction<PartialSum<T, kSize>, Reader>(args, workspace, stream);
       });
     }
     if (!args.out_winners) {
       return LaunchReduction<PartialExtremum<T, kSize, false>, PlainReader<T, kSize>>(
-          args, order, workspace, stream);
+          args, workspace, stream);
     }
     if constexpr (kIsFloat<T>) {
       return LaunchReduction<PartialExtremum<T, kSize, true>, PlainReader<T, kSize, Note::kEntry>>(
-          args, order, workspace, stream);
+          args, workspace, stream);
     }
     return Status::Error("integers have no derivatives");
   });

@@ -24,7 +24,7 @@ __global__ __launch_bounds__(kBlockSize) void GatherScalars(const __grid_constan
   T* out = static_cast<T*>(args.out) + lane.target_offset;
   const int64_t first = int64_t{work.tile} * plan.tiles.size;
   ForEachSource<T, true>(
-      args, IndexArray(), lane, first, Min<int64_t>(args.shape.entries - first, plan.tiles.size),
+      args, lane, first, Min<int64_t>(args.shape.entries - first, plan.tiles.size),
       [&](int64_t row, int) { return __ldg(x + args.source.Locate(row)); },
       [&](int, Source<T> source, T value) {
         if (source.row < 0) {
@@ -56,8 +56,8 @@ __global__ __launch_bounds__(kBlockSize) void RepeatScalars(const __grid_constan
 
 // Makes each of the tile's entries a partial result of its own.
 template <typename Partial>
-__device__ void StageScalars(const MapArgs& args, IndexArray order, const Tile& tile,
-                             const Lane& lane, Partial* staged) {
+__device__ void StageScalars(const MapArgs& args, const Tile& tile, const Lane& lane,
+                             Partial* staged) {
   using T = typename Partial::Element;
   const T* x = static_cast<const T*>(args.x) + lane.source_offset;
   const auto alone = [&](uint32_t flags, Wide<T> value) {
@@ -66,7 +66,7 @@ __device__ void StageScalars(const MapArgs& args, IndexArray order, const Tile& 
     return partial;
   };
   const bool is_scaled = args.weights || args.source.divisors;
-  if (!args.source.index && !order && !is_scaled && args.source.example_gap == 0) {
+  if (!args.source.index && !args.order.entries && !is_scaled && args.source.example_gap == 0) {
     x += tile.begin.entry;
     ForEachInTile<16>(
         tile.entries, [&](int i) { return x[i]; },
@@ -74,7 +74,7 @@ __device__ void StageScalars(const MapArgs& args, IndexArray order, const Tile& 
     return;
   }
   ForEachSource<T, true>(
-      args, order, lane, tile.begin.entry, tile.entries,
+      args, lane, tile.begin.entry, tile.entries,
       [&](int64_t row, int) { return x[args.source.Locate(row)]; },
       [&](int i, Source<T> source, T value) {
         staged[i] =
@@ -150,7 +150,6 @@ __device__ Partial ReduceRangeInWarp(const Partial* staged, EntryRange range) {
 
 template <typename Partial>
 __global__ __launch_bounds__(kBlockSize, 5) void ReduceScalars(const __grid_constant__ MapArgs args,
-                                                               IndexArray order,
                                                                const __grid_constant__ Plan plan,
                                                                Carries<Partial> carries) {
   Partial* staged = reinterpret_cast<Partial*>(DynamicSharedMemory());
@@ -168,7 +167,7 @@ __global__ __launch_bounds__(kBlockSize, 5) void ReduceScalars(const __grid_cons
         args.target.addressing == Addressing::kOffsets ? tile.begin.row : tile.begin.entry;
     Prefetch(args.target.index.LowHalf(first + threadIdx.x * 16));
   }
-  StageScalars(args, order, tile, lane, staged);
+  StageScalars(args, tile, lane, staged);
   StageRanges(args, tile, rows, ranges);
   __syncthreads();
 

@@ -32,8 +32,8 @@ struct Source {
 // block; an absent entry loads row 0. Each step goes through a whole batch before the next, which
 // depends on it, so that its loads are in flight together.
 template <typename T, bool kMayBeScaled, typename Load, typename Use>
-__device__ void ForEachSource(const MapArgs& args, IndexArray order, const Lane& lane,
-                              int64_t first, int count, Load load, Use use) {
+__device__ void ForEachSource(const MapArgs& args, const Lane& lane, int64_t first, int count,
+                              Load load, Use use) {
   constexpr int kBatch = 4;
   const auto each = [](auto step) {
 #pragma unroll
@@ -46,9 +46,12 @@ __device__ void ForEachSource(const MapArgs& args, IndexArray order, const Lane&
     Source<T> batch[kBatch];
     LoadedIndex ids[kBatch];
     each([&](int k) { batch[k] = {first + Min(slot + k * kBlockSize, count - 1), 0, 1}; });
-    if (order) {
-      each([&](int k) { ids[k] = order.Load(batch[k].entry); });
-      each([&](int k) { batch[k].entry = ids[k]; });
+    if (args.order.entries) {
+      each([&](int k) { ids[k] = args.order.entries.Load(batch[k].entry); });
+      each([&](int k) {
+        const Order::Item item = args.order.Decode(ids[k], args.shape.entries);
+        batch[k].entry = Max<int64_t>(item.entry, 0), batch[k].row = item.is_present ? 0 : kSkipped;
+      });
     }
     if (weights) {
       each([&](int k) {
@@ -57,9 +60,10 @@ __device__ void ForEachSource(const MapArgs& args, IndexArray order, const Lane&
     }
     if (args.source.index) {
       each([&](int k) { ids[k] = args.source.index.Load(batch[k].entry); });
-      each([&](int k) { batch[k].row = args.source.RowOfId(ids[k]); });
+      each(
+          [&](int k) { batch[k].row = batch[k].row < 0 ? kSkipped : args.source.RowOfId(ids[k]); });
     } else {
-      each([&](int k) { batch[k].row = batch[k].entry; });
+      each([&](int k) { batch[k].row = batch[k].row < 0 ? kSkipped : batch[k].entry; });
     }
     decltype(load(0, 0)) loaded[kBatch];
     each([&](int k) {

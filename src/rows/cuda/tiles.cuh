@@ -16,8 +16,9 @@ using namespace jaxops::cuda;
 struct Edge {
   int64_t entry;
   int64_t row;
-  int32_t entries_left;  // before the last offset; at most INT32_MAX
-  bool splits_row;       // `row` has entries on both sides
+  int32_t entries_left;   // before the last offset; at most INT32_MAX
+  int16_t entries_early;  // before the first offset; at most INT16_MAX
+  bool splits_row;        // `row` has entries on both sides
 };
 
 struct Tiles {
@@ -64,14 +65,14 @@ __device__ Edge FindEdge(const Side& side, int64_t entries, const Tiles& tiles, 
                          Search search) {
   const int64_t rows = side.rows;
   const int64_t step = Min(tile * tiles.size, entries + (tiles.rows_are_steps ? rows : 0));
-  int64_t entry, row, end = entries;
+  int64_t entry, row, start = 0, end = entries;
   bool row_has_earlier_entries, row_has_later_entries;
   if (side.addressing == Addressing::kOffsets) {
     const Offsets offsets(side.index, rows, entries);
     row = search(Max<int64_t>(step - entries, 0), Min(step, rows),
                  [&](int64_t r) { return r + offsets[r + 1] < step; });
     entry = step - row;
-    end = offsets.end();
+    start = offsets[0], end = offsets.end();
     row_has_earlier_entries = row < rows && offsets[row] < entry;
     row_has_later_entries = row < rows && entry < offsets[row + 1];
   } else {
@@ -90,6 +91,7 @@ __device__ Edge FindEdge(const Side& side, int64_t entries, const Tiles& tiles, 
   return {.entry = entry,
           .row = row + (row_has_earlier_entries && !row_has_later_entries),
           .entries_left = static_cast<int32_t>(Clamp(end - entry, 0, INT32_MAX)),
+          .entries_early = static_cast<int16_t>(Clamp(start - entry, 0, INT16_MAX)),
           .splits_row = row_has_earlier_entries && row_has_later_entries};
 }
 
@@ -130,15 +132,17 @@ class TileOffsets {
         stride_(1 + side.index.is_64_bit),
         first_entry_(tile.begin.entry),
         rows_(tile.rows),
-        end_(Min(tile.entries, tile.begin.entries_left)) {}
+        end_(Min(tile.entries, tile.begin.entries_left)),
+        start_(Min<int>(end_, tile.begin.entries_early)) {}
 
   // Where the tile's row j starts. All but the outermost two lie inside the tile, so their low
   // halves are enough.
   __device__ int operator[](int j) const {
     const uint32_t start = values_[Min(j, rows_) * stride_] - first_entry_;
-    return j == 0 ? 0 : j > rows_ ? end_ : Min<uint32_t>(start, end_);
+    return j == 0 ? start_ : j > rows_ ? end_ : Min<uint32_t>(start, end_);
   }
-  // Later entries are past the last offset.
+  // Entries outside these belong to no row.
+  __device__ int start() const { return start_; }
   __device__ int end() const { return end_; }
 
  private:
@@ -147,6 +151,7 @@ class TileOffsets {
   uint32_t first_entry_;
   int rows_;
   int end_;
+  int start_;
 };
 
 // From this length on, a warp deals with a row sooner than one thread does.
@@ -171,7 +176,7 @@ __device__ void ExpandRow(int begin, int end, Label label, VisitEntry visit_entr
 }
 
 // Calls visit_entry(i, label) for each of the tile's entries. The label is label_row(j, is_empty)
-// for those of the tile's row j, and `padding` past the last offset. A thread loads `kBatch` rows
+// for those of the tile's row j, and `padding` for those of no row. A thread loads `kBatch` rows
 // at a time. The whole block must call it.
 template <int kBatch = 1, typename Label, typename LabelRow, typename VisitEntry>
 __device__ void ExpandOffsets(const Side& side, const Tile& tile, LabelRow label_row, Label padding,
@@ -196,9 +201,10 @@ __device__ void ExpandOffsets(const Side& side, const Tile& tile, LabelRow label
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) ExpandRow(begins[k], ends[k], labels[k], visit_entry);
   }
+  const int used = offsets.end() - offsets.start();
 #pragma unroll 1
-  for (int i = offsets.end() + threadIdx.x; i < tile.entries; i += kBlockSize) {
-    visit_entry(i, padding);
+  for (int i = threadIdx.x; i < tile.entries - used; i += kBlockSize) {
+    visit_entry(i < offsets.start() ? i : i + used, padding);
   }
 }
 

@@ -5,7 +5,7 @@ import math
 from jaxops._src.primitives.rows.entries import Addressing, MapOperands, Operation
 from jaxops._src.primitives.rows.flatten import Shape, count_entries
 
-_NARROW_SUM = 4  # as in src/rows/cpu/narrow.h
+NARROW_SUM = 4  # as in src/rows/cpu/narrow.h
 
 
 def is_slower_on_cpu(operands: MapOperands, shape: Shape, operation: Operation) -> bool:
@@ -23,7 +23,7 @@ def is_slower_on_cpu(operands: MapOperands, shape: Shape, operation: Operation) 
         return False
     if operation >= Operation.MAX:
         return size <= 8
-    has_own_kernel = size <= _NARROW_SUM and rows <= count
+    has_own_kernel = size <= NARROW_SUM and rows <= count
     # Long sums stay with the kernels, which block them.
     is_short = count <= 64 * rows
     return operation is not Operation.OVERWRITE and size <= 16 and is_short and not has_own_kernel

@@ -1,5 +1,6 @@
 """Which entries name the same row, at a cost that follows the entries and not the rows."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -7,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.core.dtypes import INT32_MAX, index_dtype
 from jaxops._src.core.primitive import Caller, Primitive
 from jaxops._src.core.sharding import Split, on_each_shard
 from jaxops._src.primitives.batching import over_leading_axes
-from jaxops._src.primitives.rows import ffi, xla_form
-from jaxops._src.primitives.rows.entries import BY_POSITION, Entries, Side
+from jaxops._src.primitives.rows import ffi, ordering, xla_form
+from jaxops._src.primitives.rows.entries import BY_POSITION, Addressing, Entries, Side
 from jaxops._src.primitives.rows.flatten import (
     Batch,
     Shape,
@@ -28,6 +29,13 @@ from jaxops._src.primitives.rows.meshes.auto import are_few
 
 def is_last_duplicate(side: Side, rows: Shape, caller: Caller) -> Array:
     """[*batch, entries]: whether an entry is present and no later one names its row."""
+    if side.starts is not None and 0 not in side.index[0].shape:
+        count = side.index[0].shape[-1]
+        ids = rows_of_entries(side.with_index(signed(side.index[0])), rows, count)
+        take = functools.partial(jnp.take_along_axis, axis=-1, mode="clip")
+        last = take(signed(side.starts), ids + 1) - 1
+        last = last if side.order is None else take(signed(side.order), last)
+        return (ids >= 0) & (last == lax.broadcasted_iota(last.dtype, last.shape, last.ndim - 1))
     entries = Entries(side, BY_POSITION)
     return _duplicates(entries, caller=caller, rows=rows, dtype=np.dtype(bool))[0]
 
@@ -74,8 +82,12 @@ class _Duplicates(Primitive):
         # Examples do not share rows here, even if they share an array.
         shapes = (*shape[:-1], *rows, 1, 1), (*shape, 1, 1)
         flat = flatten(entries, *shapes, Batch(entries, *shapes))
-        form = ffi if native else xla_form
-        return [form.describe_duplicates(flat.source, flat.count, dtype).reshape(shape)]
+        form, source = ffi if native else xla_form, flat.source
+        if native and source.side.wrap:  # Other ops may have sorted these ids too.
+            ids, order, _ = ordering.sorted_rows(source, flat.count)
+            side = Side(Addressing.SORTED_INDICES, (ids,), order=order)
+            source = dataclasses.replace(source, side=side)
+        return [form.describe_duplicates(source, flat.count, dtype).reshape(shape)]
 
     def on_shards(
         self, entries: Entries, split: Split, *, caller: Caller, **params: Any

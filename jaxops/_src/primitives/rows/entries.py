@@ -53,6 +53,10 @@ class Side:
     # These two have no batch axis that the side's array lacks.
     divisors: Array | None = None  # [*batch, rows], in the accumulation dtype
     winners: Array | None = None  # like the array: the one entry that each element admits
+    # What is known of one coordinate's stable order, so that no kernel need sort it. Ids that are
+    # sorted have no `order`.
+    order: Array | None = None  # [*batch, entries]: the entry at each place
+    starts: Array | None = None  # [*batch, rows + 1]: each row's first place
 
     @property
     def has_ids(self) -> bool:
@@ -61,6 +65,13 @@ class Side:
     @property
     def row_axes(self) -> int:
         return max(len(self.index), 1)
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.order is not None or self.starts is not None
+
+    def ungrouped(self) -> "Side":
+        return dataclasses.replace(self, order=None, starts=None)
 
     def with_index(self, *index: Array) -> "Side":
         return dataclasses.replace(self, index=index)
@@ -72,7 +83,8 @@ BY_POSITION = Side()
 class Entries(NamedTuple):
     source: Side
     target: Side
-    weights: Array | None = None  # [*batch, entries, heads], in the accumulation dtype
+    # [*batch, entries, heads], in the accumulation dtype. Heads of one element take any float.
+    weights: Array | None = None
     keep: Array | None = None  # [*batch, entries]: false makes an entry absent
 
     def transposed(self) -> "Entries":

@@ -30,12 +30,12 @@ def _size(size: int) -> Array:
     return jnp.zeros((size, 0), np.int32)
 
 
-def _attributes(side: Side) -> dict[str, Any]:
+def _attributes(side: Side, is_in_order: bool = False) -> dict[str, Any]:
     return {
         "addressing": np.int32(side.addressing),
         "skips": side.skip is not None,
         "skip": np.int64(side.skip or 0),
-        "wrap": side.wrap,
+        "wrap": side.wrap and not is_in_order,
     }
 
 
@@ -46,7 +46,7 @@ def _compact(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (rows, width) if is_matrix and custom_call.is_for_cpu() else shape
 
 
-def _workspace(size: int) -> ShapeDtypeStruct:
+def workspace(size: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct((size,), np.uint8)
 
 
@@ -55,7 +55,7 @@ def _sort_bytes(entries: int, *rows: int, lists: int = 4) -> int:
     return entries * (lists * index_dtype(entries, *rows).itemsize + 1) + 32768 + _SLACK
 
 
-def _tile_bytes(steps: int, bytes_per_edge: int) -> int:
+def tile_bytes(steps: int, bytes_per_edge: int) -> int:
     """Room for tiles of 512 steps, and in small calls for the smaller ones that fill a GPU."""
     spare = jax.core.min_dim(steps // 32 * bytes_per_edge, 4 << 20)
     return steps // 512 * bytes_per_edge + spare + _SLACK
@@ -67,13 +67,16 @@ def _map_workspace(
     source, target, edge = entries.source, entries.target, 24
     by_offsets = source.side.addressing is Addressing.OFFSETS
     if target.side.addressing is Addressing.POSITION or operation is Operation.OVERWRITE:
-        return _tile_bytes(entries.count + source.rows, edge) if by_offsets else 0
+        return tile_bytes(entries.count + source.rows, edge) if by_offsets else 0
     _, outer, _, heads, width = target.shape
     # Two partial rows at each edge: an element is a value, its share of flags, and its winner.
     element = accumulation_dtype(dtype).itemsize + 2 + 4 * keep_winners
-    steps = entries.count + (0 if operation is Operation.ADD_TO else target.rows)
-    size = _tile_bytes(steps, edge + 2 * outer * heads * width * element)
-    if target.side.addressing is Addressing.INDICES or target.side.wrap:
+    skips_rows = operation is Operation.ADD_TO and target.side.has_ids
+    steps = entries.count + (0 if skips_rows else target.rows)
+    size = tile_bytes(steps, edge + 2 * outer * heads * width * element)
+    if target.side.order is None and (
+        target.side.addressing is Addressing.INDICES or target.side.wrap
+    ):
         is_sorted = target.side.addressing is Addressing.SORTED_INDICES
         lists = (2 if is_sorted else 4) + by_offsets
         size += _sort_bytes(entries.count, source.rows, target.rows, lists=lists)
@@ -100,6 +103,19 @@ def _check_blocks(entries: FlatEntries, operation: Operation) -> None:
         )
 
 
+def _weights(entries: FlatEntries, dtype: np.dtype) -> Array | None:
+    """Those for each feature are as large as the entries' rows, so the kernels convert them."""
+    weights, (*_, heads, width) = entries.weights, entries.target.shape
+    if weights is None:
+        return None
+    sizes = (entries.count, entries.source.rows, entries.target.rows)
+    is_huge = any(isinstance(size, int) and size >= INT32_MAX for size in sizes)
+    is_by_feature = width == 1 and isinstance(heads, int) and heads > 1 and not is_huge
+    if is_by_feature and entries.target.side.addressing is Addressing.OFFSETS:
+        return weights
+    return weights.astype(accumulation_dtype(dtype))
+
+
 def map_rows(
     x: Array,
     entries: FlatEntries,
@@ -111,18 +127,18 @@ def map_rows(
 ) -> tuple[Array, Array | None]:
     _check_blocks(entries, operation)
     source, target = entries.source.side, entries.target.side
-    shape = entries.target.shape
+    shape, order = entries.target.shape, None if operation is Operation.OVERWRITE else target.order
     base = None if base is None else base.reshape(_compact(shape))
     operands = [
         x.reshape(_compact(x.shape)),
         *(_index(source), source.divisors, source.winners),
         *(_index(target), target.divisors, target.winners),
-        *(entries.weights, entries.fill, base),
+        *(_weights(entries, x.dtype), entries.fill, base, order),
     ]
     results = [
         ShapeDtypeStruct(_compact(shape), x.dtype),
         ShapeDtypeStruct(shape, np.int32) if keep_winners else None,
-        _workspace(_map_workspace(entries, x.dtype, operation, keep_winners)),
+        workspace(_map_workspace(entries, x.dtype, operation, keep_winners)),
     ]
     out, winners, _ = custom_call.ffi_call(
         "jaxops_rows_map",
@@ -130,9 +146,10 @@ def map_rows(
         results,
         {} if base is None else {9: 0},
         source=_attributes(source),
-        target=_attributes(target),
+        target=_attributes(target, order is not None),
         operation=np.int32(operation),
         strict=strict,
+        **({"order_wraps": True} if order is not None and target.wrap else {}),
     )
     return out.reshape(shape), winners
 
@@ -149,9 +166,27 @@ def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
     return custom_call.ffi_call("jaxops_rows_dot", operands, [result], **sides)[0]
 
 
+def sort_ids(ids: Array, rows: int, *, wrap: bool) -> tuple[Array, Array]:
+    """The sorted rows and their order, as in `SortArgs` of src/rows/contract.h."""
+    listed = ShapeDtypeStruct(ids.shape, index_dtype(ids.size, rows))
+    results = [listed, listed, workspace(_sort_bytes(ids.size, rows, lists=2))]
+    with custom_call.shared():
+        found = custom_call.ffi_call("jaxops_rows_sort", [ids, _size(rows)], results, wrap=wrap)
+    return found[0], found[1]
+
+
+def find_starts(sorted_ids: Array, rows: int) -> Array:
+    result = ShapeDtypeStruct((rows + 1,), index_dtype(sorted_ids.size))
+    with custom_call.shared():
+        return custom_call.ffi_call("jaxops_rows_starts", [sorted_ids], [result])[0]
+
+
 def describe_duplicates(side: FlatSide, count: int, dtype: np.dtype) -> Array:
-    results = [ShapeDtypeStruct((count,), dtype), _workspace(_sort_bytes(count, side.rows))]
-    operands, attributes = [_index(side.side), _size(side.rows)], _attributes(side.side)
+    """If the side has an order, its ids are the sorted rows."""
+    order = side.side.order
+    scratch = workspace(_sort_bytes(count, side.rows)) if order is None else None
+    results = [ShapeDtypeStruct((count,), dtype), scratch]
+    operands, attributes = [_index(side.side), _size(side.rows), order], _attributes(side.side)
     return custom_call.ffi_call("jaxops_rows_duplicates", operands, results, side=attributes)[0]
 
 
@@ -178,7 +213,7 @@ def step_rows(
         noise_origin,
     ]
     results, aliases = (
-        [*arrays, _workspace(size)],
+        [*arrays, workspace(size)],
         {7 + i: i for i, a in enumerate(arrays) if a is not None},
     )
     return custom_call.ffi_call(
@@ -191,6 +226,6 @@ def sum_counts(counts: Array, entries: int) -> Array:
     rows = counts.shape[-1]
     results = [
         ShapeDtypeStruct((*counts.shape[:-1], rows + 1), index_dtype(entries)),
-        _workspace(rows // 8 + _SLACK),  # CUB keeps up to 40 bytes for each tile of 768 or more
+        workspace(rows // 8 + _SLACK),  # CUB keeps up to 40 bytes for each tile of 768 or more
     ]
     return custom_call.ffi_call("jaxops_rows_offsets", [counts, _size(entries)], results)[0]

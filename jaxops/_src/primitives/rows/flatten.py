@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._src.core.dtypes import index_dtype
+from jaxops._src.primitives.rows import orders
 from jaxops._src.primitives.rows.entries import Addressing, Entries, Side
 
 Shape = tuple[int, ...]
@@ -41,6 +42,9 @@ class FlatEntries:
     fill: Array | None  # [target examples]
     examples: int
     example_entries: int
+    has_groups: (
+        bool  # for targets. Those cost a number for each row anyway, and nothing may sort them.
+    )
 
     @property
     def count(self) -> int:
@@ -121,6 +125,12 @@ def rows_of_entries(side: Side, rows: Shape, entries: int) -> Array:
     return row if side.skip is None else jnp.where(coordinate == side.skip, SKIPPED, row)
 
 
+def is_in_range(side: Side, rows: int) -> Array:
+    """For each of the ids of one coordinate."""
+    (ids,) = side.index
+    return rows_of_entries(side.with_index(signed(ids)), (rows,), ids.shape[-1]) >= 0
+
+
 class Batch:
     """A call's batch axes, split into those of its examples and the outer ones."""
 
@@ -135,7 +145,10 @@ class Batch:
         self.shape = lax.broadcast_shapes(source, target, broadcast_batch(self.rank, entries))
         sides = (entries.source, entries.target)
         addressing = broadcast_batch(
-            self.rank, [(side.index, side.divisors) for side in sides], entries.keep, fill
+            self.rank,
+            [dataclasses.replace(side, winners=None) for side in sides],
+            entries.keep,
+            fill,
         )
         self.split = self.rank
         for axis in reversed(range(self.rank)):
@@ -183,7 +196,10 @@ class _SideFlattener:
         self.examples = math.prod(self.example_shape)
         self.is_shared = self.example_shape != batch.example_shape
         index = tuple(signed(batch.drop_outer(array)) for array in side.index)
-        self.side = dataclasses.replace(side, index=index)
+        order, starts = jax.tree.map(
+            lambda array: signed(batch.drop_outer(array)), (side.order, side.starts)
+        )
+        self.side = dataclasses.replace(side, index=index, order=order, starts=starts)
         self.is_valid = None  # [*examples], unless there are no offsets or the kernels will tell
         if side.addressing in (Addressing.OFFSETS, Addressing.COUNTS):
             scan = scan if batch.examples == 1 else None
@@ -207,7 +223,8 @@ class _SideFlattener:
         """For one coordinate, if there is one example or the side is addressed by position."""
         shape = (1, self.entries) if self.side.has_ids else (self.rows + 1,)
         index = [array.reshape(shape) for array in self.side.index]
-        return self._finish(index=tuple(index))
+        order, starts = jax.tree.map(jnp.ravel, (self.side.order, self.side.starts))
+        return self._finish(index=tuple(index), order=order, starts=starts)
 
     def as_ids(self, keep: Array | None) -> FlatSide:
         rows = rows_of_entries(self.side, self.row_shape, self.entries)
@@ -217,6 +234,31 @@ class _SideFlattener:
             ids = jnp.where(self._spread(keep), ids, SKIPPED)
         changes = {"wrap": False, "skip": SKIPPED, "run": None}
         return self._finish(addressing=Addressing.INDICES, index=(ids,), **changes)
+
+    def as_sortable_ids(self) -> FlatSide:
+        """Negative ids stay negative, so ops that wrap and ops that do not share one sort."""
+        total = self.examples * self.rows
+        ids = widened(self._spread(self.side.index[0]), total)
+        starts = self._spread(self._starts(self.rows)).astype(ids.dtype)
+        flat = ids + jnp.where(ids < 0, starts + (self.rows - total), starts)
+        flat = jnp.where((ids >= -self.rows) & (ids < self.rows), flat, total)
+        return self._finish(addressing=Addressing.INDICES, index=(flat,))
+
+    def as_grouped(self) -> FlatSide:
+        """By offsets and an order, from those of each example."""
+        side, batch = self.side, self.batch
+        assert side.starts is not None
+        dtype = index_dtype(batch.examples * self.entries, self.entries)
+        order = _positions((self.entries,), dtype) if side.order is None else side.order
+        order, starts = (self._spread(array).astype(dtype) for array in (order, side.starts))
+        if self.is_shared:
+            rows = self._spread(rows_of_entries(side, self.row_shape, self.entries))
+            order, starts = orders.merged(
+                order, starts, rows, batch.example_shape, self.example_shape
+            )
+        else:
+            order, starts = orders.joined(order, starts)
+        return self._finish(addressing=Addressing.OFFSETS, index=(starts,), wrap=False, order=order)
 
     def as_ordered(self) -> tuple[FlatSide, Array]:
         """For offsets and sorted ids, which stay in order if absent entries join a row nearby.
@@ -237,6 +279,7 @@ class _SideFlattener:
 
     def _finish(self, **changes: Any) -> FlatSide:
         shape = (self.examples, self.batch.outer, self.rows, *self.shape[-2:])
+        changes = {"order": None, "starts": None} | changes
         if self.side.divisors is not None:
             divisors = self.batch.drop_outer(self.side.divisors)
             changes["divisors"] = self.batch.spread(divisors, self.example_shape, self.rows).ravel()
@@ -262,11 +305,13 @@ def flatten(
     fill: Array | None = None,
     invalid: np.ndarray | None = None,
     scan: Scan | None = None,
+    for_order: bool = False,
 ) -> FlatEntries:
     """`invalid`, if given, becomes the fill of examples whose offsets are invalid.
 
     Kernels pass their own `sum_counts` as `scan`. Where there is one example, they then get its
-    offsets as they are, and deal with invalid ones themselves.
+    offsets as they are, and deal with invalid ones themselves. `for_order` is for kernels that
+    take the entries in the order of their targets.
     """
     count = count_entries(entries, source_shape, target_shape)
     source = _SideFlattener(entries.source, source_shape, batch, count, scan)
@@ -275,10 +320,15 @@ def flatten(
 
     is_ordered = target.side.addressing in (Addressing.OFFSETS, Addressing.SORTED_INDICES)
     can_stay_ordered = not (target.is_shared or target.side.wrap or target.side.row_axes > 1)
-    if batch.examples != 1 and is_ordered and can_stay_ordered and target.rows != 0:
+    is_plain = target.side.has_ids and target.side.row_axes == 1 and target.side.skip is None
+    if batch.examples != 1 and for_order and target.side.starts is not None:
+        flat_source, flat_target = source.flatten(keep), target.as_grouped()
+    elif batch.examples != 1 and is_ordered and can_stay_ordered and target.rows != 0:
         flat_target, is_present = target.as_ordered()
         flat_source = source.flatten(is_present if keep is None else is_present & keep)
-    elif source.side.has_ids:
+    elif batch.examples != 1 and for_order and is_plain and keep is None:
+        flat_source, flat_target = source.flatten(None), target.as_sortable_ids()
+    elif source.side.has_ids or (for_order and target.side.is_grouped):
         flat_source, flat_target = source.flatten(keep), target.flatten(None)
     else:
         flat_source, flat_target = source.flatten(None), target.flatten(keep)
@@ -290,4 +340,12 @@ def flatten(
             fill = jnp.where(is_valid, np.zeros_like(invalid) if fill is None else fill, invalid)
     if fill is not None:
         fill = batch.spread(fill, target.example_shape)
-    return FlatEntries(flat_source, flat_target, weights, fill, batch.examples, count)
+    return FlatEntries(
+        flat_source,
+        flat_target,
+        weights,
+        fill,
+        batch.examples,
+        count,
+        entries.target.starts is not None,
+    )

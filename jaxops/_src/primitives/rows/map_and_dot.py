@@ -19,7 +19,7 @@ from jax import Array
 from jax.interpreters import ad
 
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.primitive import Caller, Primitive, shape_of
+from jaxops._src.core.primitive import Caller, Primitive, aval_of, shape_of
 from jaxops._src.core.sharding import Split
 from jaxops._src.primitives.batching import over_leading_axes
 from jaxops._src.primitives.rows import ffi, xla_form
@@ -73,7 +73,8 @@ def _clear_targets(base: Array, entries: Entries, caller: Caller) -> Array:
     return overwrite_rows(base, zeros, entries._replace(source=first_row), caller)
 
 
-def _dot_rows(x: Array, y: Array, entries: Entries, caller: Caller) -> Array:
+def dot_rows(x: Array, y: Array, entries: Entries, caller: Caller) -> Array:
+    """[*batch, entries, heads], in the accumulation dtype. An absent entry gives 0."""
     return _dot(DotOperands(x, y, entries._replace(weights=None)), caller=caller)[0]
 
 
@@ -113,9 +114,12 @@ class _Map(RowMap):
         if ad.is_undefined_primal(x):
             yield x, sum_rows(cotangent, entries.transposed(), shape_of(x), caller)
         if ad.is_undefined_primal(entries.weights):
-            products = _dot_rows(x, cotangent, entries, caller)
+            products = dot_rows(x, cotangent, entries, caller)
             shared = [axis for axis, size in enumerate(shape_of(entries.weights)) if size == 1]
-            yield entries.weights, products.sum(shared, keepdims=True)
+            yield (
+                entries.weights,
+                products.sum(shared, keepdims=True).astype(aval_of(entries.weights).dtype),
+            )
 
 
 class _Dot(Primitive):
@@ -136,7 +140,10 @@ class _Dot(Primitive):
         x, y, entries = operands
         batch = Batch(entries, x.shape, y.shape)
         flat = flatten(entries, x.shape, y.shape, batch)
-        form = ffi if native and 0 not in (x.size, y.size, flat.count) else xla_form
+        # With nothing to sum it is two gathers, which XLA fuses with whatever uses their product.
+        is_product = x.shape[-1] == 1 and x.shape[-2] != 1
+        native = native and not is_product and 0 not in (x.size, y.size, flat.count)
+        form = ffi if native else xla_form
         products = form.dot_rows(x.reshape(flat.source.shape), y.reshape(flat.target.shape), flat)
         return [batch.unflatten_weights(products, flat.example_entries)]
 
@@ -152,7 +159,7 @@ class _Dot(Primitive):
     def batch(self, operands: DotOperands, size: int, *, caller: Caller) -> list[Array]:
         x, y, entries = operands
         x, y = cover_batch(x, entries.source, size), cover_batch(y, entries.target, size)
-        return [_dot_rows(x, y, entries, caller)]
+        return [dot_rows(x, y, entries, caller)]
 
     def jvp(
         self, operands: DotOperands, tangents: DotOperands, *, caller: Caller
@@ -161,7 +168,7 @@ class _Dot(Primitive):
         pairs = [
             (a, b) for a, b in ((tangents.x, y), (x, tangents.y)) if a is not None and b is not None
         ]
-        terms = [_dot_rows(a, b, entries, caller) for a, b in pairs]
+        terms = [dot_rows(a, b, entries, caller) for a, b in pairs]
         return self(operands, caller=caller), [_total(terms)] if terms else []
 
     def transpose(

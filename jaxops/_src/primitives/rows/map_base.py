@@ -12,7 +12,7 @@ from jax import Array
 from jaxops._src.core.dtypes import invalid_value
 from jaxops._src.core.primitive import Caller, Primitive
 from jaxops._src.core.sharding import Split
-from jaxops._src.primitives.rows import choice, ffi, xla_form
+from jaxops._src.primitives.rows import choice, ffi, ordering, xla_form
 from jaxops._src.primitives.rows.entries import MapOperands, Operation, Side
 from jaxops._src.primitives.rows.flatten import Batch, Shape, count_entries, flatten
 from jaxops._src.primitives.rows.meshes import auto, explicit
@@ -73,7 +73,19 @@ class RowMap(Primitive):
             invalid_value(x.dtype) if strict else None,
             ffi.sum_counts if native else None,
         )
-        flat = flatten(entries, x.shape, shape, batch, fill=fill, invalid=invalid, scan=scan)
+        for_order = native and operation is not Operation.OVERWRITE
+        flat = flatten(
+            entries,
+            x.shape,
+            shape,
+            batch,
+            fill=fill,
+            invalid=invalid,
+            scan=scan,
+            for_order=for_order,
+        )
+        if for_order:
+            flat = ordering.for_reduction(flat, x.dtype, operation, keep_winners)
         results = (ffi if native else xla_form).map_rows(
             x.reshape(flat.source.shape),
             flat,

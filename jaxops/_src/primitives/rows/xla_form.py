@@ -84,7 +84,7 @@ class _Resolved:
         source, target, weights = self.entries.source, self.entries.target, self.entries.weights
         values, dtype = self.read(x, source, self.sources), accumulation_dtype(x.dtype)
         if weights is not None:
-            values = values.astype(dtype) * weights[..., None]
+            values = values.astype(dtype) * weights[..., None].astype(dtype)
         if source.side.divisors is not None:
             values = values.astype(dtype) / _per_entry(
                 _column(source.side.divisors), source, self.sources
@@ -136,14 +136,15 @@ class _Resolved:
         return jnp.where(is_invalid, invalid_value(out.dtype), out)
 
 
-def _add_to(base: Array, targets: Array, values: Array) -> Array:
+def _add_to(base: Array, resolved: _Resolved, values: Array) -> Array:
     """Rounds each row once, at a cost that follows the smaller of the entries and the rows."""
-    count, rows = targets.size, base.shape[1]
+    targets, count, rows = resolved.targets, resolved.entries.count, base.shape[1]
     is_long = may_be_long(count, base.dtype)
     add: Any = add_accurately if is_long else functools.partial(scatter, "add")
     # A sort costs about as much for each entry as an accurate sum does for 32 rows.
     spare = rows - count * (32 if base.dtype == values.dtype else 1)
     has_many_rows = isinstance(spare, int) and spare > 0 and count != 0
+    has_many_rows &= not resolved.entries.has_groups
     if not has_many_rows or (base.dtype == values.dtype and not is_long):
         return add(base.astype(values.dtype), targets, values).astype(base.dtype)
     # The entries of a row are summed in the slot of its first place in sorted order.
@@ -199,7 +200,7 @@ def map_rows(
     if base is not None and operation is Operation.OVERWRITE:
         out = scatter("set", _by_row(base), resolved.targets, values.astype(x.dtype))
     elif base is not None:
-        out = _add_to(_by_row(base), resolved.targets, values.astype(accumulation_dtype(x.dtype)))
+        out = _add_to(_by_row(base), resolved, values.astype(accumulation_dtype(x.dtype)))
     elif operation is Operation.SUM:
         out = _sum(resolved, values, x.dtype)
     else:
@@ -211,7 +212,7 @@ def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
     resolved, dtype = _Resolved(entries), accumulation_dtype(x.dtype)
     values = resolved.values(x).astype(dtype)
     others = resolved.read(y, entries.target, resolved.targets).astype(dtype)
-    products = (values * others).sum(axis=-1, keepdims=True)
+    products = (values * others).sum(-1, dtype, keepdims=True)
     if (divisors := entries.target.side.divisors) is not None:
         products /= _per_entry(_column(divisors), entries.target, resolved.targets)
     return jnp.where(_column(resolved.is_present), products, 0)[..., 0]

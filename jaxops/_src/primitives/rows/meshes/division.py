@@ -54,11 +54,15 @@ class _SideDivision:
             index=tuple(spec(index.shape, of_index) for index in side.index),  # type: ignore[misc]
             divisors=jax.tree.map(lambda one: spec(one.shape, self.row_axes), side.divisors),
             winners=jax.tree.map(lambda one: self.array_spec(one.shape), side.winners),
+            order=jax.tree.map(lambda one: spec(one.shape, ()), side.order),
+            starts=jax.tree.map(lambda one: spec(one.shape, ()), side.starts),
         )
 
     def localised(self, side: Side, entries: int) -> tuple[Side, Array | None]:
         """This shard's `side` as one device would have it, and which entries to keep."""
         rows = self.rows // self.split.devices(self.row_axes)
+        if self.entry_axes or self.row_axes:  # An order is that of the whole.
+            side = side.ungrouped()
         if side.winners is not None and self.entry_axes:
             first = first_index(self.entry_axes, entries, np.int32)
             side = dataclasses.replace(side, winners=side.winners - first)
