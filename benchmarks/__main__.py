@@ -11,7 +11,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")  # leaves room fo
 
 import jax
 
-from benchmarks import arithmetic, indexing, lookups, recurrent, repeat, report, sparse, training
+from benchmarks import (
+    arithmetic,
+    graphs,
+    indexing,
+    lookups,
+    recurrent,
+    repeat,
+    report,
+    sparse,
+    training,
+)
 from benchmarks.measure import describe_machine, measure_all
 from jaxops._src.core import native
 
@@ -32,7 +42,7 @@ def main() -> None:
         sys.exit(f"The benchmarks need the native kernels, but {problem}.")
     everything = [
         row
-        for suite in (lookups, indexing, repeat, arithmetic, sparse, training, recurrent)
+        for suite in (lookups, indexing, repeat, arithmetic, sparse, training, graphs, recurrent)
         for row in suite.workloads()
     ]
     chosen = [workload for workload in everything if re.match(options.pattern, workload.name)]

@@ -32,6 +32,9 @@ def _row_engine() -> Iterator[Row]:
         bags = partial(lookups.bags, *setting)
         yield f"{name} fwd", partial(bags, backward=False), 10, 0.8
         yield f"{name} f+b", partial(bags, backward=True), 0.9, 0
+    for width in (24, 112):
+        setting = 250_000, width, "float32", "zipf", "sum", 4096, 32
+        yield f"B2 fwd, width {width}", partial(lookups.bags, *setting, backward=False), 0.9, 0.8
     sizes, million = (indexing.COUNT // SCALE, indexing.ROWS // SCALE), 1_000_000 // SCALE
     calls: dict[str, Callable[[], Call]] = {
         "I1": partial(indexing.index_add, "float32", "uniform", *sizes),

@@ -1,5 +1,6 @@
 """Index and segment ops."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -49,6 +50,13 @@ def index_add(
         2 * (count_distinct(ids) if donates else rows) * x[0].nbytes + values.nbytes + ids.nbytes,
         donates,
     )
+
+
+def grouped_index_add(count: int) -> Call:
+    call = index_add("float32", "uniform", count, 10_000, 64, donates=True)
+    x, ids, values = call.arguments
+    arguments = [x, jaxops.group(ids, len(x)), values]
+    return dataclasses.replace(call, arguments=arguments, xla_arguments=call.arguments)
 
 
 def index_add_last_axis(outer: int, count: int, rows: int) -> Call:
@@ -207,6 +215,10 @@ def workloads() -> list[Workload]:
             Workload(
                 f"S add {thousands}k", text, small, 25 if thousands == 4 else 60, target="extra"
             )
+        )
+        grouped = partial(grouped_index_add, thousands << 10)
+        found.append(
+            Workload(f"S groups {thousands}k", f"{text} as Groups", grouped, 10, target="extra")
         )
     for label, count in (("256", 256), ("4k", 4096)):
         text = f"index_add, donated, vmap over 64 x {label} ids"

@@ -153,6 +153,8 @@ def workloads() -> list[Workload]:
             Workload(f"{name} fwd", text, partial(bags, *setting, backward=False), *forward)
         )
         found.append(Workload(f"{name} f+b", text, partial(bags, *setting, backward=True), *both))
+    wide = partial(bags, M, 300, *BAGS["B6"][0][2:], backward=False)
+    found.append(Workload("B8 fwd", "B6 with a width of 300", wide, 1.1, target="xla"))
     weighted = partial(bags, *BAGS["B2"][0], backward=True, weighted=True)
     found.append(Workload("B2w f+b", "B2 with per_sample_weights", weighted, 1.5))
     text = "embedding, 128k x 4096 bfloat16, 16k zipf ids"

@@ -32,7 +32,7 @@ def _groups(workloads: list[Workload]) -> Iterator[list[Workload]]:
     """As many rows as fit in memory together."""
     for section, same in itertools.groupby(workloads, lambda workload: workload.section):
         while group := list(
-            itertools.islice(same, {"recurrent": 8, "training": 1}.get(section, 4))
+            itertools.islice(same, {"recurrent": 8, "training": 1, "graphs": 4}.get(section, 4))
         ):
             yield group
 
@@ -98,7 +98,8 @@ def measure_all(workloads: list[Workload], *, with_torch: bool, with_kernels: bo
 
     def is_short(workload: Workload) -> bool:
         return (
-            workload.target in ("extra", "flat") or rows[workload.name]["ours"] < timing.HOST_BOUND
+            workload.target in ("extra", "flat")
+            or min(rows[workload.name][who] for who in ("ours", "xla")) < timing.HOST_BOUND
         )
 
     # The profiler slows every later launch, so it comes after all wall times.

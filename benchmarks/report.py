@@ -12,6 +12,7 @@ from typing import Any
 
 Row = dict[str, Any]
 DOCS = Path(__file__).parents[1] / "docs"
+_UPPER_LIMITS = ("extra", "flat", "plain")
 
 
 def score(row: Row) -> float:
@@ -19,7 +20,7 @@ def score(row: Row) -> float:
     match row["target"]:
         case "extra":
             return row["ours"] - row["xla"]
-        case "flat":
+        case "flat" | "plain":
             return row["ours"] / row["xla"]
         case "xla":
             return row["xla"] / row["ours"]
@@ -29,8 +30,9 @@ def score(row: Row) -> float:
 
 
 def _verdict(row: Row) -> str:
-    if row["target"] in ("extra", "flat"):
-        return "yes" if score(row) <= row["must"] else "**no**"
+    if row["target"] in _UPPER_LIMITS:
+        is_near = row["target"] == "plain" and row["ours"] - row["xla"] <= 50
+        return "yes" if score(row) <= row["must"] or is_near else "**no**"
     if score(row) < row["must"] or (
         row["section"] == "training" and row.get("torch", math.inf) < row["ours"]
     ):
@@ -130,6 +132,12 @@ def tables(section: str, results: dict[str, Any]) -> str:
         steps = table(header, lambda *line: _large_line(*line)[:-1], "ratio", "xla")
         sizes = table(scaling, lambda *line: _small_line(*line)[:-1], "flat")
         return f"{machine}\n\n{steps}\n\n{sizes}"
+    if section == "graphs":
+        header = f"Row | Nodes x edges x width | jaxops | XLA | PyTorch | {verdict} XLA"
+        plain = "Step | Plain ids | `Groups` | Ratio | At most, or 50 us | Met | Temp. MB"
+        steps = table(header, lambda *line: _large_line(*line)[:-1], "ratio")
+        with_plain_ids = table(plain, lambda *line: _small_line(*line)[:-1], "plain")
+        return f"{machine}\n\n{steps}\n\n{with_plain_ids}"
     large = f"Row | Call | jaxops | XLA | PyTorch | {verdict} XLA | Bandwidth"
     small = "At most | Met | Temp. MB | Bandwidth"
     parts = [
@@ -144,7 +152,7 @@ def tables(section: str, results: dict[str, Any]) -> str:
 def draw_chart(section: str, results: dict[str, Any]) -> None:
     import matplotlib.pyplot as plt
 
-    rows = [row for row in results["rows"] if row["target"] not in ("extra", "flat")][::-1]
+    rows = [row for row in results["rows"] if row["target"] not in _UPPER_LIMITS][::-1]
     ratios = [score({**row, "target": "ratio"}) for row in rows]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jaxops", "font.size": 9})
     figure, axes = plt.subplots(figsize=(9, 0.25 * len(rows) + 0.9), layout="constrained")

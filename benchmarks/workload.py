@@ -42,6 +42,7 @@ class Workload:
     "ratio": the best peer's time over ours. "xla": XLA's time over ours. "deterministic": that of
     the peers' best deterministic mode over ours. "extra": our microseconds beyond XLA's. "flat":
     our time over that of the row's peer, which is a call of ours that should take as long.
+    "plain": the same, and 50 us more than the peer always pass.
     """
 
     name: str
