@@ -2,7 +2,7 @@
 
 A node is a function, known only by the words of its name. An edge joins it to each function whose
 name it mentions. Names are matched across all packages, so the edges are made without the labels.
-`segment_softmax` weighs each node's edges, and `gather_reduce` sums its weighted neighbours.
+The edges are grouped once, on the host, and `gather_attention` weighs each node's neighbours.
 """
 
 import argparse
@@ -37,8 +37,8 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 class Graph(NamedTuple):
     words: jaxops.Bags
-    sources: Array
-    targets: Array  # sorted
+    sources: jaxops.Groups
+    targets: jaxops.Groups
 
 
 class Attention(nnx.Module):
@@ -47,15 +47,12 @@ class Attention(nnx.Module):
         self.as_source = nnx.Linear(HEADS * WIDTH, HEADS, rngs=rngs)
         self.as_target = nnx.Linear(HEADS * WIDTH, HEADS, rngs=rngs)
 
-    def __call__(self, x: Array, sources: Array, targets: Array) -> Array:
+    def __call__(self, x: Array, sources: jaxops.Groups, targets: jaxops.Groups) -> Array:
         logits = nnx.leaky_relu(
             jaxops.index_select(self.as_source(x), sources)
             + jaxops.index_select(self.as_target(x), targets)
         )
-        weights = jaxops.segment_softmax(logits, targets, len(x), indices_are_sorted=True)
-        heads = jaxops.gather_reduce(
-            self.message(x), sources, targets, len(x), weights=weights, indices_are_sorted=True
-        )
+        heads = jaxops.gather_attention(None, None, self.message(x), sources, targets, bias=logits)
         return nnx.elu(heads.reshape(x.shape))
 
 
@@ -104,7 +101,9 @@ def as_graph(functions: list[Function], pairs: set[tuple[int, int]]) -> Graph:
     edges = {*pairs, *((j, i) for i, j in pairs), *((i, i) for i in range(len(functions)))}
     targets, sources = np.array(sorted(edges), np.int32).T
     words = jaxops.pack_bags([hashed_words(function.name) for function in functions])
-    return Graph(*jax.device_put((words, sources, targets)))
+    by_source = jaxops.group(sources, len(functions))
+    by_target = jaxops.group(targets, len(functions), indices_are_sorted=True)
+    return jax.device_put(Graph(words, by_source, by_target))
 
 
 @nnx.jit
