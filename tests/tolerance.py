@@ -99,7 +99,11 @@ def assert_close_after_steps(actual, expected, operand_dtype, terms, name=""):
     rows, columns = (-1, tuple(range(own.ndim - 1))) if own.ndim > 1 else (None, None)
     typical = np.maximum(rms(None), np.maximum(rms(rows), rms(columns)))
     error = float(jnp.finfo(operand_dtype).eps) + _arithmetic_eps(operand_dtype) * np.sqrt(terms)
-    _assert_within(actual, expected, np.where(own > 0, error * (own + 3 * typical), 0), name)
+    # Errors are products of rounded factors, so the largest of n grows with the log of n.
+    roundings = 2 + np.log(max(own.size, 1)) / 2
+    _assert_within(
+        actual, expected, np.where(own > 0, error * (own + roundings * typical), 0), name
+    )
     if np.count_nonzero(own) >= 100:
         assert relative_error(wide(actual)[own > 0], expected[own > 0]) < error, name
 

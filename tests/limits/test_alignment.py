@@ -5,6 +5,7 @@ sizes here are, wherever a kernel may move more than an element at a time.
 """
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +22,21 @@ from tests.recurrent.problems import Problem, with_gradients
 from tests.tolerance import assert_close, assert_equal, fractions
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("kernels")]
-NATIVE, GUARD = Ops("native"), 7
+NATIVE = Ops("native")
+# Each larger array has neighbours of its own, or XLA would merge those that are alike.
+GUARDS = itertools.cycle(range(1, 100))
 
 
 def cut_from_a_larger(array):
-    larger = lax.optimization_barrier(jnp.pad(array.ravel(), 1))
+    larger = lax.optimization_barrier(
+        jnp.pad(array.ravel(), 1, constant_values=jnp.full((), next(GUARDS)).astype(array.dtype))
+    )
     return larger[1:-1].reshape(array.shape)
 
 
 def put_into_a_larger(array):
     """Read back from there. It is zero if the neighbours were written too."""
-    guard = jnp.full((), GUARD, array.dtype)
+    guard = jnp.full((), next(GUARDS), array.dtype)
     larger = lax.optimization_barrier(jnp.full(array.size + 2, guard))
     larger = lax.optimization_barrier(lax.dynamic_update_slice(larger, array.ravel(), [1]))
     is_intact = (larger[0] == guard) & (larger[-1] == guard)

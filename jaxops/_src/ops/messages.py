@@ -281,29 +281,24 @@ def _gather_attention(
     strict: bool,
     caller: Caller,
 ) -> Array:
-    if query is None or key is None:
-        query, key = (
-            jnp.zeros((n, value.shape[1], 0), value.dtype) for n in (segments, value.shape[0])
-        )
-    dtype = working = inexact_dtype(jnp.result_type(query, key, value))
-    wide, (_, heads, width) = accumulation_dtype(dtype), query.shape
+    dtype = working = inexact_dtype(jnp.result_type(*jax.tree.leaves([query, key, value])))
+    wide = accumulation_dtype(dtype)
+    _, heads, width = (value if query is None else query).shape
     if scale is None and isinstance(width, int):
         scale = max(width, 1) ** -0.5
     elif scale is None:
         factor, scale = jnp.asarray(width, wide) ** -0.5, 1.0
-    if factor is not None:  # The kernels take a static scale, and this product must not be rounded.
+    if factor is not None and query is not None:
+        # The kernels take a static scale, and this product must not be rounded.
         query, working = query.astype(wide) * factor.astype(wide), wide
-    if heads != key.shape[1]:
+    if key is not None and heads != key.shape[1]:
         # The gradient of the repeat is a sum, which half precision must not round.
-        key, value = (
-            jnp.repeat(one.astype(wide), heads // one.shape[1], 1) for one in (key, value)
-        )
+        key, value = (jnp.repeat(a.astype(wide), heads // a.shape[1], 1) for a in (key, value))
         working = wide
     if bias is not None:
         bias = jnp.broadcast_to(bias.astype(wide), (bias.shape[0], heads))
-    inputs = attention.Inputs(
-        query.astype(working), key.astype(working), value.astype(working), bias
-    )
+    query, key, value = jax.tree.map(lambda array: array.astype(working), (query, key, value))
+    inputs = attention.Inputs(query, key, value, bias, segments)
     out = attention.attend(inputs, edges, scale, caller).astype(dtype)
     if not strict:
         return out

@@ -44,16 +44,15 @@ bool SuitsScalarKernels(const MapArgs& args, int64_t steps) {
 
 // A source that is read many times over and does not fit in L2 is walked in slices of columns that
 // do, down to one cache line. That repeats the staging, so it is not done where staging gathers
-// weights or winners.
+// weights or winners, nor by offsets: skewed bags and graphs keep their popular rows cached anyway.
 int MostLanes(const MapArgs& args, int vector_size) {
   // Data that every multiprocessor reads is held in both halves of the 50 MB cache.
   constexpr int64_t kCacheBytes = 24 << 20, kLineBytes = 128, kLeastReuse = 8;
   const int64_t rows = args.source.rows, row_bytes = args.shape.row_size() * ByteWidth(args.dtype);
   const bool would_gain = args.shape.entries >= kLeastReuse * rows &&
                           rows * row_bytes > kCacheBytes && rows * kLineBytes <= 2 * kCacheBytes;
-  const bool gathers_weights = args.weights && (args.order.entries || args.shape.heads > 1);
-  const bool is_cheap = row_bytes % kLineBytes == 0 && !gathers_weights && !HasWinners(args);
-  if (!would_gain || !is_cheap || HasOffsets(args.source)) {
+  const bool is_cheap = row_bytes % kLineBytes == 0 && !args.weights && !HasWinners(args);
+  if (!would_gain || !is_cheap || HasOffsets(args.source) || HasOffsets(args.target)) {
     return kMaxLanes;
   }
   const int64_t slice_bytes = rows * 2 * kLineBytes <= kCacheBytes ? 2 * kLineBytes : kLineBytes;

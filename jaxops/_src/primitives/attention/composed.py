@@ -1,7 +1,9 @@
 """Attention from the row primitives. It defines the kernels, and gives higher derivatives."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,24 +14,42 @@ from jaxops._src.primitives.rows import Entries, softmax
 from jaxops._src.primitives.rows.flatten import is_in_range
 
 
-class Inputs(NamedTuple):
-    """The first three are [*batch, nodes, heads, width]. Queries and keys may have no width."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """The first three are [*batch, nodes, heads, width]. Without keys, `bias` is the logits."""
 
-    query: Array
-    key: Array
+    query: Array | None
+    key: Array | None
     value: Array
     bias: Array | None  # [*batch, entries, heads], in the accumulation dtype
+    targets: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return self.query, self.key, self.value, self.bias
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return (*self.query.shape[:-1], self.value.shape[-1])
+        return (*self.value.shape[:-3], self.targets, *self.value.shape[-2:])
+
+    def with_keys(self) -> tuple[Array, Array, Array, Array | None]:
+        """Of no width, if there are none. As residuals of a `shard_map` those would crash XLA."""
+        if self.query is not None and self.key is not None:
+            return self.query, self.key, self.value, self.bias
+        query, key = (
+            jnp.zeros((*shape[:-1], 0), self.value.dtype)
+            for shape in (self.out_shape, self.value.shape)
+        )
+        return query, key, self.value, self.bias
 
 
 def _logits(inputs: Inputs, entries: Entries, scale: float, caller: Caller) -> Array:
     """[*batch, entries, heads, 1]. They are -inf where the source is absent."""
-    logits = scale * rows.dot_rows(inputs.key, inputs.query, entries, caller)
+    query, key, _, _ = inputs.with_keys()
+    logits = scale * rows.dot_rows(key, query, entries, caller)
     logits = logits if inputs.bias is None else logits + inputs.bias
-    is_present = is_in_range(entries.source, inputs.key.shape[-3])
+    is_present = is_in_range(entries.source, key.shape[-3])
     return jnp.where(is_present[..., None], logits, -np.inf)[..., None]
 
 
@@ -37,7 +57,7 @@ def attend(
     inputs: Inputs, entries: Entries, scale: float, dtype: np.dtype, caller: Caller
 ) -> Array:
     logits = _logits(inputs, entries, scale, caller)
-    weights = softmax.softmax(logits, entries.target, inputs.query.shape[-3], caller)
+    weights = softmax.softmax(logits, entries.target, inputs.targets, caller)
     weighted = entries._replace(weights=weights[..., 0])
     return rows.sum_rows(inputs.value.astype(dtype), weighted, inputs.out_shape, caller)
 
@@ -45,5 +65,5 @@ def attend(
 def normalizers(inputs: Inputs, entries: Entries, scale: float, caller: Caller) -> Array:
     """[*batch, targets, heads, 2], as in src/rows/attention.h."""
     logits = _logits(inputs, entries, scale, caller)
-    shifts, _, totals = softmax.normalizers(logits, entries.target, inputs.query.shape[-3], caller)
+    shifts, _, totals = softmax.normalizers(logits, entries.target, inputs.targets, caller)
     return jnp.concatenate([shifts, totals], axis=-1)

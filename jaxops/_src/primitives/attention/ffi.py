@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -20,7 +21,7 @@ _WIDEST_HEAD, _MOST_HEADS = 512, 2**23 - 1
 
 
 def fits(inputs: Inputs, entries: Entries) -> bool:
-    (ids,), (query, key, value, _) = entries.source.index, inputs
+    (ids,), (query, key, value, _) = entries.source.index, inputs.with_keys()
     counts = [ids.size, math.prod(query.shape[:-2]), math.prod(key.shape[:-2])]
     if 0 in (*counts, value.size) or any(isinstance(n, int) and n >= INT32_MAX for n in counts):
         return False
@@ -44,7 +45,7 @@ def _call(
     results: list[Any],
     scale: float,
 ) -> list[Any]:
-    query, key, value, bias = inputs
+    query, key, value, bias = inputs.with_keys()
     shapes = value.shape, inputs.out_shape
     flat = flatten(entries, *shapes, Batch(entries, *shapes), for_order=True)
     flat = ordering.in_order(flat, by_offsets=True)
@@ -77,8 +78,9 @@ def backward(
     cotangent: Array,
     scale: float,
     caller: Caller,
-) -> Inputs:
-    query, key, value, bias = inputs
+) -> list[Array]:
+    """A gradient for each array of `inputs`."""
+    query, key, value, bias = inputs.with_keys()
     shape, has_keys = (*entries.source.index[0].shape, value.shape[-2]), key.size != 0
     per_entry = ShapeDtypeStruct(
         (math.prod(shape[:-1]), shape[-1]), accumulation_dtype(value.dtype)
@@ -96,9 +98,10 @@ def backward(
         reversed_entries = entries.transposed()._replace(weights=weights.reshape(shape))
         return rows.sum_rows(x, reversed_entries, like.shape, caller)
 
-    return Inputs(
-        of_query.reshape(query.shape) if has_keys else jnp.zeros_like(query),
-        by_source(query, of_products, key) if has_keys else jnp.zeros_like(key),
+    gradients = [
         by_source(cotangent, weights, value),
-        None if bias is None else of_bias.reshape(shape),
-    )
+        *([] if bias is None else [of_bias.reshape(shape)]),
+    ]
+    if has_keys:
+        return [of_query.reshape(query.shape), by_source(query, of_products, key), *gradients]
+    return [*map(jnp.zeros_like, jax.tree.leaves([inputs.query, inputs.key])), *gradients]

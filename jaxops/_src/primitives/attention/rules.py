@@ -6,6 +6,7 @@ Each has all its operands at the batch's full size, and takes the caller again a
 row primitives in its lowering.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.primitive import Caller, Primitive, push_forward
+from jaxops._src.core.primitive import Caller, Primitive, aval_of, push_forward
 from jaxops._src.primitives.attention import composed, ffi
 from jaxops._src.primitives.attention.composed import Inputs
 from jaxops._src.primitives.rows import Entries
@@ -77,6 +78,26 @@ class _Forward(_Attention):
         )
         return [out.astype(dtype), normalizers], tangent
 
+    def transpose(
+        self,
+        operands: _Operands,
+        cotangent: Array,
+        _: Array,
+        *,
+        caller: Caller,
+        inner: Caller,
+        **params: Any,
+    ) -> Iterator[tuple[Any, Array]]:
+        """It is linear in the values."""
+        inputs, entries = operands.inputs, operands.entries
+
+        def attend(value: Array) -> Array:
+            return composed.attend(
+                dataclasses.replace(inputs, value=value), entries, caller=inner, **params
+            )
+
+        yield inputs.value, jax.linear_transpose(attend, aval_of(inputs.value))(cotangent)[0]
+
 
 class _Derivative(_Attention):
     def compose(
@@ -114,7 +135,8 @@ class _Tangent(_Derivative):
         self, operands: _Operands, cotangent: Array, **params: Any
     ) -> Iterator[tuple[Any, Array]]:
         gradients = _backward(operands._replace(linear=cotangent), **params)
-        for tangent, gradient in zip(operands.linear, gradients, strict=False):
+        each = jax.tree.unflatten(jax.tree.structure(operands.inputs), gradients).arrays
+        for tangent, gradient in zip(operands.linear.arrays, each, strict=True):
             if ad.is_undefined_primal(tangent):
                 yield tangent, gradient
 
@@ -141,7 +163,7 @@ class _Backward(_Derivative):
         inputs, entries, saved, cotangent = operands
         assert saved is not None
         if native and ffi.fits(inputs, entries) and dtype == inputs.value.dtype:
-            return jax.tree.leaves(ffi.backward(inputs, entries, saved, cotangent, scale, inner))
+            return ffi.backward(inputs, entries, saved, cotangent, scale, inner)
         return self.compose(operands, inner, scale, dtype)
 
     def transpose(

@@ -17,8 +17,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+
+from jaxops._src.core import custom_call
 
 # The numbers here are those of src/recurrence/contract.h.
 UNIT_ALIGNMENT = 8
@@ -85,6 +88,8 @@ class Options:
         """Sums in float32 or wider, and rounds once to `dtype`: by default that of `b`."""
         dtype = dtype or b.dtype
         a = a.astype(b.dtype)
+        if custom_call.is_for_cpu() and b.dtype.itemsize == 2:  # XLA may round its partial sums.
+            return self.einsum(formula, a, b.astype(np.float32)).astype(dtype)
         return jnp.einsum(formula, a, b, precision=self.precision, preferred_element_type=dtype)
 
     def einsum_by_gate(
