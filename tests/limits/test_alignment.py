@@ -44,12 +44,12 @@ def put_into_a_larger(array):
 
 
 @pytest.mark.usefixtures("gpu")
-def test_that_xla_passes_such_slices_as_they_are():
+def test_that_xla_passes_such_operands_as_they_are():
     def run(x):
-        return put_into_a_larger(probe("misalignments", cut_from_a_larger(x), like=x))
+        return probe("misalignments", cut_from_a_larger(x), like=x)
 
     found = np.asarray(jax.jit(run)(np.ones((4, 64), np.float32))).view(np.uint8)
-    assert list(found[0, :2]) == [4, 4]
+    assert found[0, 0] == 4
 
 
 @pytest.fixture

@@ -32,7 +32,8 @@ def training(rule, implementation=None):
 def test_only_the_kernel_makes_an_array_as_large_as_the_table(rule, cuda_module):
     makers = []
     for line in lowered(*training(rule)).splitlines():
-        if made := re.search(r"= (stablehlo\.\w+(?: @\w+)?)", line):
+        # A barrier only passes its arrays on.
+        if made := re.search(r"= (stablehlo\.(?!optimization_barrier)\w+(?: @\w+)?)", line):
             shapes = re.findall(r"tensor<((?:\d+x)+)", line.rpartition(" -> ")[2])
             if any(math.prod(map(int, shape.split("x")[:-1])) >= ROWS for shape in shapes):
                 makers.append(made[1])

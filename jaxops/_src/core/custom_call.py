@@ -56,6 +56,10 @@ def ffi_call(
     """
     if (op := _lowering.get()[0]) is not None:
         attributes["op"] = op
+    if aliases and len(aliases) > 1 and not is_for_cpu():
+        # Where XLA fuses a slice into the call, it gives results that start out equal one buffer.
+        apart = jax.lax.optimization_barrier({i: operands[i] for i in aliases})
+        operands = [apart.get(i, operand) for i, operand in enumerate(operands)]
     absent = jnp.zeros(0, np.int32)
 
     def passed(arrays: Sequence[Any]) -> list[Any]:
