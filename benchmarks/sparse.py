@@ -79,6 +79,23 @@ def larger_table(distribution: str) -> Call:
     )
 
 
+def half_precision(distribution: str) -> Call:
+    """The peer is our own step on a float32 table, which is not rounded at random."""
+    table, indices = (
+        normal((ROWS, WIDTH), "bfloat16"),
+        draw_bags(ROWS, distribution, BAGS, MEAN)[:3],
+    )
+    return Call(
+        _arguments(table, *indices),
+        _ours,
+        [partial(_ours)],
+        None,
+        donates=True,
+        xla_arguments=_arguments(table.astype(np.float32), *indices),
+        observe=lambda run: run()[0],
+    )
+
+
 def workloads() -> list[Workload]:
     row, table = partial(Workload, section="training"), "Adagrad, 4M x 128 float32"
     return [
@@ -86,9 +103,16 @@ def workloads() -> list[Workload]:
         row("B2 step", f"{table}, 2M zipf ids", partial(step, "zipf"), 4, 6.5),
         row(
             "T1",
-            "2M uniform ids of 400k rows",
+            "2M uniform ids of 400k rows: in a table of 4M rows, and of 400k",
             partial(larger_table, "uniform"),
             1.3,
+            target="flat",
+        ),
+        row(
+            "T4",
+            "B1's step: on bfloat16, and on float32",
+            partial(half_precision, "uniform"),
+            1,
             target="flat",
         ),
     ]

@@ -26,6 +26,7 @@ class RandomRounding {
   static constexpr uint32_t kColumnStride = 0x9e3779b9;  // 2^32 over the golden ratio
 
  public:
+  RandomRounding() = default;
   JAXOPS_HOST_DEVICE RandomRounding(const NoiseOrigin& origin, uint32_t row)
       : key_(Mix(Mix(origin.step) + origin.first_row + row) + origin.first_column * kColumnStride) {
   }

@@ -27,9 +27,12 @@ struct Group {
   }
 };
 
+template <typename T>
+using RoundingOf = RandomRounding<std::is_same_v<T, __half> ? DType::kFloat16 : DType::kBFloat16>;
+
 template <typename T, int kSize>
 __device__ void UpdateRow(const StepArgs& args, const SortedEntries& sorted, Group group, int row,
-                          int begin, int end) {
+                          int begin, int end, const RoundingOf<T>& rounding) {
   using Real = Wide<T>;
   using Reals = Vector<Real, kSize>;
   const Rule rule = args.rule;
@@ -40,10 +43,6 @@ __device__ void UpdateRow(const StepArgs& args, const SortedEntries& sorted, Gro
   const bool has_squares = rule == Rule::kAdagrad || rule == Rule::kAdam;
   const bool needs_norm = rule == Rule::kRowwiseAdagrad || rule == Rule::kSquareNorm;
   const int stride = group.lanes * kSize;
-
-  constexpr DType kHalfDType = std::is_same_v<T, __half> ? DType::kFloat16 : DType::kBFloat16;
-  const bool has_noise = sizeof(T) == 2 && args.noise_origin;
-  const RandomRounding<kHalfDType> at_random(has_noise ? *args.noise_origin : NoiseOrigin{}, row);
 
   Real row_square = rule == Rule::kRowwiseAdagrad ? squares[row] : 0, norm = 0;
   // A row that needs its norm and is too wide for the registers is summed twice.
@@ -77,13 +76,32 @@ __device__ void UpdateRow(const StepArgs& args, const SortedEntries& sorted, Gro
       if (!updates) start = -stride;
     }
     if (!is_inside || !updates) continue;
-    Real new_means[kSize], new_squares[kSize];
-    Vector<T, kSize>::Of([&](int i) {
-      new_means[i] = old_means[i], new_squares[i] = has_squares ? old_squares[i] : row_square;
-      const Real change = Change(rule, settings, sum.values[i], new_means[i], new_squares[i]);
-      const Real value = static_cast<Real>(old[i]) - change;
-      return static_cast<T>(has_noise ? at_random(value, column + i) : value);
-    }).Store(table + at);
+    // The kernel is bound by its instructions, so it branches once for the vector.
+    Real values[kSize], new_means[kSize], new_squares[kSize];
+    const auto update = [&, own = settings](Rule known) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        new_means[i] = old_means[i];
+        new_squares[i] = known == Rule::kRowwiseAdagrad ? row_square : old_squares[i];
+        values[i] = static_cast<Real>(old[i]) -
+                    Change(known, own, sum.values[i], new_means[i], new_squares[i]);
+      }
+    };
+    if (rule == Rule::kAdagrad) {
+      update(Rule::kAdagrad);
+    } else if (rule == Rule::kAdam) {
+      update(Rule::kAdam);
+    } else if (rule == Rule::kSgd) {
+      update(Rule::kSgd);
+    } else {
+      update(Rule::kRowwiseAdagrad);
+    }
+    if (sizeof(T) == 2 && args.noise_origin) {
+      const RoundingOf<T> at_random = rounding;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) values[i] = at_random(values[i], column + i);
+    }
+    Vector<T, kSize>::Of([&](int i) { return static_cast<T>(values[i]); }).Store(table + at);
     if (has_squares) Reals::Of([&](int i) { return new_squares[i]; }).Store(squares + at);
     if (rule == Rule::kAdam) Reals::Of([&](int i) { return new_means[i]; }).Store(means + at);
   }
@@ -97,6 +115,8 @@ __global__ __launch_bounds__(kThreads,
                                                 int span, int lane_bits) {
   __shared__ int all_starts[kThreads / kWarpSize][kWarpSize + 1];
   __shared__ int all_rows[kThreads / kWarpSize][kWarpSize];
+  __shared__ RoundingOf<T> all_roundings[kThreads / kWarpSize][kWarpSize];
+  RoundingOf<T>* roundings = all_roundings[threadIdx.x / kWarpSize];
   int *starts = all_starts[threadIdx.x / kWarpSize], *rows = all_rows[threadIdx.x / kWarpSize];
   const int entries = sorted.count, absent = sorted.absent;
   const int lane = threadIdx.x % kWarpSize;
@@ -111,6 +131,7 @@ __global__ __launch_bounds__(kThreads,
   if (starts_row) {
     const int rank = __popc(starters & ((1u << lane) - 1));
     starts[rank] = place, rows[rank] = row;
+    if (sizeof(T) == 2 && args.noise_origin) roundings[rank] = {*args.noise_origin, uint32_t(row)};
   }
   // The last row may go on past the span, and most end soon after it.
   const int count = __popc(starters);
@@ -126,7 +147,7 @@ __global__ __launch_bounds__(kThreads,
   const Group group = {1 << lane_bits, lane & ((1 << lane_bits) - 1)};
 #pragma unroll 1
   for (int i = lane >> lane_bits; i < count; i += kWarpSize >> lane_bits) {
-    UpdateRow<T, kSize>(args, sorted, group, rows[i], starts[i], starts[i + 1]);
+    UpdateRow<T, kSize>(args, sorted, group, rows[i], starts[i], starts[i + 1], roundings[i]);
   }
 }
 

@@ -77,7 +77,7 @@ struct RowSum {
       Vector<Element, kSize> loaded[kBatch];
 #pragma unroll
       for (int k = 0; k < kBatch; ++k)
-        loaded[k] = Vector<Element, kSize>::Load(x + int64_t{rows[k]} * width);
+        loaded[k] = Vector<Element, kSize>::Load(x + uint64_t{unsigned(rows[k])} * unsigned(width));
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
         const bool is_item = first + k < count;
