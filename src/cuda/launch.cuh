@@ -61,6 +61,13 @@ Status Launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   return Check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+// An unrolled loop.
+template <int kCount, typename Step>
+__device__ __forceinline__ void Each(Step step) {
+#pragma unroll
+  for (int k = 0; k < kCount; ++k) step(k);
+}
+
 __device__ inline int64_t GlobalThread() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
 }

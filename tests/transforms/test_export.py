@@ -73,6 +73,7 @@ def test_bags_with_symbolic_sizes(implementation, rng):
         lambda o, x, i: o.segment_softmax(x, i, x.shape[0]),
         lambda o, x, i: o.gather_reduce(x, i, i, x.shape[0], mode="max"),
         lambda o, x, i: o.renorm_rows(x, i, 1.0),
+        lambda o, x, i: o.linear_scan(x / 2, x, x[0], reverse=True),
         lambda o, x, i: o.repeat_interleave(x, i, 0, output_size=2 * x.shape[0]),
     ],
 )

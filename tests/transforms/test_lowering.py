@@ -16,14 +16,23 @@ pytestmark = [pytest.mark.quick, pytest.mark.every_jax, pytest.mark.usefixtures(
 def test_default_is_native_at_every_order(case, rng):
     floats, integers = case.draw(rng)
     function = lambda *arguments: jnp.sin(case.op(None)(*arguments)).sum()  # noqa: E731
-    for _ in range(3):
+    for order in range(3):
         text = lowered(function, *floats, *integers)
-        assert re.search("custom_call @jaxops_(rows_map|rows_dot|attention)", text)
+        is_lookup = order == 0 and case.name.startswith(("embedding", "select"))
+        assert is_lookup or re.search(
+            "custom_call @jaxops_(rows_map|rows_dot|attention|scan)", text
+        )
         assert "stablehlo.scatter" not in text
         assert "callback" not in text
 
         def function(*arguments, inner=function):
             return sum(jnp.sin(g).sum() for g in jax.grad(inner, range(len(floats)))(*arguments))
+
+
+@pytest.mark.parametrize(("ids", "is_native"), [(2**14, False), (2**14 + 1, True)])
+def test_the_default_leaves_small_lookups_to_xla(ids, is_native):
+    text = lowered(jaxops.embedding, jnp.zeros((9, 64)), jnp.zeros(ids, np.int32))
+    assert ("@jaxops_rows_map" in text) == is_native
 
 
 def test_xla_form_has_no_custom_call(case, rng):

@@ -66,11 +66,12 @@ def _uses_native(caller: Caller, platform: str, no_kernel: str | None, is_xla_be
                 "Pass implementation=None to fall back to the XLA form."
             )
         return True
-    if no_kernel or is_xla_better:
+    if no_kernel:
         return False
+    # Even where this call loses nothing by it, so that a small trial shows a broken installation.
     if problem := native.problem_on(platform):
         native.warn_of_fallback(platform, problem)
-    return not problem
+    return not (problem or is_xla_better)
 
 
 class Primitive:

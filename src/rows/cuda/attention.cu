@@ -9,8 +9,6 @@
 namespace jaxops::rows {
 namespace {
 
-constexpr int kBatch = 4;
-
 template <typename Problem>
 struct WithHeadLanes : Problem {
   int head_bits;
@@ -25,13 +23,15 @@ __device__ Real ShiftOf(Real largest) {
   return largest == Lowest<Real>() ? 0 : largest;
 }
 
-// One lane's part of a head. Without `kHasVectors`, it may lie anywhere and be cut short.
-template <typename T, bool kHasVectors>
+// One lane's part of a head. Without `kHasVectors`, it may lie anywhere and be cut short. With
+// `kHasKeys`, there may be keys.
+template <typename T, bool kHasVectors, bool kHasKeys>
 class HeadLane {
  public:
   using Real = Wide<T>;
   static constexpr int kSize = kMaxAccessBytes / sizeof(T);
   using Part = Vector<T, kSize>;
+  static constexpr int kBatch = kHasKeys ? 4 : 8;
 
   __device__ HeadLane(const AttentionProblem& args, int head_bits, const Team& team)
       : args_(args),
@@ -100,11 +100,11 @@ class HeadLane {
 
   __device__ Edges LoadEdges(const Part& query, Found own, int first) const {
     Edges edges;
-    Real biases[kBatch] = {}, products[kBatch];
+    Real biases[kBatch] = {}, products[kBatch] = {};
     Each<kBatch>([&](int k) {
       const int source = team_.From(first + k, own.source);
       edges.is_present[k] = source >= 0;
-      edges.keys[k] = Load(args_.key, args_.key_width, source);
+      if constexpr (kHasKeys) edges.keys[k] = Load(args_.key, args_.key_width, source);
       edges.values[k] = Load(args_.value, args_.value_width, source);
     });
     if (const auto* bias = static_cast<const Real*>(args_.bias)) {
@@ -112,8 +112,10 @@ class HeadLane {
         biases[k] = __ldg(bias + HeadOf(team_.From(first + k, Max(own.entry, 0))));
       });
     }
-    Each<kBatch>([&](int k) { products[k] = Dot(query, edges.keys[k]); });
-    if (args_.key) SumOverHead(products);
+    if constexpr (kHasKeys) {
+      Each<kBatch>([&](int k) { products[k] = Dot(query, edges.keys[k]); });
+      if (args_.key) SumOverHead(products);
+    }
     Each<kBatch>([&](int k) {
       const Real logit = fma(products[k], static_cast<Real>(args_.scale), biases[k]);
       edges.logits[k] = edges.is_present[k] ? logit : Lowest<Real>();
@@ -152,10 +154,11 @@ struct PartialSoftmax {
   }
 };
 
-template <typename T, bool kHasVectors>
+template <typename T, bool kHasVectors, bool kHasKeys>
 class ForwardTask {
-  using Head = HeadLane<T, kHasVectors>;
+  using Head = HeadLane<T, kHasVectors, kHasKeys>;
   using Real = Wide<T>;
+  static constexpr int kBatch = Head::kBatch;
 
  public:
   using Args = WithHeadLanes<AttentionArgs>;
@@ -210,10 +213,11 @@ class ForwardTask {
   const Head head_;
 };
 
-template <typename T, bool kHasVectors>
+template <typename T, bool kHasVectors, bool kHasKeys>
 class BackwardTask {
-  using Head = HeadLane<T, kHasVectors>;
+  using Head = HeadLane<T, kHasVectors, kHasKeys>;
   using Real = Wide<T>;
+  static constexpr int kBatch = Head::kBatch;
 
  public:
   using Args = WithHeadLanes<AttentionGradientArgs>;
@@ -252,8 +256,9 @@ class BackwardTask {
         const Real weight = edges.is_present[k] ? Exp(edges.logits[k] - own_shift) * share : 0;
         const Real slope = weight == 0 ? 0 : weight * (pulls[k] - mean[0]);
         const Real scaled = slope * static_cast<Real>(args_.scale);
-        Each<Head::kSize>(
-            [&](int i) { partial.values[i] += scaled * static_cast<Real>(edges.keys[k][i]); });
+        if constexpr (kHasKeys)
+          Each<Head::kSize>(
+              [&](int i) { partial.values[i] += scaled * static_cast<Real>(edges.keys[k][i]); });
         const int entry = team_.From(first + k, own.entry);
         if (entry >= 0 && head_.is_first())
           Write(args_, head_.HeadOf(entry), weight, slope, scaled);
@@ -291,11 +296,11 @@ class BackwardTask {
   const Head head_;
 };
 
-template <template <typename, bool> typename Task, typename Problem>
+template <template <typename, bool, bool> typename Task, typename Problem>
 Status Attend(const Problem& problem, bool are_aligned, Workspace workspace, cudaStream_t stream) {
   return DispatchDType(problem.dtype, [&]<typename T>(T) {
     if constexpr (kIsFloat<T>) {
-      constexpr int kSize = HeadLane<T, true>::kSize;
+      constexpr int kSize = kMaxAccessBytes / sizeof(T);
       const int64_t parts = CeilDiv(Max(problem.key_width, problem.value_width), kSize);
       if (parts > kWarpSize) return Status::Error("a head takes more than 512 bytes");
       if (problem.heads >= 1 << 23) return Status::Error("there are 2^23 heads or more");
@@ -303,8 +308,11 @@ Status Attend(const Problem& problem, bool are_aligned, Workspace workspace, cud
                                            static_cast<int>(std::bit_width<unsigned>(parts - 1))};
       const bool has_vectors = are_aligned && AreAligned({args.query, args.key, args.value}) &&
                                (args.key_width | args.value_width) % kSize == 0;
-      auto* launch = has_vectors ? LaunchWalk<Task<T, true>> : LaunchWalk<Task<T, false>>;
-      return launch(args, args.entries, args.heads << args.head_bits, workspace, stream);
+      auto* launch = !has_vectors ? LaunchWalk<Task<T, false, true>>
+                     : args.key   ? LaunchWalk<Task<T, true, true>>
+                                  : LaunchWalk<Task<T, true, false>>;
+      return launch(args, args.entries, args.heads << args.head_bits, 1 << args.head_bits,
+                    workspace, stream);
     } else {
       return Status::Error("this needs a floating dtype");
     }

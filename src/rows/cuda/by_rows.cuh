@@ -157,8 +157,8 @@ Status LaunchByRows(const MapArgs& map, Workspace workspace, cudaStream_t stream
   const Shape& shape = map.shape;
   const RowMapArgs args = {map, FastDivisor(shape.row_size()), FastDivisor(shape.width)};
   const auto launch = [&]<typename Task>(std::type_identity<Task>) {
-    return LaunchWalk<Task>(args, shape.entries, shape.outer * shape.row_size() / kSize, workspace,
-                            stream);
+    return LaunchWalk<Task>(args, shape.entries, shape.outer * shape.row_size() / kSize, 1,
+                            workspace, stream);
   };
   using Sum = PartialSum<T, kSize>;
   const bool is_masked = args.source.winners || args.target.winners;

@@ -7,6 +7,7 @@ namespace {
 
 // A warp's worth of 16-byte vectors: wider rows are split among blocks.
 constexpr int kMaxLanes = 32;
+constexpr int kMostUnevenLanes = kBlockSize / 3;
 constexpr int kMinTileSize = 32;
 // Small calls shrink their tiles until there are about four blocks for each multiprocessor.
 constexpr int kBlocksToFillDevice = 512;
@@ -49,6 +50,10 @@ int MostLanes(const MapArgs& args, int vector_size) {
   // Data that every multiprocessor reads is held in both halves of the 50 MB cache.
   constexpr int64_t kCacheBytes = 24 << 20, kLineBytes = 128, kLeastReuse = 8;
   const int64_t rows = args.source.rows, row_bytes = args.shape.row_size() * ByteWidth(args.dtype);
+  // Chunks of such a row would start inside each other's lines.
+  if (row_bytes % kLineBytes != 0 && HasOffsets(args.target) &&
+      args.shape.row_size() <= kMostUnevenLanes * vector_size)
+    return kMostUnevenLanes;
   const bool would_gain = args.shape.entries >= kLeastReuse * rows &&
                           rows * row_bytes > kCacheBytes && rows * kLineBytes <= 2 * kCacheBytes;
   const bool is_cheap = row_bytes % kLineBytes == 0 && !args.weights && !HasWinners(args);

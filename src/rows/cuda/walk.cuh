@@ -1,8 +1,9 @@
 // Reduces rows that offsets describe, with no staging and no search before the first load.
 //
 // A team of lanes holds one chunk of a row's columns. It takes a short row alone, and the teams of
-// a block share a longer one. Entries are also cut into pieces of a fixed size: a row that holds
-// the starts of two or more is left to those pieces' blocks, whose results are then joined.
+// a block share a longer one: in turn, or if it has teams to spare, all at once. Entries are also
+// cut into pieces of a fixed size: a row that holds the starts of two or more is left to those
+// pieces' blocks, whose results are then joined.
 //
 // A Task is made from its Args and a Team, and has
 //   Partial                    with Empty() and Append(later)
@@ -57,12 +58,6 @@ __device__ void ForEachBatch(const Team& team, const Order& order, const Side& s
   }
 }
 
-template <int kCount, typename Step>
-__device__ __forceinline__ void Each(Step step) {
-#pragma unroll
-  for (int k = 0; k < kCount; ++k) step(k);
-}
-
 // Places of one row. There is no work if the row is negative.
 struct Span {
   int row;
@@ -102,24 +97,59 @@ __device__ inline Span SpreadRowAt(const Walk& walk, int piece) {
   return row.begin <= place && place < row.end && IsSpread(walk, row) ? row : NoSpan();
 }
 
-// One team's part of a span that all share, in whole batches.
-__device__ inline Span ShareOf(Span span, const Walk& walk) {
+// A team's part of a row, which it may share with its neighbours.
+struct Share {
+  Span span;
+  // In one register.
+  unsigned rank : 8 = 0, teams : 8 = 1;  // among those of the row
+  unsigned most_teams : 16 = 1;          // of any row of the block
+};
+
+// Of a span that all teams share, in whole batches.
+__device__ inline Share ShareOf(Span span, const Walk& walk) {
   const unsigned length = span.end - span.begin, team = threadIdx.x >> walk.lane_bits;
-  const unsigned share = (((length - 1) >> walk.team_bits) | (kLeastTeamLanes - 1)) + 1;
-  const auto place = [&](unsigned t) -> int { return span.begin + Min(t * share, length); };
-  return {span.row, place(team), place(team + 1)};
+  const unsigned each = (((length - 1) >> walk.team_bits) | (kLeastTeamLanes - 1)) + 1;
+  const auto place = [&](unsigned t) -> int { return span.begin + Min(t * each, length); };
+  return {{span.row, place(team), place(team + 1)},
+          team,
+          unsigned(walk.teams()),
+          unsigned(walk.teams())};
 }
 
-// Appends the teams' results in their order. The first team gets the total.
+// Each of the first `count` lanes has a row, the same in every warp. A row gets one team, and the
+// other teams go to the rows by how much more than a batch they have.
+__device__ inline Share DealTeams(const Walk& walk, Span row, int count) {
+  constexpr int kLongest = 1 << 24;  // so that no sum or product wraps
+  const int lane = threadIdx.x % kWarpSize, team = threadIdx.x >> walk.lane_bits;
+  const unsigned excess = Min(Max(row.end - row.begin - kLeastTeamLanes, 0), kLongest);
+  const unsigned total = __reduce_add_sync(kAllLanes, excess);
+  const unsigned extra = Min((walk.teams() - count) * excess / Max(total, 1u),
+                             (excess + kLeastTeamLanes - 1) / kLeastTeamLanes);
+  int first = lane;
+  Each<5>([&](int bit) {
+    first += __popc(__ballot_sync(kAllLanes, extra >> bit & 1) & ((1u << lane) - 1)) << bit;
+  });
+  const unsigned firsts = __reduce_or_sync(kAllLanes, lane < count ? 1u << first : 0);
+  const int owner = __popc(firsts & ((2u << team) - 1)) - 1;
+  row = Shuffle(row, owner);
+  const unsigned rank = team - Shuffle(first, owner), teams = 1 + Shuffle(extra, owner);
+  const unsigned length = row.end - row.begin, each = (length + teams - 1) / teams;
+  const auto place = [&](unsigned i) -> int { return row.begin + Min(i * each, length); };
+  return {rank < teams ? Span{row.row, place(rank), place(rank + 1)} : NoSpan(), rank, teams,
+          1u + __reduce_max_sync(kAllLanes, extra)};
+}
+
+// Appends the results of a row's teams in their order. The first team gets the total.
 template <typename Partial>
-__device__ void MergeTeams(const Walk& walk, Partial& own) {
+__device__ void MergeTeams(const Walk& walk, const Share& share, Partial& own) {
+  if (share.most_teams == 1) return;
   Partial* partials = reinterpret_cast<Partial*>(DynamicSharedMemory());
-  const int team = threadIdx.x >> walk.lane_bits;
 #pragma unroll 1
-  for (int distance = 1; distance < walk.teams(); distance *= 2) {
-    if ((team & (2 * distance - 1)) == distance) partials[threadIdx.x] = own;
+  for (int distance = 1; distance < share.most_teams; distance *= 2) {
+    const int place = share.rank & (2 * distance - 1);
+    if (place == distance) partials[threadIdx.x] = own;
     __syncthreads();
-    if ((team & (2 * distance - 1)) == 0) {
+    if (place == 0 && share.rank + distance < share.teams) {
       own.Append(partials[threadIdx.x + (distance << walk.lane_bits)]);
     }
   }
@@ -145,51 +175,62 @@ struct BlockState {
   unsigned report;
 };
 
+// The item's row `i`, unless it is spread. Neighbours go to different blocks, since long rows often
+// come together.
+__device__ inline Span RowOfItem(const Walk& walk, Item item, int i) {
+  const unsigned index = item.index - walk.pieces + unsigned(i) * walk.row_items;
+  if (i >= walk.rows_per_item || index >= walk.rows) return NoSpan();
+  const Span row = SpanOfRow(walk, index);
+  return IsSpread(walk, row) ? NoSpan() : row;
+}
+
 template <typename Task>
 __device__ void ReduceItem(const typename Task::Args& args, const Walk& walk, Item item,
                            BlockState& state) {
   using Partial = typename Task::Partial;
   const int team = threadIdx.x >> walk.lane_bits;
   const bool is_piece = item.index < walk.pieces;
-  Span span = NoSpan(), shared = NoSpan();
+  Share share;
+  bool has_turns = false;
   if (is_piece) {
     const Span row = SpreadRowAt(walk, item.index);
     if (row.row < 0) return;
-    if (threadIdx.x == 0) {
-      const int start = item.index << walk.piece_bits;
-      const bool is_first = item.index == FirstPiece(walk, row);
-      shared = {row.row, is_first ? row.begin : start,
-                start + Min(row.end - start, 1 << walk.piece_bits)};
-      state.has_join |= is_first;
-    }
-  } else if (team < walk.rows_per_item) {
-    // Neighbours go to different blocks, since long rows often come together.
-    const unsigned index = item.index - walk.pieces + unsigned(team) * walk.row_items;
-    const Span row = index < walk.rows ? SpanOfRow(walk, index) : NoSpan();
+    const int start = item.index << walk.piece_bits;
+    const bool is_first = item.index == FirstPiece(walk, row);
+    if (threadIdx.x == 0) state.has_join |= is_first;
+    share = ShareOf(
+        {row.row, is_first ? row.begin : start, start + Min(row.end - start, 1 << walk.piece_bits)},
+        walk);
+  } else if (walk.deals_teams) {
+    share = DealTeams(walk, RowOfItem(walk, item, threadIdx.x % kWarpSize), walk.rows_per_item);
+  } else {
+    const Span row = RowOfItem(walk, item, team);
     const bool is_long = row.end - row.begin > walk.longest_alone;
-    if (!IsSpread(walk, row)) shared = is_long ? row : shared, span = is_long ? span : row;
+    share.span = is_long ? NoSpan() : row;
+    if (item.team.lane == 0) state.shared[team] = is_long ? row : NoSpan();
+    has_turns = __syncthreads_or(is_long);
   }
-  if (item.team.lane == 0) state.shared[team] = shared;
-  const bool has_shared = __syncthreads_or(shared.row >= 0);
 
-  // One loop for a team's own row and those that it shares, so that the task's code stands once.
+  // One loop for a team's first row and those that all take in turn, so that the task's code stands
+  // once.
   const Task task(args, item.team);
 #pragma unroll 1
   for (int turn = -1;;) {
+    const Span span = share.span;
     Partial partial = task.Reduce(Max(span.row, 0), span.begin, span.end);
-    if (turn >= 0) MergeTeams(walk, partial);
-    if (span.row >= 0 && item.team.has_column && (turn < 0 || team == 0)) {
+    MergeTeams(walk, share, partial);
+    if (span.row >= 0 && item.team.has_column && share.rank == 0) {
       if (is_piece) {
         static_cast<Partial*>(walk.slots)[item.index * walk.columns + item.team.column] = partial;
       } else {
         task.Finish(span.row, partial);
       }
     }
-    if (!has_shared) return;
+    if (!has_turns) return;
     do ++turn;
     while (turn < walk.teams() && state.shared[turn].row < 0);
     if (turn == walk.teams()) break;
-    span = ShareOf(state.shared[turn], walk);
+    share = ShareOf(state.shared[turn], walk);
   }
   __syncthreads();  // before the next item's spans
 }
@@ -200,19 +241,21 @@ __device__ void JoinItem(const typename Task::Args& args, const Walk& walk, Item
   constexpr int kBlockedTerms = 64;
   const Span row = SpreadRowAt(walk, item.index);
   if (row.row < 0 || item.index != FirstPiece(walk, row)) return;
-  const Span share = ShareOf({row.row, item.index, LastPiece(walk, row) + 1}, walk);
+  const Share share = ShareOf({row.row, item.index, LastPiece(walk, row) + 1}, walk);
+  const Span pieces = share.span;
   const Partial* slots = static_cast<const Partial*>(walk.slots) + item.team.column;
   Partial total = Partial::Empty();
 #pragma unroll 1
-  for (int first = share.begin; item.team.has_column && first < share.end; first += kBlockedTerms) {
+  for (int first = pieces.begin; item.team.has_column && first < pieces.end;
+       first += kBlockedTerms) {
     Partial part = Partial::Empty();
 #pragma unroll 2
-    for (int piece = first; piece < Min(first + kBlockedTerms, share.end); ++piece) {
+    for (int piece = first; piece < Min(first + kBlockedTerms, pieces.end); ++piece) {
       part.Append(slots[piece * walk.columns]);
     }
     total.Append(part);
   }
-  MergeTeams(walk, total);
+  MergeTeams(walk, share, total);
   if (threadIdx.x < walk.lanes() && item.team.has_column) {
     Task(args, item.team).Finish(row.row, total);
   }
@@ -239,7 +282,7 @@ __global__ __launch_bounds__(kBlockSize, Task::kBlocksPerMultiprocessor) void Wa
     }
     Task::ClearUnused(args, 0, OffsetAt(walk, 0));
     Task::ClearUnused(args, OffsetAt(walk, walk.rows), walk.entries);
-    if (walk.phase == Phase::kRows || !state.has_join) return;
+    if (walk.phase == Phase::kRows || !__syncthreads_or(threadIdx.x == 0 && state.has_join)) return;
     cooperative_groups::this_grid().barrier_wait(threadIdx.x == 0 ? +state.report : 0);
   }
 #pragma unroll 1
@@ -250,10 +293,10 @@ __global__ __launch_bounds__(kBlockSize, Task::kBlocksPerMultiprocessor) void Wa
 
 template <typename Task>
 Status LaunchWalk(const typename Task::Args& args, int64_t entries, int64_t columns,
-                  Workspace workspace, cudaStream_t stream) {
+                  int least_lanes, Workspace workspace, cudaStream_t stream) {
   constexpr int kPartialBytes = sizeof(typename Task::Partial);
   Walk walk;
-  JAXOPS_TRY(PlanWalk(args.target, entries, columns, kPartialBytes, workspace, walk));
+  JAXOPS_TRY(PlanWalk(args.target, entries, columns, least_lanes, kPartialBytes, workspace, walk));
   const auto grid_of = [&](int64_t blocks) {
     return Grid{blocks, walk.block_size() * kPartialBytes, walk.block_size(),
                 walk.phase == Phase::kBoth};

@@ -28,6 +28,7 @@ struct Walk {
   unsigned chunks;
   FastDivisor index_of_item;
   bool is_small;
+  bool deals_teams;  // by the rows' lengths, rather than one to each row
   Phase phase;
   void* slots;  // [pieces, columns] partial results
 
@@ -42,7 +43,7 @@ struct Walk {
 bool IsBetterByRows(const MapArgs& args);
 
 // `target` is addressed by offsets. It takes a slot of `partial_bytes` a column for each piece.
-Status PlanWalk(const Side& target, int64_t entries, int64_t columns, int partial_bytes,
-                Workspace workspace, Walk& walk);
+Status PlanWalk(const Side& target, int64_t entries, int64_t columns, int least_lanes,
+                int partial_bytes, Workspace workspace, Walk& walk);
 
 }  // namespace jaxops::rows

@@ -1,4 +1,4 @@
-"""Which maps a CPU should leave to XLA. The limits are from an AMD EPYC."""
+"""Which maps to leave to XLA. The limits are from an AMD EPYC and an H200."""
 
 import math
 
@@ -27,3 +27,10 @@ def is_slower_on_cpu(operands: MapOperands, shape: Shape, operation: Operation) 
     # Long sums stay with the kernels, which block them.
     is_short = count <= 64 * rows
     return operation is not Operation.OVERWRITE and size <= 16 and is_short and not has_own_kernel
+
+
+def is_slower_on_gpu(operands: MapOperands, shape: Shape) -> bool:
+    """A small lookup takes the time of its launch, which XLA saves by fusing it into the next."""
+    source, target = operands.entries.source, operands.entries.target
+    is_lookup = target.addressing is Addressing.POSITION and source.has_ids
+    return is_lookup and isinstance(size := math.prod(shape), int) and size <= 2**20

@@ -39,9 +39,9 @@ class RowMap(Primitive):
         return operands.x.dtype
 
     def is_slower(self, operands: MapOperands, platform: str, **params: Any) -> bool:
-        return platform == "cpu" and choice.is_slower_on_cpu(
-            operands, params["shape"], params["operation"]
-        )
+        if platform == "cpu":
+            return choice.is_slower_on_cpu(operands, params["shape"], params["operation"])
+        return choice.is_slower_on_gpu(operands, params["shape"])
 
     def on_shards(
         self, operands: MapOperands, split: Split, *, caller: Caller, **params: Any
