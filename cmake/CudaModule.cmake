@@ -30,7 +30,10 @@ add_library(jaxops_cuda_kernels STATIC
   src/rows/cuda/optimizer.cu
   src/rows/cuda/plan.cu
   src/rows/cuda/tiles.cu
-  src/rows/cuda/walk_plan.cc)
+  src/rows/cuda/walk_plan.cc
+  src/scan/cuda/engine.cc
+  src/scan/cuda/kernels.cu
+  src/scan/cuda/plan.cc)
 foreach(element __half __nv_bfloat16 float double int32_t int64_t)
   add_library(rows_${element} OBJECT src/rows/cuda/by_rows.cu src/rows/cuda/kernels.cu)
   target_compile_definitions(rows_${element} PRIVATE JAXOPS_ELEMENT=${element})

@@ -14,6 +14,7 @@ from jaxops._src.core.version import __version__
 from jaxops._src.ops.arithmetic import add, divide, multiply, subtract
 from jaxops._src.ops.groups import group
 from jaxops._src.ops.indexing import index_add, index_select, index_update
+from jaxops._src.ops.linear_scan import linear_scan
 from jaxops._src.ops.lookups import embedding, embedding_bag
 from jaxops._src.ops.messages import gather_attention, gather_dot, gather_reduce
 from jaxops._src.ops.recurrent import gru, lstm, rnn
@@ -51,6 +52,7 @@ __all__ = [
     "index_select",
     "index_update",
     "init_rnn",
+    "linear_scan",
     "lstm",
     "multiply",
     "pack_bags",

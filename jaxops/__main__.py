@@ -53,6 +53,7 @@ _CHECKS: dict[str, tuple[Callable[..., Any], list[float], list[float]]] = {
     "lstm": (lambda op, x: op(x, _unit([99] * 4))[1].c, [3], [0, 0, 0]),
     "gru": (lambda op, x: op(x, _unit([0, 0, 99]))[0], [0.5, 0.75, 0.875], [0, 0, 0]),
     "rnn": (lambda op, x: op(x, _unit([1], 1), nonlinearity="relu")[0], [1, 11, 111], [3, 2, 1]),
+    "linear_scan": (lambda op, x: op(2, x), [1, 12, 124], [7, 3, 1]),
 }
 
 

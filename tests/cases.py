@@ -113,6 +113,10 @@ def _grouped(o, nodes, sources, targets, is_sorted=False):
     return o.group(sources, nodes), o.group(targets, 4, indices_are_sorted=is_sorted)
 
 
+def _with_resets(a, flags):
+    return a / 2 * (flags > 0).astype(a.dtype)
+
+
 def _without_row_two(tangent, *integers):
     return tangent * (np.arange(len(tangent)) != 2)[:, None]
 
@@ -267,6 +271,19 @@ CASES = [
         lambda o, v, b, s, t: o.gather_attention(None, None, v, *_grouped(o, 3, s, t), bias=b),
         [(3, 2, 4), (9, 2)],
         [ids(-1, 4, 9), ids(-1, 5, 9)],
+    ),
+    Case(
+        "scan",
+        lambda o, b, a, i: o.linear_scan(_with_resets(a, i), b, axis=1),
+        [(2, 5, 2), (2, 5, 2)],
+        [ids(0, 5, 2, 5, 1)],
+    ),
+    Case(
+        "scan_constant_reversed",
+        lambda o, b, a, h, i: o.linear_scan(_with_resets(a, i), b, h, reverse=True),
+        [(6, 2, 3), (3,), (2, 1)],
+        [ids(0, 5, 3)],
+        False,
     ),
     Case(
         "repeat",

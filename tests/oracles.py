@@ -236,6 +236,16 @@ def repeat_interleave(x, repeats, axis=None, *, output_size=None, fill_value=0):
     return np.moveaxis(out, 0, axis or 0)
 
 
+def linear_scan(a, b, initial=None, *, axis=0, reverse=False):
+    a, b = (np.moveaxis(array, axis, 0) for array in np.broadcast_arrays(wide(a), wide(b)))
+    state = wide(0 if initial is None else initial)
+    out = np.zeros(b.shape, np.result_type(a, b, state))
+    with np.errstate(all="ignore"):
+        for t in range(len(b))[:: -1 if reverse else 1]:
+            out[t] = state = np.where(a[t] == 0, 0, a[t] * state) + b[t]
+    return np.moveaxis(out, 0, axis)
+
+
 def derivative(function, point, direction, step=2.0**-12):
     """By a fourth-order central difference: exact for cubics, and good to 1e-11 otherwise."""
 

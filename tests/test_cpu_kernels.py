@@ -198,9 +198,10 @@ def _lstm(hidden):
         (_by_ids(jaxops.segment_sum, 1), [(64, 16)], False),
         (_by_ids(jaxops.segment_sum, 1), [(65, 16)], True),
         (_by_ids(jaxops.segment_sum, 1), [(64, 17)], True),
-        (_lstm(256), [(1, 2)], True),
-        (_lstm(264), [(32, 2)], False),
-        (_lstm(264), [(33, 2)], True),
+        (_lstm(8), [(8, 2)], False),
+        (_lstm(8), [(9, 2)], True),
+        (_lstm(264), [(65, 2)], False),
+        (_lstm(264), [(66, 2)], True),
     ],
 )
 def test_the_default_leaves_to_xla_what_it_does_sooner(function, shapes, is_native):

@@ -6,6 +6,7 @@
 #include "ffi/module.h"
 #include "recurrence/cpu/engine.h"
 #include "rows/cpu/engine.h"
+#include "scan/cpu/engine.h"
 
 namespace jaxops {
 namespace {
@@ -20,6 +21,7 @@ Status RunEngine(const Arguments&... arguments) {
   using broadcast::RunAt;
   using recurrence::RunAt;
   using rows::RunAt;
+  using scan::RunAt;
   if constexpr (requires { rows::Run(arguments...); }) {
     return rows::Run(arguments...);
   } else {

@@ -9,6 +9,7 @@
 #include "ffi/module.h"
 #include "recurrence/cuda/engine.h"
 #include "rows/cuda/engine.h"
+#include "scan/cuda/engine.h"
 
 namespace jaxops {
 namespace {
@@ -39,6 +40,7 @@ struct CudaBackend {
     using broadcast::Run;
     using recurrence::Run;
     using rows::Run;
+    using scan::Run;
     return ForgettingError(Run(arguments...));
   }
 };
@@ -49,7 +51,7 @@ nb::tuple VersionOf(int number) { return nb::make_tuple(number / 1000, number % 
 
 NB_MODULE(_cuda, module) {
   Describe<CudaBackend>(module);
-  AddProbes(module.def_submodule("probes"));
+  AddProbes(module.def_submodule("probes"), module.attr("targets"));
   module.def("device_error", [](int device) { return cuda::CheckDevice(device).message(); });
   module.def("driver_version", [] {
     int version = 0;

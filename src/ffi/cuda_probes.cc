@@ -34,14 +34,37 @@ Status IsRecorded(cudaStream_t stream, const NoAttributes&, Buffer /*after*/, Re
   return cuda::Check(cudaMemsetAsync(flag->untyped_data(), is_recorded, 1, stream));
 }
 
-// Fills its result's first two bytes with how far its operand and its result are from alignment.
-Status Misalignments(cudaStream_t stream, const NoAttributes&, Buffer operand, Result result) {
-  char* out = DataOrNull<char>(*result);
-  for (void* array : {operand.untyped_data(), result->untyped_data()}) {
-    const int distance = reinterpret_cast<uintptr_t>(array) % cuda::kMaxAccessBytes;
-    JAXOPS_TRY(cuda::Check(cudaMemsetAsync(out++, distance, 1, stream)));
-  }
-  return Status::Ok();
+// Fills its result's first byte with how far its operand is from alignment.
+Status Misalignment(cudaStream_t stream, const NoAttributes&, Buffer operand, Result result) {
+  const int distance = reinterpret_cast<uintptr_t>(operand.untyped_data()) % cuda::kMaxAccessBytes;
+  return cuda::Check(cudaMemsetAsync(result->untyped_data(), distance, 1, stream));
+}
+
+std::vector<XLA_FFI_Handler*> handlers;  // in the order of the module's `targets`
+
+// Calls a handler with one result at an odd address, which XLA cannot be made to give it. The last
+// two attributes number the result and the handler. The last result is the room: an element longer
+// at each end, where it is left with all bits set.
+XLA_FFI_Error* ShiftResult(XLA_FFI_CallFrame* frame) {
+  if (frame->extension_start) return handlers[0](frame);  // XLA asks for the traits
+  XLA_FFI_CallFrame inner = *frame;
+  const auto take_number = [&] {
+    const auto* scalar = static_cast<XLA_FFI_Scalar*>(inner.attrs.attrs[--inner.attrs.size]);
+    return *static_cast<int64_t*>(scalar->value);
+  };
+  XLA_FFI_Handler* handler = handlers.at(take_number());
+  auto* result = static_cast<XLA_FFI_Buffer*>(inner.rets.rets[take_number()]);
+  const Buffer room(static_cast<XLA_FFI_Buffer*>(inner.rets.rets[--inner.rets.size]));
+  XLA_FFI_Stream_Get_Args context = {XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame->ctx};
+  if (XLA_FFI_Error* error = frame->api->XLA_FFI_Stream_Get(&context)) return error;
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+
+  cudaMemsetAsync(room.untyped_data(), 0xff, room.size_bytes(), stream);
+  void* data = static_cast<char*>(room.untyped_data()) + ffi::ByteWidth(room.element_type());
+  std::swap(result->data, data);
+  XLA_FFI_Error* error = handler(&inner);
+  std::swap(result->data, data);
+  return error;
 }
 
 // What the driver would say of such a GPU. A cluster lies within one of its processing clusters,
@@ -49,7 +72,9 @@ Status Misalignments(cudaStream_t stream, const NoAttributes&, Buffer operand, R
 Capacity Imagined(const Kernels& kernels, int shared_bytes, int multiprocessors,
                   const std::vector<int>& cluster_groups) {
   Capacity capacity = {.shared_bytes = shared_bytes,
-                       .cooperative_blocks = kernels.grid ? multiprocessors : 0};
+                       .cooperative_blocks = {kernels.grid[0].kernel ? multiprocessors : 0}};
+  for (int size : cluster_groups)
+    capacity.cooperative_blocks[1] += kernels.grid[1].kernel ? size / 2 * 2 : 0;
   for (int kind = 0; kind < kClusterKinds; ++kind) {
     if (!kernels.cluster[kind]) continue;
     const int sharing =
@@ -101,10 +126,15 @@ void WithholdSharedMemory(bool withholds) {
 
 }  // namespace
 
-void AddProbes(nb::module_ probes) {
+void AddProbes(nb::module_ probes, nb::dict targets) {
+  for (const auto [name, handler] : targets) {
+    handlers.push_back(reinterpret_cast<XLA_FFI_Handler*>(nb::cast<nb::capsule>(handler).data()));
+  }
+
   nb::class_<Plan>(probes, "Plan")
       .def_prop_ro("path", [](const Plan& plan) { return static_cast<int>(plan.path); })
       .def_prop_ro("has_kernel", [](const Plan& plan) { return plan.kernel != nullptr; })
+      .def_ro("is_paired", &Plan::is_paired)
       .def_ro("units", &Plan::units)
       .def_ro("blocks", &Plan::blocks)
       .def_ro("splits", &Plan::splits)
@@ -117,8 +147,9 @@ void AddProbes(nb::module_ probes) {
       .def_ro("shared_bytes", &Plan::shared_bytes);
   probes.def("recurrence_plan", PlanFor);
   probes.def("withhold_shared_memory", WithholdSharedMemory);
-  for (const Target& target : {MakeTarget<OnAStream, IsRecorded>("is_recorded"),
-                               MakeTarget<OnAStream, Misalignments>("misalignments")}) {
+  for (const Target& target :
+       {MakeTarget<OnAStream, IsRecorded>("is_recorded"),
+        MakeTarget<OnAStream, Misalignment>("misalignment"), Target{"shift_result", ShiftResult}}) {
     probes.attr(target.name) = nb::capsule(reinterpret_cast<void*>(target.handler));
   }
 }

@@ -7,14 +7,16 @@
 #include "ffi/broadcast.h"
 #include "ffi/recurrence.h"
 #include "ffi/rows.h"
+#include "ffi/scan.h"
 
 namespace jaxops {
 
 template <typename Backend>
 void Describe(nanobind::module_& module) {
   nanobind::dict targets;
-  for (const auto& engine : {rows::Targets<Backend>(), rows::AttentionTargets<Backend>(),
-                             recurrence::Targets<Backend>(), broadcast::Targets<Backend>()}) {
+  for (const auto& engine :
+       {rows::Targets<Backend>(), rows::AttentionTargets<Backend>(), recurrence::Targets<Backend>(),
+        scan::Targets<Backend>(), broadcast::Targets<Backend>()}) {
     for (const Target& target : engine) {
       targets[target.name] = nanobind::capsule(reinterpret_cast<void*>(target.handler));
     }

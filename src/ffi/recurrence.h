@@ -42,7 +42,8 @@ inline StateArrays ToState(const Buffer& h, const Buffer& c) {
 
 // What the two passes have in common. `y` stands for y or its gradient.
 inline Status ToSweep(const Options& options, const Buffer& y, const Buffer& weights,
-                      const Buffer& lengths, StateArrays initial, StateArrays final, Sweep& sweep) {
+                      const Buffer& lengths, const Buffer& cuts, StateArrays initial,
+                      StateArrays final, Sweep& sweep) {
   JAXOPS_TRY(CheckRank(y, 5));
   const auto sizes = y.dimensions();
   if (sizes[0] * sizes[1] * sizes[2] * sizes[3] > INT32_MAX) {
@@ -64,6 +65,7 @@ inline Status ToSweep(const Options& options, const Buffer& y, const Buffer& wei
            .time_major = options.time_major,
            .reverse = options.reverse,
            .lengths = DataOrNull<int32_t>(lengths),
+           .cuts = DataOrNull<uint32_t>(cuts),
            .weights = DataOrNull(weights),
            .initial = initial,
            .final = final};
@@ -76,11 +78,11 @@ struct Handlers {
 
   static Status Forward(Context context, const Attributes& attributes, Buffer projected,
                         Buffer weights, Buffer bias, Buffer lengths, Buffer first_message,
-                        Buffer h0, Buffer c0, Result y, Result slopes, Result links, Result h,
-                        Result c, Result workspace) {
+                        Buffer h0, Buffer c0, Buffer cuts, Result y, Result slopes, Result links,
+                        Result h, Result c, Result workspace) {
     Sweep sweep;
-    JAXOPS_TRY(
-        ToSweep(attributes.options, *y, weights, lengths, ToState(h0, c0), ToState(*h, *c), sweep));
+    JAXOPS_TRY(ToSweep(attributes.options, *y, weights, lengths, cuts, ToState(h0, c0),
+                       ToState(*h, *c), sweep));
     sweep.inputs = DataOrNull(projected);
     sweep.messages = DataOrNull(*y);
     sweep.slopes = DataOrNull(*slopes);
@@ -92,10 +94,10 @@ struct Handlers {
 
   static Status Backward(Context context, const Attributes& attributes, Buffer dy, Buffer slopes,
                          Buffer links, Buffer weights, Buffer lengths, Buffer dh, Buffer dc,
-                         Result input_gradients, Result product_gradients, Result dh0, Result dc0,
-                         Result workspace) {
+                         Buffer cuts, Result input_gradients, Result product_gradients, Result dh0,
+                         Result dc0, Result workspace) {
     Sweep sweep;
-    JAXOPS_TRY(ToSweep(attributes.options, dy, weights, lengths, ToState(dh, dc),
+    JAXOPS_TRY(ToSweep(attributes.options, dy, weights, lengths, cuts, ToState(dh, dc),
                        ToState(*dh0, *dc0), sweep));
     sweep.backward = true;
     sweep.inputs = DataOrNull(dy);

@@ -10,6 +10,7 @@
 
 #include <cstdint>
 
+#include "core/arithmetic.h"
 #include "core/dtype.h"
 
 namespace jaxops::recurrence {
@@ -50,6 +51,9 @@ struct Sweep {
   bool reverse;  // of direction 0; direction 1 runs the other way
 
   const int32_t* lengths;  // [models, batch]; clamped to [0, time]. Null means `time`.
+  // A bit for each step, numbered by how many follow it in its sequence. Where it is set, the step
+  // takes zeros for its state and its product. [models, directions, batch, words], or null.
+  const uint32_t* cuts;
   // Forward: [models, directions, hidden, gates, hidden]. Backward: [..., hidden, hidden, gates].
   const void* weights;
   // Forward: x's projection, [steps, hidden, gates]. Backward: y's gradient, [steps, hidden].
@@ -68,6 +72,15 @@ struct Sweep {
   const void* bias;           // wide, [models, directions, hidden, the cell's kBiases]
   // Backward, for a GRU only: the gradient of x's projection, shaped like `messages`.
   void* input_gradients;
+
+  // `sequence` counts rows of the state.
+  JAXOPS_HOST_DEVICE const uint32_t* CutsOf(int64_t sequence) const {
+    return cuts ? cuts + sequence * ((time + 31u) / 32) : nullptr;
+  }
 };
+
+JAXOPS_HOST_DEVICE bool IsCut(const uint32_t* cuts, unsigned later_steps) {
+  return cuts && (cuts[later_steps / 32] >> later_steps % 32 & 1);
+}
 
 }  // namespace jaxops::recurrence

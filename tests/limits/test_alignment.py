@@ -17,8 +17,9 @@ from jax.flatten_util import ravel_pytree
 from jaxops import sparse
 from jaxops._src.core import custom_call
 from tests.cases import Ops
-from tests.limits.probes import probe
+from tests.limits.probes import probe, with_result_shifted
 from tests.recurrent.problems import Problem, with_gradients
+from tests.scan import problems as scans
 from tests.tolerance import assert_close, assert_equal, fractions
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("kernels")]
@@ -46,10 +47,15 @@ def put_into_a_larger(array):
 @pytest.mark.usefixtures("gpu")
 def test_that_xla_passes_such_operands_as_they_are():
     def run(x):
-        return probe("misalignments", cut_from_a_larger(x), like=x)
+        return probe("misalignment", cut_from_a_larger(x), like=x)
 
     found = np.asarray(jax.jit(run)(np.ones((4, 64), np.float32))).view(np.uint8)
     assert found[0, 0] == 4
+
+
+def is_real(array):
+    """Not absent, and not a workspace."""
+    return array is not None and array.size and array.dtype != np.uint8
 
 
 @pytest.fixture
@@ -60,14 +66,17 @@ def shifted_runs(monkeypatch):
 
     def shifted(wanted, target, operands, results, aliases=None, /, **attributes):
         def each(shift, arrays, kind):
-            real = {
-                i for i, a in enumerate(arrays) if a is not None and a.size and a.dtype != np.uint8
-            }
+            real = {i for i, array in enumerate(arrays) if is_real(array)}
             seen.update((kind, i) for i in real)
             chosen = {i for i in real if wanted in ("all", (kind, i))}
             return [shift(array) if i in chosen else array for i, array in enumerate(arrays)]
 
         operands = each(cut_from_a_larger, operands, "operand")
+        for i, result in enumerate(results):
+            if wanted == ("result", i) and is_real(result):
+                return with_result_shifted(
+                    plain, i, target, operands, results, aliases, **attributes
+                )
         return each(
             put_into_a_larger, plain(target, operands, results, aliases, **attributes), "result"
         )
@@ -182,6 +191,18 @@ def test_native_recurrence(problem, shifted_runs, rng):
     with jax.enable_x64(problem.precision == "float64"):
         for actual in shifted_runs(with_gradients(problem.op("native")), *arguments):
             problem.assert_close(actual, expected)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "problem",
+    [scans.Problem((2, 8, 64), dtype="bfloat16"), scans.Problem((64, 16), (64, 1))],
+    ids=str,
+)
+def test_native_scans(problem, shifted_runs, rng):
+    arguments = problem.draw(rng)
+    for actual in shifted_runs(problem.with_gradients("native"), *arguments):
+        problem.assert_close(actual, *arguments)
 
 
 @pytest.mark.parametrize("hidden", [64, 528])

@@ -119,7 +119,7 @@ def test_repeat(ops, data, shape, size):
     )
 
 
-_GIVE_FLOATS = "mean|renorm|softmax|frequency|heads|features|logsumexp|var|attention"
+_GIVE_FLOATS = "mean|renorm|softmax|frequency|heads|features|logsumexp|var|attention|scan"
 _EXACT = [case for case in CASES if not re.search(_GIVE_FLOATS, case.name)]
 
 

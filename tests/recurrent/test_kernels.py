@@ -50,6 +50,9 @@ def case(path, cell, precision, hidden, batch, *, sanitize=False, **options):
         case(Path.GRID, "lstm", "float32", 520, 50, sanitize=True),
         case(Path.GRID, "gru", "float32", 700, 5),
         case(Path.GRID, "tanh", "float16", 111, 989, directions=2, sanitize=True),
+        # Backward in pairs, with a last block that has no units, and with two tiles.
+        case(Path.GRID, "lstm", "bfloat16", 2056, 9, sanitize=True),
+        case(Path.GRID, "gru", "float16", 1400, 32, directions=2),
         # A block of the step path takes 32 sequences, or 8 without tensor cores.
         case(Path.STEP, "lstm", "bfloat16", 530, 32),
         case(Path.STEP, "gru", "tf32", 270, 33, directions=2, sanitize=True),

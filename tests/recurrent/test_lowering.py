@@ -14,7 +14,7 @@ from tests.transforms.helpers import lowered
 
 pytestmark = [pytest.mark.quick, pytest.mark.every_jax, pytest.mark.usefixtures("cuda_module")]
 
-X = np.zeros((3, 5, 2), np.float32)
+X = np.zeros((3, 9, 2), np.float32)
 PARAMS = [[jaxops.RNNWeights(np.zeros((2, 32), np.float32), np.zeros((8, 32), np.float32))] * 2]
 
 
@@ -48,7 +48,7 @@ def test_only_a_gradient_saves_anything():
 
 @pytest.mark.parametrize(
     ("axes", "y"),
-    [((0, None), "1x21x5x2x8xf32"), ((None, 0), "7x3x5x2x8xf32")],
+    [((0, None), "1x21x9x2x8xf32"), ((None, 0), "7x3x9x2x8xf32")],
     ids=["x", "params"],
 )
 def test_vmap_adds_to_the_batch_or_to_the_models(axes, y):
@@ -97,23 +97,29 @@ def test_what_the_kernels_cannot_do_falls_back_unless_native_is_demanded():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "hidden", "batch", "projection", "is_native"),
+    ("dtype", "time", "batch", "hidden", "is_native"),
     [
-        (jnp.bfloat16, 1024, 298, None, True),
-        (jnp.bfloat16, 1024, 299, None, False),
-        (jnp.bfloat16, 640, 5000, None, True),
-        (jnp.bfloat16, 641, 5000, None, False),
-        (jnp.float32, 1496, 1, 64, True),
-        (jnp.float32, 1504, 1, 64, False),
-        (jnp.float64, 760, 1, None, True),
-        (jnp.float64, 768, 1, None, False),
+        (jnp.float32, 5, 1, 64, False),
+        (jnp.float32, 6, 1, 64, True),
+        (jnp.bfloat16, 64, 128, 1024, True),
+        (jnp.bfloat16, 64, 256, 1024, False),
+        (jnp.bfloat16, 64, 4096, 256, True),
+        (jnp.bfloat16, 64, 1, 2112, True),
+        (jnp.bfloat16, 64, 1, 2120, False),
+        (jnp.bfloat16, 6, 1, 2112, False),
+        (jnp.float32, 64, 1, 1160, False),
+        (jnp.float64, 64, 1, 64, False),
     ],
 )
 @pytest.mark.usefixtures("x64")
-def test_the_default_leaves_very_large_steps_to_xla(dtype, hidden, batch, projection, is_native):
-    options = {"dtype": dtype, "projection_size": projection}
+def test_the_default_leaves_few_and_very_large_steps_to_xla(dtype, time, batch, hidden, is_native):
     params = jax.eval_shape(
-        lambda: jaxops.init_rnn(jax.random.key(0), "lstm", 2, hidden, **options)
+        lambda: jaxops.init_rnn(jax.random.key(0), "lstm", 2, hidden, dtype=dtype)
     )
-    x = jax.ShapeDtypeStruct((batch, 2, 2), dtype)
+    x = jax.ShapeDtypeStruct((batch, time, 2), dtype)
     assert ("@jaxops_recurrence" in lowered(loss, x, params)) == is_native
+
+
+def test_few_steps_make_no_loop_and_one_step_no_primitive():
+    assert "stablehlo.while" not in lowered(jax.grad(loss), X[:, :4], PARAMS)
+    assert "jaxops_recurrence" not in str(jax.make_jaxpr(jax.grad(loss))(X[:, :1], PARAMS))

@@ -45,7 +45,9 @@ def test_every_plan_fits_the_gpu_and_covers_the_layer(name, precision):
         )
         where = cell, hidden, batch, options
         assert plan.has_kernel and 0 < plan.shared_bytes <= device["shared_bytes"], where
-        assert plan.blocks == -(-hidden // plan.units), where
+        together = 2 if plan.is_paired else 1
+        assert not plan.is_paired or (backward and device["cluster_groups"]), where
+        assert plan.blocks == -(-hidden // (plan.units * together)) * together, where
         assert plan.parts == -(-batch // (plan.tiles * plan.sequences)), where
         assert plan.groups == models * directions * plan.parts, where
         if plan.path == Path.STEP:
@@ -56,7 +58,7 @@ def test_every_plan_fits_the_gpu_and_covers_the_layer(name, precision):
         else:  # Its blocks wait for each other, so one too many would hang.
             assert plan.resident_groups * plan.blocks <= device["multiprocessors"], where
             message = hidden * np.dtype(dtype).itemsize * (GATES[cell] if backward else 1)
-            assert plan.splits * plan.chunks * CHUNK_BYTES >= message, where
+            assert together * plan.splits * plan.chunks * CHUNK_BYTES >= message, where
 
 
 @pytest.mark.parametrize(

@@ -245,3 +245,20 @@ def test_initial_parameters():
     assert len({array.tobytes() for array in leaves}) == len(leaves)
     ((weights,),) = jaxops.init_rnn(jax.random.key(0), "gru", 2, 3, bias=False)
     assert (weights.w_hh.shape, weights[2:]) == ((3, 9), (None,) * 3)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(
+            "lstm", 1, ragged=False, layers=2, directions=2, projection=2, cell_clip=(-0.3, 0.4)
+        ),
+        Problem("gru", 1, ragged=False, hidden=16, precision="bfloat16"),
+        Problem("relu", 1, ragged=False, precision="float16", time_major=True),
+        Problem("gru", 3, directions=2),
+    ],
+    ids=str,
+)
+def test_few_steps_by_default(problem, rng):
+    problem.check(None, rng)

@@ -77,6 +77,8 @@ CASES = [
         [],
         plain=lambda _, x, y: x * y,
     ),
+    Case("scan", lambda o, a, b: o.linear_scan(a / 2, b, axis=1), [(6, 1), (2, 6, 4)], []),
+    Case("scan_constant", lambda o, a, *b: o.linear_scan(a / 2, *b), [(4,), (6, 2, 4), (2, 4)], []),
 ]
 
 

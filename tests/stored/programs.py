@@ -20,6 +20,7 @@ from tests import oracles
 from tests.cases import Ops
 from tests.graphs.oracle import check_attention
 from tests.recurrent.problems import Problem, with_gradients
+from tests.scan import problems as scans
 from tests.sparse import oracle as sparse_oracle
 from tests.sparse.oracle import RULES, quarters
 from tests.tolerance import assert_all_close, assert_close, assert_equal, wide
@@ -130,6 +131,8 @@ def _check_product(results, x, y, cotangent):
     assert_all_close(results, [wide(cotangent) * y, (wide(cotangent) * x).sum(axis=0)])
 
 
+_SCAN = scans.Problem((2, 5, 4), (4,), "complex64", reverse=True)
+
 PROGRAMS = {
     "bags": Program(_bags, (None, *["n, _"] * 3), _draw_bags, _check_bags),
     "writes": Program(
@@ -147,6 +150,13 @@ PROGRAMS = {
     ),
     "lstm": _layer(Problem("lstm", hidden=8, directions=2, cell_clip=(-0.6, 0.7))),
     "gru": _layer(Problem("gru", hidden=8, precision="bfloat16", reverse=True, time_major=True)),
+    "scan": Program(
+        _SCAN.with_gradients("native"),
+        (None, "_, t, _", None, "_, t, _"),
+        lambda rng, n: dataclasses.replace(_SCAN, shape=(2, n, 4)).draw(rng),
+        _SCAN.assert_close,
+        sizes=(1, 20_000),
+    ),
     "adam": _step("adam", np.float32),
     "adagrad": _step("adagrad", jnp.bfloat16),
     "multiply": Program(

@@ -36,6 +36,10 @@ def is_for_cpu() -> bool:
     return _lowering.get()[1] == "cpu"
 
 
+def is_for_gpu() -> bool:
+    return _lowering.get()[1] == "cuda"
+
+
 def has_doubles() -> bool:
     """Whether it is for a platform that we know to have float64 in hardware."""
     return _lowering.get()[1] in ("cpu", "cuda")

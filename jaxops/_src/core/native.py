@@ -33,6 +33,8 @@ TARGETS = (
     "jaxops_attention_backward",
     "jaxops_recurrence_forward",
     "jaxops_recurrence_backward",
+    "jaxops_scan_forward",
+    "jaxops_scan_backward",
     "jaxops_broadcast_gradients",
 )
 SIMD_LEVELS = ("portable", "AVX2", "AVX-512")  # as in src/cpu/level.h

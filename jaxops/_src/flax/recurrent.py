@@ -80,7 +80,7 @@ def loaded(
 
 
 def run(
-    module: Any, params: Params, x: Any, initial_state: Any, lengths: Any, key: Array | None
+    module: Any, params: Params, x: Any, initial_state: Any, key: Array | None, **bounds: Any
 ) -> tuple[Array, Any]:
     """Takes the options from the module's attributes. Without a key there is no dropout."""
     if module.dtype is not None:
@@ -92,4 +92,4 @@ def run(
     options = {name: getattr(module, name) for name in names}
     dropout = 0.0 if key is None else module.dropout
     function = getattr(recurrent, module.cell)
-    return function(x, params, initial_state, lengths=lengths, dropout=dropout, key=key, **options)
+    return function(x, params, initial_state, dropout=dropout, key=key, **bounds, **options)

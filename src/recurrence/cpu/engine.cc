@@ -84,8 +84,10 @@ void RunSequences(const Sweep& sweep, const PackedWeights<Real>& weights, int64_
                        step % 2, &products[0]);
     }
     for (int64_t i = 0; i < active; ++i) {
-      const int64_t at = locate(sequences[i], is_reversed ? sequences[i].length - 1 - step : step);
-      steps.Run(at, &products[i * outputs], &h[i * hidden], &c[i * hidden], next + i * size);
+      const int later = sequences[i].length - 1 - step;
+      const bool is_cut = IsCut(sweep.CutsOf(layer * sweep.batch + sequences[i].number), later);
+      steps.Run(locate(sequences[i], is_reversed ? later : step), is_cut, &products[i * outputs],
+                &h[i * hidden], &c[i * hidden], next + i * size);
     }
   });
   for (int64_t i = 0; i < count; ++i) {

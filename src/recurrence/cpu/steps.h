@@ -2,10 +2,10 @@
 // that have a row for each step.
 #pragma once
 
+#include "cpu/planes.h"
 #include "recurrence/cells.h"
 #include "recurrence/contract.h"
 #include "recurrence/cpu/activations.h"
-#include "recurrence/cpu/planes.h"
 #include "recurrence/cpu/weights.h"
 
 namespace jaxops::recurrence::JAXOPS_LEVEL {
@@ -36,11 +36,15 @@ class Steps {
   int64_t end() const { return first_ + units_; }
 
   // Its arguments point to the sequence's first unit. It leaves the message as stored, rounded.
-  void Run(int64_t at, Real* product, Real* h, Real* c, Real* message) {
+  void Run(int64_t at, bool is_cut, Real* product, Real* h, Real* c, Real* message) {
     const DType dtype = sweep_.dtype;
     const int64_t size = sweep_.backward ? kGates : 1;
     at += first_, product += first_ * kGates / size, h += first_, c += first_,
         message += first_ * size;
+    if (is_cut) {
+      std::fill_n(product, units_ * kGates / size, Real{});
+      for (Real* state : {h, c}) std::fill_n(state, units_, Real{});
+    }
     if (sweep_.backward) {
       ReadAs(inputs_.data(), sweep_.inputs, dtype, at, units_);
       ReadAs(slopes_.data(), sweep_.slopes, dtype, at * kGates, units_ * kGates);

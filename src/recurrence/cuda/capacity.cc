@@ -15,14 +15,14 @@ Status AllowSharedBytes(const void* kernel, int bytes) {
   return Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
 }
 
-Status CountClusters(const void* kernel, int shared_bytes, int* counts) {
+Status CountClusters(const void* kernel, int shared_bytes, unsigned most_blocks, int* counts) {
   cudaFuncAttributes compiled;
   JAXOPS_TRY(Check(cudaFuncGetAttributes(&compiled, kernel)));
   if (compiled.ptxVersion < 90) return Status::Ok();  // Built from older PTX, the kernel is empty.
   JAXOPS_TRY(AllowSharedBytes(kernel, shared_bytes));
   JAXOPS_TRY(
       Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)));
-  for (unsigned blocks = 1; blocks <= kMaxClusterBlocks; ++blocks) {
+  for (unsigned blocks = 1; blocks <= most_blocks; ++blocks) {
     cudaLaunchAttribute size = {.id = cudaLaunchAttributeClusterDimension};
     size.val.clusterDim = {blocks, 1, 1};
     const cudaLaunchConfig_t config = {.gridDim = dim3(blocks),
@@ -51,17 +51,22 @@ Status AskDriver(int device, const Kernels& kernels, Capacity& capacity) {
   JAXOPS_TRY(ask(cudaDevAttrCooperativeLaunch, has_cooperation));
   JAXOPS_TRY(AllowSharedBytes(kernels.step, capacity.shared_bytes));
   JAXOPS_TRY(AllowSharedBytes(kernels.unaligned_step, capacity.shared_bytes));
-  if (kernels.grid && has_cooperation) {
+  if (const void* kernel = kernels.grid[0].kernel; kernel && has_cooperation) {
     int blocks;
-    JAXOPS_TRY(AllowSharedBytes(kernels.grid, capacity.shared_bytes));
-    JAXOPS_TRY(Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernels.grid, kThreads,
+    JAXOPS_TRY(AllowSharedBytes(kernel, capacity.shared_bytes));
+    JAXOPS_TRY(Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kThreads,
                                                                    capacity.shared_bytes)));
-    capacity.cooperative_blocks = blocks * multiprocessors;
+    capacity.cooperative_blocks[0] = blocks * multiprocessors;
+  }
+  if (const void* kernel = kernels.grid[1].kernel; kernel && has_cooperation && has_clusters) {
+    int clusters[3] = {};
+    JAXOPS_TRY(CountClusters(kernel, capacity.shared_bytes, 2, clusters));
+    capacity.cooperative_blocks[1] = 2 * clusters[2];
   }
   for (int kind = 0; has_clusters && kind < kClusterKinds; ++kind) {
     if (!kernels.cluster[kind]) continue;
     JAXOPS_TRY(CountClusters(kernels.cluster[kind], ClusterSharedBytes(kernels, capacity, kind),
-                             capacity.clusters[kind]));
+                             kMaxClusterBlocks, capacity.clusters[kind]));
   }
   return Status::Ok();
 }
@@ -73,13 +78,14 @@ Status FindCapacity(const Kernels& kernels, Capacity& capacity) {
   static auto& known = *new std::map<std::pair<int, const void*>, Capacity>;
   int device;
   JAXOPS_TRY(Check(cudaGetDevice(&device)));
+  const std::pair key = {device, kernels.grid[0].kernel ? kernels.grid[0].kernel : kernels.step};
   const std::lock_guard lock(mutex);
-  if (const auto found = known.find({device, kernels.step}); found != known.end()) {
+  if (const auto found = known.find(key); found != known.end()) {
     capacity = found->second;
     return Status::Ok();
   }
   JAXOPS_TRY(AskDriver(device, kernels, capacity));
-  known[{device, kernels.step}] = capacity;
+  known[key] = capacity;
   return Status::Ok();
 }
 

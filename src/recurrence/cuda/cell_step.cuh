@@ -23,9 +23,12 @@ __device__ Values Rounded(const Real* values) {
   return Values::Of([&](int i) { return values[i]; });
 }
 
-// Without `kIsAligned`, a pass reads and writes global memory an element at a time.
-template <typename CellType, typename MathType, bool kIsAligned>
+// Without `kIsAligned`, a pass reads and writes global memory an element at a time. Cuts
+// cost a step instructions and registers, so the quickest kernels are also compiled without
+// `kTakesCuts`.
+template <typename CellType, typename MathType, bool kIsAligned, bool kTakesCuts>
 struct PassTypes {
+  static constexpr bool kHasCuts = kTakesCuts;
   using Cell = CellType;
   using Math = MathType;
   using T = typename Math::Element;
@@ -56,9 +59,9 @@ struct PassTypes {
   }
 };
 
-template <typename Cell, typename Math, bool kIsAligned>
-class ForwardPass : public PassTypes<Cell, Math, kIsAligned> {
-  using Types = PassTypes<Cell, Math, kIsAligned>;
+template <typename Cell, typename Math, bool kIsAligned, bool kTakesCuts>
+class ForwardPass : public PassTypes<Cell, Math, kIsAligned, kTakesCuts> {
+  using Types = PassTypes<Cell, Math, kIsAligned, kTakesCuts>;
   using Gates = typename Types::Gates;
   using Links = typename Types::Links;
 
@@ -105,10 +108,13 @@ class ForwardPass : public PassTypes<Cell, Math, kIsAligned> {
     return inputs;
   }
 
-  __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& state) const {
+  __device__ Outputs Step(const Inputs& inputs, const Real* product, bool is_cut,
+                          State<Real>& state) const {
+    if (is_cut) state = {};
     Real own[kRows];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) own[i] = is_real_ ? product[i] : -0.f;  // which adds nothing
+    for (int i = 0; i < kRows; ++i)
+      own[i] = is_real_ && !is_cut ? product[i] : -0.f;  // which adds nothing
     const auto derivatives =
         Cell::template Forward<typename Math::Activations>(inputs.gates, own, options_, state);
     return {Rounded<Message>(&state.h), derivatives};
@@ -130,9 +136,9 @@ class ForwardPass : public PassTypes<Cell, Math, kIsAligned> {
   Real bias_[Cell::kBiases];
 };
 
-template <typename Cell, typename Math, bool kIsAligned>
-class BackwardPass : public PassTypes<Cell, Math, kIsAligned> {
-  using Types = PassTypes<Cell, Math, kIsAligned>;
+template <typename Cell, typename Math, bool kIsAligned, bool kTakesCuts>
+class BackwardPass : public PassTypes<Cell, Math, kIsAligned, kTakesCuts> {
+  using Types = PassTypes<Cell, Math, kIsAligned, kTakesCuts>;
   using One = typename Types::One;
   using Gates = typename Types::Gates;
   using Links = typename Types::Links;
@@ -178,8 +184,11 @@ class BackwardPass : public PassTypes<Cell, Math, kIsAligned> {
     return inputs;
   }
 
-  __device__ Outputs Step(const Inputs& inputs, const Real* product, State<Real>& gradient) const {
-    const Real dh = is_real_ ? (gradient.h + inputs.dy) + product[0] : 0;
+  __device__ Outputs Step(const Inputs& inputs, const Real* product, bool is_cut,
+                          State<Real>& gradient) const {
+    if (is_cut) gradient = {};
+    const Real own = gradient.h + inputs.dy;
+    const Real dh = is_real_ ? own + (is_cut ? 0 : product[0]) : 0;
     const auto gates = Cell::Backward(inputs.derivatives, dh, gradient);
     return {Rounded<Gates>(gates.product), Rounded<Gates>(gates.input)};
   }

@@ -14,20 +14,19 @@ Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument, cudaSt
   if (groups * plan.blocks > INT32_MAX) {
     return Status::Error("the call needs more than 2^31 CUDA blocks");
   }
-  cudaLaunchAttribute attribute = {};
-  if (plan.path == Path::kCluster) {
-    attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {static_cast<unsigned>(plan.blocks), 1, 1};
-  } else {
-    attribute.id = cudaLaunchAttributeCooperative;
-    attribute.val.cooperative = plan.path == Path::kGrid;
-  }
+  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeCooperative},
+                                      {.id = cudaLaunchAttributeClusterDimension}};
+  const unsigned cluster_blocks = plan.path == Path::kCluster ? plan.blocks
+                                  : plan.is_paired            ? 2
+                                                              : 0;
+  attributes[0].val.cooperative = plan.path == Path::kGrid;
+  attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
   const cudaLaunchConfig_t config = {.gridDim = dim3(groups * plan.blocks),
                                      .blockDim = dim3(kThreads),
                                      .dynamicSmemBytes = static_cast<size_t>(plan.shared_bytes),
                                      .stream = stream,
-                                     .attrs = &attribute,
-                                     .numAttrs = 1};
+                                     .attrs = attributes,
+                                     .numAttrs = cluster_blocks ? 2u : 1u};
   void* arguments[] = {&sweep, &plan, &argument};
   return cuda::Check(cudaLaunchKernelExC(&config, plan.kernel, arguments));
 }
@@ -64,7 +63,7 @@ Status AlignIfThereIsRoom(const void*& array, int64_t bytes, Workspace& workspac
 }  // namespace
 
 Status KernelsFor(const Sweep& sweep, Kernels& kernels) {
-  Kernels (*find)(Cell, bool);
+  Kernels (*find)(Cell, bool, bool);
   switch (sweep.dtype) {
     case DType::kFloat16:
       find = FindKernels<Precision::kFloat16>;
@@ -81,7 +80,7 @@ Status KernelsFor(const Sweep& sweep, Kernels& kernels) {
     default:
       return Status::Error("there is no kernel for this dtype");
   }
-  kernels = find(sweep.cell, sweep.backward);
+  kernels = find(sweep.cell, sweep.backward, sweep.cuts);
   return Status::Ok();
 }
 

@@ -5,14 +5,16 @@
 #pragma once
 
 #include "recurrence/cuda/grid_messages.cuh"
+#include "recurrence/cuda/grid_pairs.cuh"
 #include "recurrence/cuda/grid_weights.cuh"
 #include "recurrence/cuda/partial_sums.cuh"
 #include "recurrence/cuda/runner.cuh"
 
 namespace jaxops::recurrence {
 
-template <typename Pass>
+template <typename Pass, bool kIsPaired>
 class GridLoop {
+  using Shape = GridShape<Pass, kIsPaired>;
   using Real = typename Pass::Real;
   using Message = typename Pass::Message;
 
@@ -27,14 +29,15 @@ class GridLoop {
       : sweep_(sweep),
         plan_(plan),
         group_(group),
-        share_(plan),
+        share_(plan, kIsPaired),
         weights_(sweep, plan, group, share_),
         pass_(sweep, group.layer, Unit()),
         partials_(plan.units, share_.split, share_.first_unit, Unit() - group.first_unit,
                   Min(Sequence(), plan.sequences - 1)),
         has_cells_(__any_sync(cuda::kAllLanes, Sequence() < plan.sequences)),
         reader_(sweep, plan, share_),
-        writer_(plan) {}
+        writer_(plan),
+        inbox_(plan, Unit() - group.first_unit, Min(Sequence(), plan.sequences - 1)) {}
 
   __device__ void Run() { plan_.tiles == 1 ? RunOneTile() : RunTwoTiles(); }
 
@@ -58,7 +61,10 @@ class GridLoop {
     for (int step = 0; step < steps; ++step) {
       Request(tile, step);
       Multiply(step & 1);
-      RunCells(tile, step & 1);
+      RunCells(tile, step & 1, step / 2);
+      // A poll that comes too early slows the writes that it waits for, so idle warps are held
+      // back.
+      __syncthreads();
       MoveOn(tile);
     }
     tile.runner.Finish();
@@ -75,11 +81,11 @@ class GridLoop {
       Multiply(0);
       if (step > 0) MoveOn(second);
       Request(second, step);
-      RunCells(first, 0);
+      RunCells(first, 0, step);
       Multiply(1);
       MoveOn(first);
       Request(first, step + 1);
-      RunCells(second, 1);
+      RunCells(second, 1, step);
     }
     first.runner.Finish();
     second.runner.Finish();
@@ -93,17 +99,22 @@ class GridLoop {
   // Turns alternate between two buffers of partial sums, so one barrier a turn is enough.
   __device__ void Multiply(int buffer) {
     if (!share_.has_work) return;
-    typename GridWeights<Pass>::Sums sums;
+    typename GridWeights<Pass, kIsPaired>::Sums sums;
     reader_.Await();
     weights_.Multiply(reader_, sums);
-    partials_.Write(buffer * plan_.other_sums, sums);
+    Real values[Shape::kRows][4];
+    sums.Finish(values);
+    if constexpr (kIsPaired) inbox_.Send(buffer, values[1]);
+    partials_.Write(buffer * plan_.other_sums, values);
   }
 
-  __device__ void RunCells(Tile& tile, int buffer) const {
+  __device__ void RunCells(Tile& tile, int buffer, int use) const {
     __syncthreads();
+    if constexpr (kIsPaired) inbox_.Await(buffer, use);
     if (!has_cells_) return;
     Real product[Pass::kRows];
     partials_.Read(buffer * plan_.other_sums, plan_.splits, product);
+    if constexpr (kIsPaired) product[0] += inbox_.Sum(buffer);
     const auto outputs = tile.runner.Step(product);
     writer_.Write(outputs.message, tile.runner.active(),
                   At<Message>(sweep_.messages, tile.runner.at()));
@@ -119,12 +130,13 @@ class GridLoop {
   const Plan& plan_;
   const Group& group_;
   WarpShare share_;
-  GridWeights<Pass> weights_;
+  GridWeights<Pass, kIsPaired> weights_;
   Pass pass_;
   PartialSums<Real, Pass::kRows> partials_;
   bool has_cells_;
-  MessageReader<Pass> reader_;
+  MessageReader<Pass, Shape> reader_;
   MessageWriter<Message> writer_;
+  std::conditional_t<kIsPaired, PairInbox, NoInbox> inbox_;
 };
 
 }  // namespace jaxops::recurrence

@@ -70,16 +70,16 @@ class MessageWriter {
 // Reads a lane's quarter of its warp's split, a window at a time. A chunk that does not exist is
 // zero. A null message leaves the old values: zero at step 0, and later for a sequence that has
 // ended.
-template <typename Pass>
+template <typename Pass, typename Shape>
 class MessageReader {
-  static constexpr int kWindow = GridShape<Pass>::kWindow;
+  static constexpr int kWindow = Shape::kWindow;
 
  public:
   __device__ MessageReader(const Sweep& sweep, const Plan& plan, const WarpShare& share)
-      : offset_(ChunkOffset(share.split * plan.chunks)) {
+      : offset_(ChunkOffset(share.first_chunk)) {
     const int left = CeilDiv(Max(MessageBytes<Pass>(sweep) - offset_, 0), kChunkBytes);
     chunks_ = cuda::Pinned(Min(left, plan.chunks));
-    is_short_ = chunks_ < RoundUp(plan.chunks, GridShape<Pass>::kBurst);
+    is_short_ = chunks_ < RoundUp(plan.chunks, Shape::kBurst);
   }
 
   // Starts reading `message`, which may be null. The caller's first message may hold any NaN.

@@ -10,37 +10,40 @@ namespace jaxops::recurrence {
 
 // A warp's place in the product: 16 units, and one split of the sum.
 struct WarpShare {
-  __device__ explicit WarpShare(const Plan& plan)
+  __device__ explicit WarpShare(const Plan& plan, bool is_paired)
       : split(cuda::Warp() / (plan.units / kWarpUnits)),
         first_unit(cuda::Warp() % (plan.units / kWarpUnits) * kWarpUnits),
+        first_chunk((split + (is_paired ? blockIdx.x % 2 * plan.splits : 0)) * plan.chunks),
         has_work(split < plan.splits) {}
 
-  int split;
-  int first_unit;  // in the block
+  int split, first_unit;  // in the block
+  int first_chunk;
   bool has_work;
 };
 
-template <typename Pass>
+// A pair's two rows are the block's own units, and those of the other.
+template <typename Pass, bool kIsPaired>
 struct GridShape {
+  static constexpr int kRows = kIsPaired ? 2 : Pass::kRows;
   // Half of a thread's registers hold weights; fewer where the window or the sums need more.
   static constexpr int kRegisterChunks =
-      (Pass::Math::kTensor && Pass::kRows > 1 ? 128 : 96) / (8 * Pass::kRows);
+      (Pass::Math::kTensor && Pass::kRows > 1 ? 128 : 96) / (8 * kRows);
   // A message is read a window of chunks at a time, each a trip to the L2 cache.
   static constexpr int kWindow =
       Pass::Math::kTensor ? (Pass::kRows == 1 ? 16 : 8) : kRegisterChunks;
   // With one row a unit, a chunk is too little work to pay for a branch.
-  static constexpr int kBurst = Pass::kRows == 1 ? 4 : 1;
+  static constexpr int kBurst = Pass::kRows == 1 ? 4 / kRows : 1;
 };
 
-template <typename Pass>
+template <typename Pass, bool kIsPaired>
 class GridWeights {
-  using Shape = GridShape<Pass>;
-  static constexpr int kRows = Pass::kRows, kInRegisters = Shape::kRegisterChunks;
+  using Shape = GridShape<Pass, kIsPaired>;
+  static constexpr int kRows = Shape::kRows, kInRegisters = Shape::kRegisterChunks;
   static constexpr int kFragmentsBytes = kRows * kWarpUnits * kChunkBytes;
 
  public:
   // Several rows are independent sums already.
-  using Sums = typename Pass::Math::template Sums<kRows, kRows == 1 ? 4 : 1>;
+  using Sums = typename Pass::Math::template Sums<kRows, Pass::kRows == 1 ? 4 / kRows : 1>;
 
   __device__ GridWeights(const Sweep& sweep, const Plan& plan, const Group& group,
                          const WarpShare& share)
@@ -49,9 +52,17 @@ class GridWeights {
                 threadIdx.x % cuda::kWarpSize * sizeof(uint4)) {
     // Chunks that only fill a burst are zero.
     const auto load = [&](int chunk, Fragment(&fragments)[kRows]) {
-      const int first_unit = chunk < chunks_ ? group.first_unit + share.first_unit : sweep.hidden;
-      LoadFragments<Pass>(sweep, group.layer, first_unit,
-                          ChunkOffset(share.split * chunks_ + chunk), fragments);
+      const auto unit = [&](int after) {
+        return chunk < chunks_ ? group.first_unit + share.first_unit + after : sweep.hidden;
+      };
+      const int offset = ChunkOffset(share.first_chunk + chunk);
+      if constexpr (kIsPaired) {
+        fragments[0] = LoadFragment<Pass>(sweep, group.layer, unit(0), 0, offset);
+        fragments[1] = LoadFragment<Pass>(
+            sweep, group.layer, unit(blockIdx.x % 2 ? -plan.units : plan.units), 0, offset);
+      } else {
+        LoadFragments<Pass>(sweep, group.layer, unit(0), offset, fragments);
+      }
     };
 #pragma unroll
     for (int chunk = 0; chunk < kInRegisters; ++chunk) load(chunk, registers_[chunk]);

@@ -23,12 +23,17 @@ __global__ void __launch_bounds__(kThreads, kKind == kSharing ? 2 : 1)
 #endif
 }
 
-template <typename Pass>
+template <typename Pass, bool kIsPaired>
 __global__ void __launch_bounds__(kThreads, 1)
     GridKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan,
                int first_group) {
-  const Group group(sweep, plan, first_group);
-  GridLoop<Pass>(sweep, plan, group).Run();
+#if __CUDA_ARCH__ < 900
+  if constexpr (!kIsPaired)
+#endif
+  {
+    const Group group(sweep, plan, first_group);
+    GridLoop<Pass, kIsPaired>(sweep, plan, group).Run();
+  }
 }
 
 template <typename Pass>
@@ -43,17 +48,23 @@ void AddClusterKernel(Kernels& kernels) {
   kernels.cluster_shared_bytes[kKind] = ClusterLoop<Pass, kKind>::kSharedBytes;
 }
 
-template <template <typename, typename, bool> typename AnyPass, typename Cell, typename Math>
+template <typename Pass, bool kIsPaired>
+GridKernelShape GridKernelOf() {
+  using Shape = GridShape<Pass, kIsPaired>;
+  return {reinterpret_cast<const void*>(GridKernel<Pass, kIsPaired>), Shape::kRows,
+          Shape::kRegisterChunks, Shape::kBurst};
+}
+
+template <template <typename, typename, bool, bool> typename AnyPass, typename Cell, typename Math,
+          bool kTakesCuts>
 Kernels KernelsOfPass() {
-  using Pass = AnyPass<Cell, Math, true>;
+  using Pass = AnyPass<Cell, Math, true, kTakesCuts || !Math::kTensor>;
   Kernels kernels = {
-      .step = reinterpret_cast<const void*>(StepKernel<Pass>),
-      .unaligned_step = reinterpret_cast<const void*>(StepKernel<AnyPass<Cell, Math, false>>),
+      .step = reinterpret_cast<const void*>(StepKernel<AnyPass<Cell, Math, true, true>>),
+      .unaligned_step = reinterpret_cast<const void*>(StepKernel<AnyPass<Cell, Math, false, true>>),
       .rows = Pass::kRows,
       .message_bytes = sizeof(typename Pass::Message),
       .sum_bytes = sizeof(typename PartialSums<typename Pass::Real, Pass::kRows>::Slot),
-      .register_chunks = GridShape<Pass>::kRegisterChunks,
-      .burst = GridShape<Pass>::kBurst,
       .step_tiles = kStepTiles<Pass>,
       .tensor = Pass::Math::kTensor};
   // Float64's sums would leave no registers for weights.
@@ -62,22 +73,27 @@ Kernels KernelsOfPass() {
     AddClusterKernel<Pass, kLarge>(kernels);
     // Without tensor cores, one block's arithmetic already fills the time.
     if constexpr (Pass::Math::kTensor) AddClusterKernel<Pass, kSharing>(kernels);
-    kernels.grid = reinterpret_cast<const void*>(GridKernel<Pass>);
+    kernels.grid[0] = GridKernelOf<Pass, false>();
+    if constexpr (Pass::kIsBackward && Cell::kGates > 1 && Math::kTensor)
+      kernels.grid[1] = GridKernelOf<Pass, true>();
   }
   return kernels;
 }
 
 template <Precision kPrecision>
-Kernels FindKernels(Cell cell, bool backward) {
+Kernels FindKernels(Cell cell, bool backward, bool has_cuts) {
   using Maths = std::tuple<Float16Math, BFloat16Math, Tf32Math, Float32Math, Float64Math>;
   using Math = std::tuple_element_t<static_cast<int>(kPrecision), Maths>;
   const auto of = [&]<typename CellType>(CellType) {
-    return backward ? KernelsOfPass<BackwardPass, CellType, Math>()
-                    : KernelsOfPass<ForwardPass, CellType, Math>();
+    const auto with = [&]<bool kTakesCuts>(std::bool_constant<kTakesCuts>) {
+      return backward ? KernelsOfPass<BackwardPass, CellType, Math, kTakesCuts>()
+                      : KernelsOfPass<ForwardPass, CellType, Math, kTakesCuts>();
+    };
+    return has_cuts ? with(std::true_type{}) : with(std::false_type{});
   };
   return cell == Cell::kLstm ? of(Lstm{}) : cell == Cell::kGru ? of(Gru{}) : of(Rnn{});
 }
 
-template Kernels FindKernels<Precision::JAXOPS_PRECISION>(Cell, bool);
+template Kernels FindKernels<Precision::JAXOPS_PRECISION>(Cell, bool, bool);
 
 }  // namespace jaxops::recurrence

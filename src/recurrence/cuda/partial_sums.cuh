@@ -25,10 +25,8 @@ class PartialSums {
   // The bytes that so many sequences take, for the offsets below.
   __device__ int Bytes(int sequences) const { return sequences * pitch_; }
 
-  template <typename Sums>
-  __device__ void Write(int offset, Sums& sums) const {
-    Real values[kRows][4];
-    sums.Finish(values);
+  // As a product's Finish gives them. Further rows are left out.
+  __device__ void Write(int offset, const Real (*values)[4]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       written_.Store(offset + i % 2 * pitch_ + i / 2 * 8 * sizeof(Slot),

@@ -52,24 +52,28 @@ int SumsBytes(const Kernels& kernels, const Plan& plan) {
 }
 
 void AddGridPlans(const Sweep& sweep, const Kernels& kernels, const Capacity& capacity,
-                  std::vector<Plan>& plans) {
+                  bool is_paired, std::vector<Plan>& plans) {
+  const GridKernelShape& shape = kernels.grid[is_paired];
+  const int together = is_paired ? 2 : 1;
   const int64_t all_chunks = CeilDiv(int64_t{sweep.hidden} * kernels.message_bytes, kChunkBytes);
   for (int splits = 1; splits <= kWarps; splits *= 2) {
     for (int warps = splits; warps <= kWarps; warps += splits) {
-      Plan plan = {
-          .path = Path::kGrid, .kernel = kernels.grid, .units = warps / splits * kWarpUnits};
-      plan.blocks = CeilDiv(sweep.hidden, plan.units);
-      plan.resident_groups = capacity.cooperative_blocks / plan.blocks;
+      Plan plan = {.path = Path::kGrid,
+                   .kernel = shape.kernel,
+                   .is_paired = is_paired,
+                   .units = warps / splits * kWarpUnits};
+      plan.blocks = RoundUp(CeilDiv(sweep.hidden, plan.units), together);
+      plan.resident_groups = capacity.cooperative_blocks[is_paired] / plan.blocks;
       if (plan.resident_groups == 0) continue;
       plan.splits = splits;
-      plan.chunks = CeilDiv(all_chunks, splits);
-      plan.shared_chunks =
-          CeilDiv(Max(plan.chunks - kernels.register_chunks, 0), kernels.burst) * kernels.burst;
+      plan.chunks = CeilDiv(all_chunks, splits * together);
+      plan.shared_chunks = RoundUp(Max(plan.chunks - shape.register_chunks, 0), shape.burst);
       plan.other_sums = SumsBytes(kernels, plan);
       plan.outbox = 2 * plan.other_sums;
-      plan.weights = plan.outbox + kThreads * kernels.message_bytes;
+      plan.inbox = plan.outbox + kThreads * kernels.message_bytes;
+      plan.weights = plan.inbox + (is_paired ? kInboxBytes : 0);
       plan.shared_bytes =
-          plan.weights + warps * plan.shared_chunks * kernels.rows * kWarpUnits * kChunkBytes;
+          plan.weights + warps * plan.shared_chunks * shape.rows * kWarpUnits * kChunkBytes;
       if (plan.shared_bytes > capacity.shared_bytes) continue;
       for (plan.tiles = 1; plan.tiles <= kMaxTiles; ++plan.tiles) AddWithTiles(sweep, plan, plans);
     }
@@ -108,12 +112,14 @@ double EstimateCluster(const Sweep& sweep, const Kernels& kernels, const Plan& p
 
 double EstimateGrid(const Sweep& sweep, const Kernels& kernels, const Plan& plan) {
   const int slabs = plan.units / kWarpUnits, warps = slabs * plan.splits;
+  const int rows = kernels.grid[plan.is_paired].rows;
   // The busiest of the four schedulers sets the pace.
-  const double fragments = CeilDiv(warps, 4) * 4 * plan.chunks * kernels.rows;
-  const double shared_fragments = warps * plan.shared_chunks * kernels.rows;
-  const double message_kib = plan.sequences * sweep.hidden * (kernels.message_bytes / 1024.0);
-  const double turn = 270 + (kernels.tensor ? 1 : 14.5) * fragments + 4.5 * shared_fragments +
-                      10 * slabs * message_kib;
+  const double fragments = CeilDiv(warps, 4) * 4 * plan.chunks * rows;
+  const double shared_fragments = warps * plan.shared_chunks * rows;
+  const double message_kib =
+      plan.sequences * sweep.hidden * (kernels.message_bytes / 1024.0) / (plan.is_paired ? 2 : 1);
+  const double turn = (plan.is_paired ? 470 : 270) + (kernels.tensor ? 1 : 14.5) * fragments +
+                      4.5 * shared_fragments + 10 * slabs * message_kib;
   const double wait = 700 + 7 * message_kib;
   return Waves(plan) * (wait + plan.tiles * turn);
 }
@@ -130,7 +136,7 @@ Status ChoosePlan(const Sweep& sweep, const Kernels& kernels, const Capacity& ca
                   Plan& plan) {
   std::vector<Plan> plans;
   AddClusterPlans(sweep, kernels, capacity, plans);
-  AddGridPlans(sweep, kernels, capacity, plans);
+  for (bool is_paired : {false, true}) AddGridPlans(sweep, kernels, capacity, is_paired, plans);
   plans.push_back(StepPlan(sweep, kernels));
   if (sweep.path != Path::kAuto) {
     std::erase_if(plans, [&](const Plan& other) { return other.path != sweep.path; });

@@ -38,19 +38,29 @@ JAXOPS_HOST_DEVICE constexpr int Tiles(ClusterKind kind) { return kind == kLarge
 // Independent sums that a warp needs to keep the tensor cores busy.
 JAXOPS_HOST_DEVICE constexpr int Chains(ClusterKind kind) { return kind == kSharing ? 2 : 4; }
 
+// A paired block has two boxes for the other's sums, 16 bytes of each thread, and their barriers.
+constexpr int kInboxBytes = 2 * kThreads * 16 + 16;
+
 // What the grid path fills the messages with before it starts.
 constexpr int kUnwrittenByte = 0xff;
 
+struct GridKernelShape {
+  const void* kernel;
+  int rows;             // of fragments, that a warp multiplies by each chunk
+  int register_chunks;  // that a warp keeps in registers
+  int burst;            // chunks that a warp multiplies without a branch
+};
+
 // The kernels for one cell, pass and precision, and the sizes that they were compiled with.
 struct Kernels {
-  const void *cluster[kClusterKinds], *grid, *step;  // null where there is none
-  const void* unaligned_step;                        // for arrays that are not aligned to 16 bytes
-  int rows;                                          // of weights, for each unit
-  int message_bytes;                                 // for each unit
-  int sum_bytes;                                     // of a unit's partial sums
-  int register_chunks;                               // that a warp keeps in registers
-  int burst;       // chunks that a warp multiplies without a branch
-  int step_tiles;  // that a block of the step path serves with one read of weights
+  const void* cluster[kClusterKinds];  // null where there is none
+  GridKernelShape grid[2];             // with single blocks, and with pairs
+  const void* step;
+  const void* unaligned_step;  // for arrays that are not aligned to 16 bytes
+  int rows;                    // of weights, for each unit
+  int message_bytes;           // for each unit
+  int sum_bytes;               // of a unit's partial sums
+  int step_tiles;              // that a block of the step path serves with one read of weights
   int cluster_shared_bytes[kClusterKinds];
   bool tensor;
 };
@@ -58,7 +68,7 @@ struct Kernels {
 // What a device can hold of a set of kernels at once. Zero for what it cannot run.
 struct Capacity {
   int shared_bytes;                                    // of one block
-  int cooperative_blocks;                              // of the grid kernel
+  int cooperative_blocks[2];                           // of each grid kernel
   int clusters[kClusterKinds][kMaxClusterBlocks + 1];  // by their number of blocks
 };
 
@@ -77,6 +87,7 @@ struct Plan {
   Path path;
   const void* kernel;
   ClusterKind kind;
+  bool is_paired;        // on the grid path: see grid_pairs.cuh
   int units, blocks;     // of a block, and of a group
   int splits, chunks;    // of the sum, and of a split
   int shared_chunks;     // of a split, whose weights are in shared memory
@@ -87,7 +98,7 @@ struct Plan {
 
   int shared_bytes;
   // The grid path's offsets in shared memory, which starts with the first buffer of partial sums.
-  int other_sums, outbox, weights;
+  int other_sums, outbox, inbox, weights;
 };
 
 // The quickest layout that fits `capacity`, on `sweep.path` unless that is kAuto.

@@ -35,6 +35,11 @@ class Runner {
     // Pinning settles them too.
     state_ = cuda::Pinned(state_);
     inputs_ = cuda::Pinned(pass.Prepare(next_));
+    if constexpr (Pass::kHasCuts) {
+      cuts_ = cuda::Pinned(has_cell_ ? sweep.CutsOf(group.StateRow(sequence_)) : nullptr);
+      is_cut_ = cuda::Pinned<int>(active() && IsCut(cuts_, remaining_ - 1));
+      LoadCuts(1);
+    }
     if (remaining_ > 1) next_ = Pass::Load(sweep, at_ + stride_);
   }
 
@@ -44,7 +49,7 @@ class Runner {
 
   __device__ typename Pass::Outputs Step(const Real* product) {
     State<Real> state = state_;
-    const auto outputs = pass_.Step(inputs_, product, state);
+    const auto outputs = pass_.Step(inputs_, product, is_cut_, state);
     if (active()) state_ = state;
     return outputs;
   }
@@ -54,9 +59,13 @@ class Runner {
   template <typename Also>
   __device__ void MoveOn(Also also) {
     inputs_ = pass_.Prepare(cuda::SettledIf(remaining_ > 1, next_));
+    if constexpr (Pass::kHasCuts) {
+      is_cut_ = cuda::SettledIf(remaining_ > 1, next_cuts_) >> unsigned(remaining_ - 2) % 32 & 1;
+    }
     if (active()) {
       const auto ahead = [&](int steps) { return at_ + Min(steps, remaining_ - 1) * stride_; };
       next_ = Pass::Load(sweep_, ahead(2));
+      if constexpr (Pass::kHasCuts) LoadCuts(2);
       Pass::Prefetch(sweep_, ahead(kPrefetchSteps));
       also(ahead(kPrefetchSteps));
     }
@@ -80,12 +89,20 @@ class Runner {
   }
 
  private:
+  // The word with the flag of the step that is so far ahead.
+  __device__ void LoadCuts(int steps) {
+    if (cuts_) next_cuts_ = __ldg(cuts_ + Max(remaining_ - 1 - steps, 0) / 32u);
+  }
+
   const Sweep& sweep_;
   const Group& group_;
   const Pass& pass_;
   int sequence_, unit_;
   bool has_cell_;
   int remaining_;
+  const uint32_t* cuts_;
+  uint32_t next_cuts_ = 0;
+  bool is_cut_ = false;
   int64_t at_, stride_;
   State<Real> state_ = {};
   typename Pass::Inputs inputs_;

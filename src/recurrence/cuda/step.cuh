@@ -57,7 +57,9 @@ __device__ void MultiplyStep(const Sweep& sweep, const Group& group, int step,
   }
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    partials.Write(partials.Bytes(tile * kTileSequences), sums[tile]);
+    typename Pass::Real values[Pass::kRows][4];
+    sums[tile].Finish(values);
+    partials.Write(partials.Bytes(tile * kTileSequences), values);
   }
 }
 
@@ -84,8 +86,10 @@ __device__ void RunStep(const Sweep& sweep, const Plan& plan, int step) {
       const int64_t at = group.At(cursor.row, unit);
       Real product[Pass::kRows];
       partials.Read(partials.Bytes(sequence), kWarps, product);
-      StoreWithMessage<Pass>(sweep, at,
-                             pass.Step(pass.Prepare(Pass::Load(sweep, at)), product, state));
+      const int later = cursor.remaining - 1;
+      const bool is_cut = IsCut(sweep.CutsOf(group.StateRow(sequence)), later);
+      StoreWithMessage<Pass>(
+          sweep, at, pass.Step(pass.Prepare(Pass::Load(sweep, at)), product, is_cut, state));
     } else {
       StoreWithMessage<Pass>(sweep, group.At(group.Row(sequence, step), unit), {});
     }

@@ -52,6 +52,7 @@ class _Recurrent(linen.Module):
         initial_state: Any = None,
         *,
         lengths: Input | None = None,
+        resets: Input | None = None,
         deterministic: bool | None = None,
     ) -> tuple[Array, Any]:
         """Returns `y` and the final state. Dropout needs `deterministic`, here or as a field."""
@@ -69,7 +70,7 @@ class _Recurrent(linen.Module):
         ):
             key = self.make_rng("dropout")
         params = recurrent.nested(architecture, arrays)
-        return recurrent.run(self, params, x, initial_state, lengths, key)
+        return recurrent.run(self, params, x, initial_state, key, lengths=lengths, resets=resets)
 
     @linen.nowrap
     def _variables(self, op: str, params: Params) -> dict[str, Any]:

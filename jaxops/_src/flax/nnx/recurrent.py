@@ -81,6 +81,7 @@ class _Recurrent(nnx.Module):
         initial_state: Any = None,
         *,
         lengths: Input | None = None,
+        resets: Input | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> tuple[Array, Any]:
@@ -90,7 +91,9 @@ class _Recurrent(nnx.Module):
             self.deterministic if deterministic is None else deterministic
         ):
             key = self.rngs() if rngs is None else rngs["dropout"]()
-        return recurrent.run(self, self.params, x, initial_state, lengths, key)
+        return recurrent.run(
+            self, self.params, x, initial_state, key, lengths=lengths, resets=resets
+        )
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`.

@@ -16,6 +16,7 @@ def lstm(
     initial_state: LSTMState | None = None,
     *,
     lengths: Input | None = None,
+    resets: Input | None = None,
     time_major: bool = False,
     reverse: bool = False,
     dropout: float = 0.0,
@@ -34,6 +35,8 @@ def lstm(
         initial_state: `h` and `c`, each `[layers * directions, batch, size]`. Zero by default.
         lengths: Each sequence's steps. Later outputs are 0, and later inputs may hold anything.
             One outside `[0, time]` is invalid: that sequence's results are NaN.
+        resets: Booleans, shaped as `x` without its features. True at a step says that a new
+            sequence starts there, from a zero state. No value or gradient crosses it.
         time_major: Whether time is the first axis of `x` and `y`.
         reverse: Runs one-direction layers from each sequence's end. `y` stays in input order.
         dropout: The rate of dropout after every layer but the last.
@@ -58,6 +61,7 @@ def lstm(
         params,
         initial_state and {f"initial_state.{k}": v for k, v in initial_state._asdict().items()},
         lengths=lengths,
+        resets=resets,
         time_major=time_major,
         reverse=reverse,
         dropout=dropout,
@@ -74,6 +78,7 @@ def gru(
     initial_state: Input | None = None,
     *,
     lengths: Input | None = None,
+    resets: Input | None = None,
     time_major: bool = False,
     reverse: bool = False,
     dropout: float = 0.0,
@@ -92,6 +97,7 @@ def gru(
         params,
         None if initial_state is None else {"initial_state": initial_state},
         lengths=lengths,
+        resets=resets,
         time_major=time_major,
         reverse=reverse,
         dropout=dropout,
@@ -108,6 +114,7 @@ def rnn(
     *,
     nonlinearity: str = "tanh",
     lengths: Input | None = None,
+    resets: Input | None = None,
     time_major: bool = False,
     reverse: bool = False,
     dropout: float = 0.0,
@@ -127,6 +134,7 @@ def rnn(
         params,
         None if initial_state is None else {"initial_state": initial_state},
         lengths=lengths,
+        resets=resets,
         time_major=time_major,
         reverse=reverse,
         dropout=dropout,

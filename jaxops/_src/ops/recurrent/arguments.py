@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core import validate
@@ -97,6 +98,17 @@ def _check_lengths(op: str, given: Input, time: int, batch: tuple[int, ...]) -> 
     return checked(functools.partial(check_range, op, "lengths", 0, time + 1), lengths)
 
 
+def _check_resets(op: str, given: Input, x: Array) -> Array:
+    resets = jnp.asarray(validate.as_array(op, "resets", given))
+    if resets.dtype != bool and resets.size != 0:
+        raise TypeError(
+            f"{op}: resets must be booleans, true where a new sequence starts, got dtype "
+            f"{resets.dtype}. For flags of 0 and 1, pass resets.astype(bool)."
+        )
+    validate.check_shape(op, "resets", resets, x.shape[:-1], "that of x without its features")
+    return resets.astype(bool)
+
+
 def check_and_run(
     caller: Caller,
     cell: Cell,
@@ -105,6 +117,7 @@ def check_and_run(
     state: dict[str, Any] | None,
     *,
     lengths: Input | None,
+    resets: Input | None,
     time_major: bool,
     reverse: bool,
     dropout: float,
@@ -130,6 +143,7 @@ def check_and_run(
         params,
         None if state is None else _check_state(op, state, architecture, batch),
         None if lengths is None else _check_lengths(op, lengths, time, batch),
+        None if resets is None else _check_resets(op, resets, x),
         key if dropout else None,
         caller=caller,
         cell=cell,

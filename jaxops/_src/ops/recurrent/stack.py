@@ -15,7 +15,7 @@ from jaxops._src.core.sharding import axes_of, merged, spec_of
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.ops.recurrent.packing import pack_layer
 from jaxops._src.primitives import recurrence
-from jaxops._src.primitives.recurrence import Cell, Clip, Options, State
+from jaxops._src.primitives.recurrence import Bounds, Cell, Clip, Options, State
 
 
 def _resolve(op: str, precision: Any, dtype: np.dtype) -> Any:
@@ -52,6 +52,19 @@ def _nan_unless(is_valid: Array, array: Array, batch_axis: int) -> Array:
     return jnp.where(is_valid, array, fill)
 
 
+def _split_resets(
+    resets: Array, lengths: Array | None, options: Options, directions: int
+) -> tuple[Array, Array]:
+    """Those between two steps of a sequence; and as [d, b, 1], those of the initial state."""
+    axis = options.time_axis
+    times = lax.broadcasted_iota(np.int32, resets.shape, axis)
+    if lengths is not None:
+        resets &= times < jnp.expand_dims(lengths, axis)
+    first = lax.index_in_dim(resets, 0, axis, keepdims=False)
+    of_state = jnp.stack([first & (not options.is_reversed(d)) for d in range(directions)])
+    return resets & (times > 0), of_state[..., None]
+
+
 def _layout(
     x: Array, _: Params, given: State | None, *__: Any, cell: Cell, time_major: bool, **___: Any
 ) -> Layout:
@@ -69,6 +82,7 @@ def run_stack(
     params: Params,
     given: State | None,
     lengths: Array | None,
+    resets: Array | None,
     key: Array | None,
     *,
     caller: Caller,
@@ -87,7 +101,7 @@ def run_stack(
         cell, time_major and is_batched, reverse, clip, _resolve(caller.op, precision, dtype), path
     )
     if not is_batched:
-        x, lengths = jax.tree.map(lambda array: array[None], (x, lengths))
+        x, lengths, resets = jax.tree.map(lambda array: array[None], (x, lengths, resets))
         given = jax.tree.map(lambda array: array[:, None], given)
 
     time_axis, directions = options.time_axis, architecture.directions
@@ -103,15 +117,21 @@ def run_stack(
         times = lax.broadcasted_iota(np.int32, x.shape, time_axis)
         x = jnp.where(times < jnp.expand_dims(lengths, (time_axis, 2)), x, 0)
 
+    is_discarded = None
+    if resets is not None and time != 0:
+        resets, is_discarded = _split_resets(resets, lengths, options, directions)
+
     finals = []
     for index, weights in enumerate(params):
         if index and key is not None:
             x = _drop_out(x, dropout, jax.random.fold_in(key, index), time_axis)
         state = tuple(a[index * directions : (index + 1) * directions].astype(wide) for a in given)
+        if is_discarded is not None:
+            state = tuple(jnp.where(is_discarded, 0, array) for array in state)
         if time == 0 or architecture.hidden_size == 0:
             y = jnp.zeros((*x.shape[:2], directions, sizes[0]), dtype)
         else:
-            layer = pack_layer(x, weights, state, lengths, cell)
+            layer = pack_layer(x, weights, state, Bounds(lengths, resets), cell)
             y, state = recurrence.run_layer(layer, options, caller)
         x = lax.collapse(y, 2)
         finals.append(state)

@@ -2,6 +2,7 @@
 
 from jaxops._src.primitives.recurrence.choice import path_on_gpu, plan_on_gpu
 from jaxops._src.primitives.recurrence.layer import (
+    Bounds,
     Cell,
     Clip,
     Layer,
@@ -13,6 +14,7 @@ from jaxops._src.primitives.recurrence.layer import (
 from jaxops._src.primitives.recurrence.rules import run_layer
 
 __all__ = [
+    "Bounds",
     "Cell",
     "Clip",
     "Layer",

@@ -7,12 +7,15 @@ A forward step also yields its derivatives, which are what the backward pass is 
     keep    of the new c or h in the old one
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.primitives.recurrence.layer import Cell, Clip, Options, State
 
+Gates = Sequence[Array]  # each [b, h], or for biases [1, h]
 Derivatives = tuple[Array, Array | None]  # the slopes, and the links: link and keep
 
 
@@ -33,8 +36,8 @@ def _clipped(c: Array, clip: Clip | None) -> tuple[Array, Array | bool]:
     return jnp.where(is_low, clip.low, jnp.where(is_high, clip.high, c)), is_low | is_high
 
 
-def _lstm(gates: Array, old: Array, clip: Clip | None) -> tuple[State, Derivatives]:
-    i, f, g, o = jnp.unstack(gates, axis=-1)
+def _lstm(gates: Gates, old: Array, clip: Clip | None) -> tuple[State, Derivatives]:
+    i, f, g, o = gates
     i, f, g, o = jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
     c, is_clipped = _clipped(f * old + i * g, clip)
     squashed = jnp.tanh(c)
@@ -44,10 +47,10 @@ def _lstm(gates: Array, old: Array, clip: Clip | None) -> tuple[State, Derivativ
     return (h, c), (jnp.stack([*slopes, h * (1 - o)], -1), _links(o * (1 - squashed**2), keep))
 
 
-def _gru(inputs: Array, product: Array, b_hn: Array, old: Array) -> tuple[State, Derivatives]:
-    r, z = (jax.nn.sigmoid(inputs[..., gate] + product[..., gate]) for gate in (0, 1))
-    recurrent = product[..., 2] + b_hn
-    n = jnp.tanh(inputs[..., 2] + r * recurrent)
+def _gru(inputs: Gates, product: Gates, b_hn: Array, old: Array) -> tuple[State, Derivatives]:
+    r, z = (jax.nn.sigmoid(inputs[gate] + product[gate]) for gate in (0, 1))
+    recurrent = product[2] + b_hn
+    n = jnp.tanh(inputs[2] + r * recurrent)
     candidate = (1 - z) * (1 - n * n)
     slopes = [candidate * recurrent * r * (1 - r), (old - n) * z * (1 - z), candidate]
     return ((1 - z) * n + z * old,), (jnp.stack(slopes, -1), _links(candidate * r, z))
@@ -56,19 +59,20 @@ def _gru(inputs: Array, product: Array, b_hn: Array, old: Array) -> tuple[State,
 def _rnn(gate: Array, is_relu: bool) -> tuple[State, Derivatives]:
     h = jnp.where(gate <= 0, 0, gate) if is_relu else jnp.tanh(gate)
     slope = (gate > 0).astype(gate.dtype) if is_relu else 1 - h * h
-    return (h[..., 0],), (slope, None)
+    return (h,), (slope[..., None], None)
 
 
 def step(
-    projected: Array, product: Array, bias: Array, state: State, options: Options
+    projected: Gates, product: Gates, bias: Gates, state: State, options: Options
 ) -> tuple[State, Derivatives]:
-    """`projected` is x's product and `product` h's, both [b, h, g]. `bias` is [1, h, biases]."""
-    inputs = projected + bias[..., : options.cell.gates]
-    if options.cell is Cell.LSTM:
-        return _lstm(inputs + product, state[1], options.clip)
+    """`projected` is x's product, and `product` h's."""
+    inputs = [*map(jnp.add, projected, bias)]
     if options.cell is Cell.GRU:
-        return _gru(inputs, product, bias[..., 3], state[0])
-    return _rnn(inputs + product, options.cell is Cell.RELU)
+        return _gru(inputs, product, bias[3], state[0])
+    gates = [*map(jnp.add, inputs, product)]
+    if options.cell is Cell.LSTM:
+        return _lstm(gates, state[1], options.clip)
+    return _rnn(gates[0], options.cell is Cell.RELU)
 
 
 def step_back(

@@ -13,6 +13,9 @@ from jaxops._src.primitives.recurrence.ffi import allows_tf32
 from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Path
 from jaxops._src.primitives.recurrence.padding import aligned
 
+# The most units whose weights an H100 keeps on chip, by an element's bytes and the gates.
+_MOST_ON_CHIP = {(2, 4): 2112, (2, 3): 2112, (2, 1): 4224, (4, 4): 1152, (4, 3): 1536, (4, 1): 2304}
+
 
 def plan_on_gpu(
     cell: Cell,
@@ -51,27 +54,30 @@ def why_no_kernel(layer: Layer, options: Options) -> str | None:
     return None
 
 
-def is_slower(layer: Layer) -> bool:
-    """Whether a step is a product so large that XLA's matrix library does it sooner.
+def is_one_plain_step(layer: Layer, options: Options) -> bool:
+    """Whether to bind no primitive, so that XLA fuses the step and its derivatives."""
+    return layer.x.shape[options.time_axis] == 1 and layer.bounds.lengths is None
 
-    The kernels pass over the weights for every 8 sequences. The limits are from an H100.
-    """
+
+def is_slower(layer: Layer, options: Options, *, trains: bool) -> bool:
+    """By estimates in microseconds, which are fitted to an H200."""
     directions, _, hidden, gates = layer.w_hh.shape[-4:]
-    if not isinstance(sequences := _sequences(layer), int):
-        return False
-    weight_bytes = gates * hidden * hidden * layer.x.dtype.itemsize
-    # Below 32 sequences, reading the weights from memory is what costs.
-    work = directions * max(sequences, 32) * weight_bytes
-    if layer.x.dtype == np.float64:  # The kernels use no tensor cores for it.
-        return work > 6e8
-    # Off the chip, the square weights that stand for a projection are more to read than the two.
-    if layer.w_hr is not None and weight_bytes > 36e6:
+    time, sequences = layer.x.shape[options.time_axis - 3], _sequences(layer)
+    weight_bytes = gates * hidden * hidden * (itemsize := layer.x.dtype.itemsize)
+    if hidden > _MOST_ON_CHIP.get((itemsize, gates), 0):
         return True
-    # In narrower layers, XLA's separate passes for the cell cost more than its product saves.
-    return hidden > 640 and work > 2.5e9
+    if not isinstance(time, int) or not isinstance(sequences, int):
+        return False
+    # The kernels pass over the weights for every 8 sequences, at times without tensor cores.
+    has_tensor_cores = itemsize == 2 or allows_tf32(options.precision)
+    native = max((7e-9 if has_tensor_cores else 14e-9) * sequences * weight_bytes, 1)
+    # XLA has two launches a step, reads the weights, and passes over the gates several times.
+    xla = 5 + weight_bytes / 4e6 + (7e-6 if trains else 4e-6) * sequences * gates * hidden
+    packing = 10 + directions * weight_bytes / 4e5
+    return time < 6 or time * directions * (xla - native) < packing
 
 
-def is_slower_on_cpu(layer: Layer) -> bool:
-    """Whether wide weights are used too seldom to pay for packing them."""
-    uses, hidden = math.prod(layer.x.shape[:-1]), layer.w_hh.shape[-2]
-    return isinstance(uses, int) and hidden > 256 and uses < hidden // 8
+def is_slower_on_cpu(layer: Layer, options: Options) -> bool:
+    """Whether the weights are used too seldom to pay for packing them."""
+    time, uses = layer.x.shape[options.time_axis - 3], math.prod(layer.x.shape[:-1])
+    return isinstance(uses, int) and (time <= 8 or uses < layer.w_hh.shape[-2] // 4)

@@ -16,8 +16,9 @@ from jaxops._src.core import custom_call
 from jaxops._src.primitives.batching import join_axis, split_axis
 from jaxops._src.primitives.recurrence.layer import Cell, Clip, Options, State
 
-# (weights, steps, state, lengths) -> (steps, state). Unused arrays are None.
-_Call = Callable[[Any, Any, State, Array | None], tuple[Any, State]]
+_Bounds = tuple[Array | None, Array | None]  # the lengths, and the packed cuts
+# (weights, steps, state, lengths, cuts) -> (steps, state). Unused arrays are None.
+_Call = Callable[[Any, Any, State, Array | None, Array | None], tuple[Any, State]]
 
 
 def allows_tf32(precision: Any) -> bool | None:
@@ -86,9 +87,9 @@ def _as_one_model(call: _Call, options: Options, *arguments: Any) -> tuple[Any, 
         rest = jax.tree.map(broadcast, arguments[1:], tuple(is_mapped[1:]))
         if any(jax.tree.leaves(is_mapped[0])):
             weights = join_axis(jax.tree.map(broadcast, arguments[0], is_mapped[0]), 0)
-            axes = (0, 0, 0)
+            axes = (0, 0, 0, 0)
         else:
-            weights, axes = arguments[0], (2 if options.time_major else 1, 2, 1)
+            weights, axes = arguments[0], (2 if options.time_major else 1, 2, 1, 2)
         each = rest[1][0].shape[axes[1] + 1]  # models or sequences, of one example
         steps, state = batchable(weights, *map(join_axis, rest, axes))
         results = split_axis(steps, axes[0], size, each), split_axis(state, axes[1], size, each)
@@ -107,7 +108,7 @@ def forward(
     weights: Array,
     bias: Array,
     state: State,
-    lengths: Array | None,
+    bounds: _Bounds,
     options: Options,
     *,
     save: bool,
@@ -115,7 +116,7 @@ def forward(
     """`weights` is [d, h, g, h]. Returns y, the slopes and links, and the final state."""
 
     def call(
-        constants: Any, projected: Array, state: State, lengths: Array | None
+        constants: Any, projected: Array, state: State, lengths: Any, cuts: Any
     ) -> tuple[Any, State]:
         (h, c), units, dtype = _h_and_c(state), projected.shape[:-1], projected.dtype
         links = ShapeDtypeStruct((*units, 2), dtype) if save and options.cell.has_links else None
@@ -123,7 +124,7 @@ def forward(
         room = _room_to_align(constants[0], message, options)
         *steps, h, c, _ = _call_kernel(
             "jaxops_recurrence_forward",
-            [projected, *constants, lengths, message, h, c],
+            [projected, *constants, lengths, message, h, c, cuts],
             [ShapeDtypeStruct(units, dtype), projected if save else None, links, h, c, room],
             {0: 1} if save else {},
             options,
@@ -131,7 +132,7 @@ def forward(
         return steps, (h, c)[: len(state)]
 
     (y, slopes, links), state = _as_one_model(
-        call, options, (weights, bias), projected, state, lengths
+        call, options, (weights, bias), projected, state, *bounds
     )
     return y, slopes, links, state
 
@@ -142,16 +143,18 @@ def backward(
     links: Array | None,
     weights: Array,
     d_state: State,
-    lengths: Array | None,
+    bounds: _Bounds,
     options: Options,
 ) -> tuple[Array, Array, State]:
     """Returns the gradients of x's product and of h's, and of the state apart from h's product."""
 
-    def call(weights: Array, steps: Any, state: State, lengths: Array | None) -> tuple[Any, State]:
+    def call(
+        weights: Array, steps: Any, state: State, lengths: Any, cuts: Any
+    ) -> tuple[Any, State]:
         gates, room = steps[1], _room_to_align(weights, None, options)
         *gradients, dh, dc, _ = _call_kernel(
             "jaxops_recurrence_backward",
-            [*steps, weights, lengths, *_h_and_c(state)],
+            [*steps, weights, lengths, *_h_and_c(state), cuts],
             [gates if options.cell is Cell.GRU else None, gates, *_h_and_c(state), room],
             {},
             options,
@@ -159,6 +162,6 @@ def backward(
         return gradients, (dh, dc)[: len(state)]
 
     (inputs, products), d_state = _as_one_model(
-        call, options, weights, (dy, slopes, links), d_state, lengths
+        call, options, weights, (dy, slopes, links), d_state, *bounds
     )
     return products if inputs is None else inputs, products, d_state

@@ -13,6 +13,7 @@ A unit's gates lie side by side, so that a thread moves them as one vector.
 import dataclasses
 import enum
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +65,12 @@ def by_gate(array: Array, axes: int = 2) -> Array:
     return jax.lax.collapse(array.mT, array.ndim - axes)
 
 
+def has_few_steps(a: Array) -> bool:
+    """Whether the weights that multiply `a`, [t, b, ..., size], are larger than their product."""
+    spare = a.shape[-1] - a.shape[0] * a.shape[1]
+    return isinstance(spare, int) and spare > 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     cell: Cell
@@ -73,6 +80,7 @@ class Options:
     precision: Any  # as lax.dot_general holds it, and never None
     path: Path
     padded_units: int = 0  # of the hidden ones that the kernels are given
+    may_unroll: bool = True
     # For the weights' gradients, which are sums over sequences:
     is_one_part: bool = False  # other devices have more sequences, so they stay wide
     is_partitioned: bool = False  # XLA may divide the sequences, so no reshape may hide them
@@ -103,9 +111,19 @@ class Options:
         )
         return result.mT if of_result else result
 
+    def product_with(self, a: Array) -> Callable[..., Array]:
+        return self.einsum_by_gate if has_few_steps(a) else self.einsum
+
 
 # h as [d, b, r] and, for an LSTM, c as [d, b, h]. They are "wide": float32 or wider.
 State = tuple[Array, ...]
+
+
+class Bounds(NamedTuple):
+    """Where sequences end and start."""
+
+    lengths: Array | None = None  # [b], int32, from 0 to the time
+    resets: Array | None = None  # [t, b]: false at step 0 and in the padding
 
 
 class Layer(NamedTuple):
@@ -118,7 +136,11 @@ class Layer(NamedTuple):
     bias: Array
     w_hr: Array | None  # [d, h, r]
     state: State
-    lengths: Array | None  # [b], int32, from 0 to the time
+    bounds: Bounds = Bounds()
+
+    def floats(self) -> "Layer":
+        """The part that has derivatives."""
+        return self._replace(bounds=Bounds())
 
 
 class Saved(NamedTuple):

@@ -24,8 +24,9 @@ def _square_weights(layer: Layer, options: Options) -> Array:
 
 
 def sweep_forward(
-    layer: Layer, projected: Array, options: Options, *, save: bool
+    layer: Layer, options: Options, *, save: bool
 ) -> tuple[Array, State, Saved | None]:
+    projected = options.product_with(layer.x)("tbf,fdhg->tbdhg", layer.x, layer.w_ih)
     timeline, wide, state = Timeline(layer, options), layer.bias.dtype, layer.state
     if layer.w_hr is not None:
         # No m stands behind the initial h, so its product joins the first step's input.
@@ -35,8 +36,9 @@ def sweep_forward(
         state = (jnp.zeros_like(state[1]), state[1])
 
     weights = jnp.moveaxis(_square_weights(layer, options), 1, 3)
+    bounds = layer.bounds.lengths, timeline.packed_cuts()
     y, slopes, links, state = ffi.forward(
-        projected, weights, layer.bias, state, layer.lengths, options, save=save
+        projected, weights, layer.bias, state, bounds, options, save=save
     )
     unprojected = None
     if layer.w_hr is not None:
@@ -55,9 +57,10 @@ def sweep_backward(
         dm = options.einsum("tbdr,dhr->tbdh", dy, layer.w_hr)
         d_last = (options.einsum("dbr,dhr->dbh", d_state[0], layer.w_hr, wide), d_state[1])
 
-    weights = _square_weights(layer, options)
+    weights, backwards = _square_weights(layer, options), Timeline(layer, options, backward=True)
+    bounds = layer.bounds.lengths, backwards.packed_cuts()
     inputs, products, (bypassed, *dc) = ffi.backward(
-        dm, saved.slopes, saved.links, weights, d_last, layer.lengths, options
+        dm, saved.slopes, saved.links, weights, d_last, bounds, options
     )
     first = products.at[timeline.first_steps()].get(mode="promise_in_bounds")
     dh = options.einsum("dbhg,drhg->dbr", first, layer.w_hh, wide)
@@ -65,6 +68,6 @@ def sweep_backward(
         return SweepGradients(inputs, products, None, (dh + bypassed, *dc))
 
     passed_back = options.einsum("tbdhg,drhg->tbdr", products, layer.w_hh, wide)
-    later = Timeline(layer, options, backward=True).previous(passed_back, d_state[0])
+    later = backwards.previous(passed_back, d_state[0])
     outputs = timeline.without_padding(dy.astype(wide) + later).astype(dy.dtype)
     return SweepGradients(inputs, products, outputs, (timeline.if_started(dh, d_state[0]), *dc))

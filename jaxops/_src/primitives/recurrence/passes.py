@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +12,17 @@ from jax.typing import DTypeLike
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.primitives.recurrence import native_form, xla_form
 from jaxops._src.primitives.recurrence.ffi import allows_tf32
-from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Saved, State, by_gate
+from jaxops._src.primitives.recurrence.layer import (
+    Cell,
+    Layer,
+    Options,
+    Saved,
+    State,
+    by_gate,
+    has_few_steps,
+)
 from jaxops._src.primitives.recurrence.padding import Units, aligned
 from jaxops._src.primitives.recurrence.timeline import Timeline
-
-
-def _has_few_steps(a: Array) -> bool:
-    """Whether the weights that multiply `a`, [t, b, ..., size], are larger than their product."""
-    spare = a.shape[-1] - a.shape[0] * a.shape[1]
-    return isinstance(spare, int) and spare > 0
-
-
-def _product(a: Array, options: Options) -> Callable[..., Array]:
-    return options.einsum_by_gate if _has_few_steps(a) else options.einsum
 
 
 def _padded(layer: Layer, options: Options, native: bool) -> tuple[Units, Options]:
@@ -40,9 +37,8 @@ def forward(
     hidden = layer.bias.shape[1]
     (units, options), given = _padded(layer, options, native), Units(layer, hidden)
     layer = units.layer(layer)
-    projected = _product(layer.x, options)("tbf,fdhg->tbdhg", layer.x, layer.w_ih)
     form = native_form if native else xla_form
-    y, state, saved = form.sweep_forward(layer, projected, options, save=save)
+    y, state, saved = form.sweep_forward(layer, options, save=save)
     return given.y(y), given.state(state), saved and Units(layer, aligned(hidden)).saved(saved)
 
 
@@ -66,7 +62,7 @@ def _over_steps(formula: str, a: Array, b: Array, options: Options) -> Array:
     With exact products, the rounding of that long sum is most of the error, so it is blocked. The
     partial sums take at most an eighth of the memory of `b`, or 2^16 elements.
     """
-    steps, blocks, product = a.shape[0] * a.shape[1], 1, _product(a, options)
+    steps, blocks, product = a.shape[0] * a.shape[1], 1, options.product_with(a)
     if options.is_partitioned:
         return product("tb" + formula.replace(",", ",tb"), a, b)
     size = a.shape[-1] * math.prod(b.shape[2:])
@@ -103,7 +99,7 @@ def backward(
 def _gradients(
     layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options, native: bool
 ) -> Layer:
-    if not _has_few_steps(layer.x):
+    if not has_few_steps(layer.x):
         # Else XLA folds their transposes into the products, and transposes the gates instead.
         w_ih, w_hh = lax.optimization_barrier((layer.w_ih, layer.w_hh))
         layer = layer._replace(w_ih=w_ih, w_hh=w_hh)
@@ -111,10 +107,10 @@ def _gradients(
     previous = Timeline(layer, options).previous(saved.y, layer.state[0])
     d_bias = _sum_steps(d.inputs, layer.bias.dtype, options)
     if options.cell is Cell.GRU:
-        d_bias = jnp.concatenate(
-            [d_bias, _sum_steps(d.products, d_bias.dtype, options)[..., 2:]], -1
-        )
-    if _has_few_steps(layer.x):
+        # Fused into the concatenation, a sum would take XLA several times as long.
+        sums = lax.optimization_barrier((d_bias, _sum_steps(d.products, d_bias.dtype, options)))
+        d_bias = jnp.concatenate([sums[0], sums[1][..., 2:]], -1)
+    if has_few_steps(layer.x):
         dx = options.einsum("tbk,fk->tbf", by_gate(d.inputs, 3), by_gate(layer.w_ih, 3))
     else:
         dx = options.einsum("tbdhg,fdhg->tbf", d.inputs, layer.w_ih)
@@ -128,13 +124,25 @@ def _gradients(
         bias=d_bias,
         w_hr=dw_hr,
         state=d.state,
-        lengths=None,
     )
 
 
 def differentiable(layer: Layer, options: Options) -> list[Array]:
     """y and the final state as plain JAX. It is all wide, so that derivatives round only once."""
-    floats = layer._replace(lengths=None)
-    wide = jax.tree.map(lambda array: array.astype(layer.bias.dtype), floats)
-    y, state, _ = forward(wide._replace(lengths=layer.lengths), options, native=False, save=False)
+    wide = jax.tree.map(lambda array: array.astype(layer.bias.dtype), layer.floats())
+    options = dataclasses.replace(options, may_unroll=False)
+    y, state, _ = forward(wide._replace(bounds=layer.bounds), options, native=False, save=False)
     return [y.astype(layer.x.dtype), *state]
+
+
+def plain_step(layer: Layer, options: Options) -> list[Array]:
+    """The same for one step, where half precision has no sum over steps to round."""
+
+    def narrow(layer: Layer) -> list[Array]:
+        return jax.tree.leaves(forward(layer, options, native=False, save=False))
+
+    if layer.x.dtype == layer.bias.dtype:
+        return narrow(layer)
+    return lax.platform_dependent(
+        layer, cpu=functools.partial(differentiable, options=options), default=narrow
+    )

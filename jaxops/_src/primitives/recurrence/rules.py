@@ -25,7 +25,7 @@ from jaxops._src.primitives.batching import (
     split_axis,
 )
 from jaxops._src.primitives.recurrence import choice, passes
-from jaxops._src.primitives.recurrence.layer import Layer, Options, Saved, State
+from jaxops._src.primitives.recurrence.layer import Bounds, Layer, Options, Saved, State
 from jaxops._src.primitives.recurrence.padding import aligned
 from jaxops._src.primitives.recurrence.shards import Specs
 
@@ -34,6 +34,8 @@ def run_layer(layer: Layer, options: Options, caller: Caller) -> tuple[Array, St
     """Returns y as [t, b, d, r], and the final state."""
     if jnp.iscomplexobj(layer.x) and caller.implementation != "native":
         y, *state = passes.differentiable(layer, options)  # The saved derivatives are real.
+    elif caller.implementation is None and choice.is_one_plain_step(layer, options):
+        y, *state = passes.plain_step(layer, options)
     else:
         y, *state = _forward(layer, caller=caller, options=options, save=False)
     return y, tuple(state)
@@ -78,9 +80,10 @@ class _Recurrence(Primitive):
         return choice.why_no_kernel(self.layer(operands), params["options"])
 
     def is_slower(self, operands: Any, platform: str, **params: Any) -> bool:
-        return (choice.is_slower_on_cpu if platform == "cpu" else choice.is_slower)(
-            self.layer(operands)
-        )
+        layer, options = self.layer(operands), params["options"]
+        if platform == "cpu":
+            return choice.is_slower_on_cpu(layer, options)
+        return choice.is_slower(layer, options, trains=params.get("save", True))
 
     def compute(self, operands: Any, **params: Any) -> list[Array]:
         one = functools.partial(self.one, **params)
@@ -134,19 +137,19 @@ class _Forward(_Recurrence):
 
     def batch(self, layer: Layer, /, size: int, **params: Any) -> list[Array]:
         """Examples that share all weights become one batch, so their gradients are never apart."""
-        weights = layer._replace(x=None, state=None, lengths=None)  # type: ignore[arg-type]
+        weights = layer.floats()._replace(x=None, state=None)  # type: ignore[arg-type]
         if any(array.shape[0] != 1 for array in jax.tree.leaves(weights)):
             return self(layer, **params)
-        x, state, lengths = jax.tree.map(
+        x, state, (lengths, resets) = jax.tree.map(
             lambda array: jnp.broadcast_to(array, (size, *array.shape[1:])),
-            (layer.x, layer.state, layer.lengths),
+            (layer.x, layer.state, layer.bounds),
         )
         levels, each = _levels(layer) - 1, state[0].shape[-2]
         steps_axis, state_axis = levels + 1 - params["options"].time_axis, levels + 1
         joined = jax.tree.map(lambda array: array[0], weights)._replace(
             x=join_axis(x, steps_axis),
             state=join_axis(state, state_axis),
-            lengths=join_axis(lengths, levels),
+            bounds=Bounds(join_axis(lengths, levels), join_axis(resets, steps_axis)),
         )
         if split := params["caller"].split:
             entries = split.batch[0] + split.entries
@@ -202,20 +205,20 @@ class _Tangent(_Linear):
         self, operands: _Linearized, *cotangents: Array, **params: Any
     ) -> Iterator[tuple[Any, Array]]:
         gradients = _backward(operands._replace(linear=cotangents), **params)
-        structure = _structure(operands.layer._replace(lengths=None))
-        tangents = structure.flatten_up_to(operands.linear._replace(lengths=None))
+        structure = _structure(operands.layer.floats())
+        tangents = structure.flatten_up_to(operands.linear.floats())
         for tangent, gradient in zip(tangents, gradients, strict=True):
             if ad.is_undefined_primal(tangent):
                 yield _summed_to(tangent, gradient)
 
 
 class _Backward(_Linear):
-    """Gives the gradients of all the layer's arrays but `lengths`."""
+    """Gives the gradients of all the layer's arrays but its bounds."""
 
     name = "jaxops_recurrence_backward"
 
     def results(self, operands: _Linearized, *, options: Options) -> list[ShapeDtypeStruct]:
-        layer = operands.layer._replace(lengths=None)
+        layer = operands.layer.floats()
         if options.is_one_part:
             wide = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, layer.bias.dtype), layer)
             layer = wide._replace(x=layer.x)
@@ -226,7 +229,7 @@ class _Backward(_Linear):
     ) -> list[Array]:
         layer, saved, linear = operands
         specs, wholes = Specs(split, layer, options), self.results(operands, options=options)
-        structure = _structure(layer._replace(lengths=None))
+        structure = _structure(layer.floats())
         of_linear = tuple(specs.outputs(linear, len(layer.state)))
 
         def compute(operands: _Linearized) -> list[Array]:
@@ -251,15 +254,15 @@ class _Backward(_Linear):
 
     def plain(self, operands: _Linearized, *, options: Options) -> list[Array]:
         def function(floats: Layer) -> list[Array]:
-            return passes.differentiable(floats._replace(lengths=operands.layer.lengths), options)
+            return passes.differentiable(floats._replace(bounds=operands.layer.bounds), options)
 
-        _, pull_back = jax.vjp(function, operands.layer._replace(lengths=None))
+        _, pull_back = jax.vjp(function, operands.layer.floats())
         return jax.tree.leaves(pull_back(list(operands.linear)))
 
     def transpose(
         self, operands: _Linearized, *tangents: Array, **params: Any
     ) -> Iterator[tuple[Any, Array]]:
-        structure = _structure(operands.layer._replace(lengths=None))
+        structure = _structure(operands.layer.floats())
         results = _tangent(operands._replace(linear=structure.unflatten(tangents)), **params)
         for cotangent, result in zip(operands.linear, results, strict=True):
             if ad.is_undefined_primal(cotangent):

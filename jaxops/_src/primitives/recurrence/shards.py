@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxops._src.core.sharding import Axes, Split
-from jaxops._src.primitives.recurrence.layer import Layer, Options
+from jaxops._src.primitives.recurrence.layer import Bounds, Layer, Options
 
 
 class Specs:
@@ -37,5 +37,5 @@ class Specs:
         return self._along(None, layer)._replace(
             x=self.steps(layer.x),
             state=self.state(layer.state),
-            lengths=self._along(0, layer.lengths),
+            bounds=Bounds(self._along(0, layer.bounds.lengths), self.steps(layer.bounds.resets)),
         )

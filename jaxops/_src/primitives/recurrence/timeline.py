@@ -1,4 +1,7 @@
-"""Each sequence's first step and each step's predecessor, in arrays of shape [t, b, d, ...]."""
+"""Each sequence's first step and each step's predecessor, in arrays of shape [t, b, d, ...].
+
+A step is "cut" if a reset lies between it and its predecessor, so that it receives zeros.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,9 +15,8 @@ class Timeline:
     def __init__(self, layer: Layer, options: Options, *, backward: bool = False) -> None:
         self.axis = options.time_axis
         self.time, batch = layer.x.shape[self.axis], layer.x.shape[1 - self.axis]
-        self.lengths = (
-            jnp.full(batch, self.time, jnp.int32) if layer.lengths is None else layer.lengths
-        )
+        lengths, self.resets = layer.bounds
+        self.lengths = jnp.full(batch, self.time, jnp.int32) if lengths is None else lengths
         self.is_reversed = [options.is_reversed(d) != backward for d in range(len(layer.w_hh))]
 
     def _first_time(self, direction: int) -> Array:
@@ -41,14 +43,43 @@ class Timeline:
         is_active = self._times() < self._on_steps(self.lengths)
         return jnp.where(jnp.expand_dims(is_active, range(2, array.ndim)), array, 0)
 
+    def _moved(self, array: Array, shift: int) -> Array:
+        padding = [
+            (shift * (a == self.axis), -shift * (a == self.axis), 0) for a in range(array.ndim)
+        ]
+        return lax.pad(array, jnp.zeros((), array.dtype), padding)
+
+    def cuts(self, direction: int) -> Array | None:
+        """[t, b]"""
+        if self.resets is None or not self.is_reversed[direction]:
+            return self.resets
+        return self._moved(self.resets, -1)
+
+    def packed_cuts(self) -> Array | None:
+        """[d, b, words], as `cuts` in src/recurrence/contract.h."""
+        if self.resets is None:
+            return None
+        later = jnp.arange((self.time + 31) // 32 * 32, dtype=jnp.int32)[None]
+        resets = self.resets.T if self.axis == 0 else self.resets
+
+        def packed(is_reversed: bool) -> Array:
+            times = later + 1 if is_reversed else self.lengths[:, None] - 1 - later
+            bits = jnp.take_along_axis(
+                resets, times, 1, mode="fill", fill_value=False, wrap_negative_indices=False
+            )
+            words = bits.astype(jnp.uint32) << later.astype(jnp.uint32) % 32
+            return words.reshape(words.shape[0], later.size // 32, 32).sum(2, jnp.uint32)
+
+        return jnp.stack([*map(packed, self.is_reversed)])
+
     def previous(self, array: Array, initial: Array) -> Array:
         """What each step receives, given what each yields, [t, b, d, r], and `initial`."""
         initial = self.if_started(initial, 0).astype(array.dtype)
 
         def shifted(direction: int) -> Array:
-            shift = -1 if self.is_reversed[direction] else 1
-            padding = [(shift, -shift, 0) if axis == self.axis else (0, 0, 0) for axis in range(3)]
-            rest = lax.pad(array[:, :, direction], jnp.zeros((), array.dtype), padding)
+            rest = self._moved(array[:, :, direction], -1 if self.is_reversed[direction] else 1)
+            if (cuts := self.cuts(direction)) is not None:
+                rest = jnp.where(cuts[..., None], 0, rest)
             is_first = self._times() == self._on_steps(self._first_time(direction))
             return jnp.where(is_first[..., None], self._on_steps(initial[direction]), rest)
 

@@ -1,11 +1,10 @@
-// In memory a unit's gates lie side by side. In registers, each gate is a vector of units: a plane.
+// In memory a unit's gates, or a complex number's parts, lie side by side. In registers each is a
+// vector of its own: a plane.
 #pragma once
 
 #include "cpu/simd.h"
 
-namespace jaxops::recurrence::JAXOPS_LEVEL {
-
-using namespace jaxops::cpu::JAXOPS_LEVEL;
+namespace jaxops::cpu::JAXOPS_LEVEL {
 
 // Lane i of the result is element kSource(i) of the vectors `from`, laid end to end.
 template <int kSize, auto kSource, typename Values, int kCount>
@@ -65,4 +64,4 @@ JAXOPS_INLINE void StorePlanes(Real* to, Vector<Real, kSize> (&planes)[kCount]) 
   for (int i = 0; i < kCount; ++i) Store<kSize>(to + i * kSize, planes[i]);
 }
 
-}  // namespace jaxops::recurrence::JAXOPS_LEVEL
+}  // namespace jaxops::cpu::JAXOPS_LEVEL

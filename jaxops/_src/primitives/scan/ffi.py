@@ -1,0 +1,74 @@
+"""The scans as custom calls. The other end is src/ffi/scan.h."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jaxops._src.core import custom_call
+from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.primitives.scan.derivatives import gradient_of_a, summed_to
+from jaxops._src.primitives.scan.operands import Point, Terms, Time
+
+MOST_AXES = 16  # as in src/scan/contract.h
+_SLABS = 32
+
+
+def _call(target: str, operands: list[Any], results: list[Any], time: Time) -> list[Any]:
+    a, steps = operands[:2]
+    workspace = None
+    if not custom_call.is_for_cpu():
+        # Five numbers for each channel of each chunk. Only few channels have chunks.
+        numbers = jax.core.min_dim(steps.size // 64, 2**16)
+        size = 5 * (numbers * accumulation_dtype(steps.dtype).itemsize + 256)
+        workspace = ShapeDtypeStruct((size,), np.uint8)
+    attributes = {"axis": np.int32(steps.ndim + time.axis), "reverse": time.reverse}
+    return custom_call.ffi_call(
+        target, operands, [*results, workspace], is_constant=time.is_constant(a), **attributes
+    )[:-1]
+
+
+def scan(terms: Terms, time: Time) -> Array:
+    return _call("jaxops_scan_forward", list(terms), [terms.b], time)[0]
+
+
+def _gradient_of_a_in_slabs(point: Point, db: Array, like: ShapeDtypeStruct, time: Time) -> Array:
+    """On a CPU, XLA stores the terms of a sum. So it gets a few steps' terms at a time."""
+    a, h, initial = point
+    count, axis = db.shape[time.axis], db.ndim + time.axis
+    if not isinstance(count, int) or h is None or count == 1:
+        return gradient_of_a(point, db, like, time)
+    steps, later = -(-(count - 1) // _SLABS), int(not time.reverse)
+
+    def add_slab(index: Array, da: Array) -> Array:
+        start = jnp.minimum(index * steps, count - 1 - steps)  # The last may overlap.
+        own, before = (
+            lax.dynamic_slice_in_dim(array, start + shift, steps, axis).astype(like.dtype)
+            for array, shift in ((db, later), (h, 1 - later))
+        )
+        slab = summed_to(own * before, like.update(shape=time.step_shape(like.shape, steps)))
+        return lax.dynamic_update_slice_in_dim(da, slab, start + later, axis)
+
+    one = like.update(shape=time.step_shape(like.shape))
+    first = gradient_of_a(Point(a, time.first(h), initial), time.first(db), one, time)
+    return lax.fori_loop(0, _SLABS, add_slab, jnp.broadcast_to(first, like.shape))
+
+
+def gradients(point: Point, dh: Array, wanted: Terms, time: Time) -> Terms:
+    """The kernel gives the gradient of `a` whole, or summed over time. Any other sum is XLA's."""
+    whole = summed = None
+    if wanted.a is not None and time.is_constant(wanted.a):
+        summed = ShapeDtypeStruct(time.step_shape(dh.shape), accumulation_dtype(dh.dtype))
+    elif wanted.a is not None and (wanted.a.shape, wanted.a.dtype) == (dh.shape, dh.dtype):
+        whole = wanted.a
+    states = [] if whole is None and summed is None else [point.initial, point.h]
+    results = [dh, wanted.initial, whole, summed]
+    db, d_initial, da, sums = _call("jaxops_scan_backward", [point.a, dh, *states], results, time)
+    if sums is not None:
+        da = summed_to(sums, wanted.a)
+    elif da is None and wanted.a is not None:
+        by_xla = _gradient_of_a_in_slabs if custom_call.is_for_cpu() else gradient_of_a
+        da = by_xla(point, db, wanted.a, time)
+    return Terms(da, db, d_initial)
