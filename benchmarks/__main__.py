@@ -15,7 +15,9 @@ from benchmarks import (
     arithmetic,
     graphs,
     indexing,
+    linear_scans,
     lookups,
+    policies,
     recurrent,
     repeat,
     report,
@@ -40,11 +42,19 @@ def main() -> None:
         )
     if problem := native.problem_on("cuda"):
         sys.exit(f"The benchmarks need the native kernels, but {problem}.")
-    everything = [
-        row
-        for suite in (lookups, indexing, repeat, arithmetic, sparse, training, graphs, recurrent)
-        for row in suite.workloads()
-    ]
+    suites = (
+        lookups,
+        indexing,
+        repeat,
+        arithmetic,
+        sparse,
+        training,
+        graphs,
+        linear_scans,
+        policies,
+        recurrent,
+    )
+    everything = [row for suite in suites for row in suite.workloads()]
     chosen = [workload for workload in everything if re.match(options.pattern, workload.name)]
     if not chosen:
         sys.exit(f"No row matches {options.pattern!r}: {', '.join(w.name for w in everything)}")

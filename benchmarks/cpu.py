@@ -17,7 +17,17 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
 
-from benchmarks import arithmetic, indexing, lookups, recurrent, repeat, report, timing
+from benchmarks import (
+    arithmetic,
+    indexing,
+    linear_scans,
+    lookups,
+    policies,
+    recurrent,
+    repeat,
+    report,
+    timing,
+)
 from benchmarks.workload import Call
 from jaxops._src.core import native
 
@@ -80,6 +90,24 @@ def _recurrent() -> Iterator[Row]:
             )
 
 
+def _few_steps_and_scans() -> Iterator[Row]:
+    for name in ("D1", "D2"):
+        for steps in policies.STEPS:
+            yield (
+                f"{name} by {steps}",
+                partial(policies.acting, steps, *policies.ACTING[name][:2]),
+                0.95,
+                0,
+            )
+    for name in ("S2", "S5"):
+        (batch, *rest), dtype, *_ = linear_scans.SCANS[name]
+        for label in ("fwd", "f+b"):
+            build = partial(
+                linear_scans.build, (batch // SCALE, *rest), dtype, backward=label == "f+b"
+            )
+            yield f"{name} {label}", build, 1.5, 0
+
+
 def _microseconds(call: Callable[[], Any]) -> float:
     """The median of the calls that fit in a tenth of a second."""
     time.sleep(0.02)  # Another contender's threads may still spin.
@@ -97,14 +125,16 @@ def measure(name: str, call: Call) -> dict[str, float]:
     ours, *peers = (timing.JaxContender(function, call) for function in (call.ours, *call.xla))
     reference = peers[0] if call.reference is None else timing.JaxContender(call.reference, call)
     timing.check(name, ours(), reference(), call.tolerance)
-    assert call.torch is not None
-    tensors = jax.tree.map(lambda array: torch.from_dlpack(array).clone(), call.arguments)
-    contenders: list[Callable[[], Any]] = [ours, call.torch(*tensors), *peers]
+    contenders: list[Callable[[], Any]] = [ours, *peers]
+    if call.torch:
+        tensors = jax.tree.map(lambda array: torch.from_dlpack(array).clone(), call.arguments)
+        contenders.append(call.torch(*tensors))
     jax.block_until_ready([contender() for contender in contenders])
     # They take turns, so that a slow spell of the machine falls on all.
     rounds = [list(map(_microseconds, contenders)) for _ in range(3)]
-    own, pytorch, *others = map(statistics.median, zip(*rounds, strict=True))
-    return {"ours": own, "xla": min(others), "torch": pytorch}
+    own, *others = map(statistics.median, zip(*rounds, strict=True))
+    pytorch = {"torch": others.pop()} if call.torch else {}
+    return {"ours": own, "xla": min(others), **pytorch}
 
 
 def main() -> None:
@@ -120,7 +150,12 @@ def main() -> None:
         sys.exit("The benchmarks need PyTorch, which is not installed.")
 
     rows: list[dict[str, Any]] = []
-    for name, build, must, over_torch in (*_row_engine(), *_broadcast(), *_recurrent()):
+    for name, build, must, over_torch in (
+        *_row_engine(),
+        *_broadcast(),
+        *_recurrent(),
+        *_few_steps_and_scans(),
+    ):
         if re.match(options.pattern, name):
             times = measure(name, build())
             print(

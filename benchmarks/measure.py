@@ -32,7 +32,12 @@ def _groups(workloads: list[Workload]) -> Iterator[list[Workload]]:
     """As many rows as fit in memory together."""
     for section, same in itertools.groupby(workloads, lambda workload: workload.section):
         while group := list(
-            itertools.islice(same, {"recurrent": 8, "training": 1, "graphs": 4}.get(section, 4))
+            itertools.islice(
+                same,
+                {"recurrent": 16, "policies": 24, "scans": 5, "training": 1, "graphs": 4}.get(
+                    section, 4
+                ),
+            )
         ):
             yield group
 
@@ -54,7 +59,7 @@ def _compile(calls: list[Call], pool: ThreadPoolExecutor) -> list[list[JaxConten
 
 def _prepared(workloads: list[Workload]) -> Iterator[tuple[Workload, Prepared]]:
     """Compiling takes longer than timing, so it is done in parallel, while nothing is timed."""
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor() as pool:
         for group in _groups(workloads):
             print("Compiling", ", ".join(w.name for w in group), file=sys.stderr, flush=True)
             calls = list(pool.map(lambda workload: workload.build(), group))

@@ -75,14 +75,19 @@ def _recurrent_line(row: Row, bandwidth: float) -> list[Any]:
     return [name, description, row["path"], ours, scan, cudnn, ratio, *targets]
 
 
+def _xla_line(row: Row, bandwidth: float) -> list[Any]:
+    line = _large_line(row, bandwidth)
+    return line[:4] + line[5:]
+
+
 def _cpu_line(row: Row, bandwidth: float) -> list[Any]:
-    ours, peers = row["ours"], (row["xla"], row["torch"])
-    is_met = score(row) >= row["must"] and row["torch"] / ours >= row["must_over_torch"]
+    ours, peers = row["ours"], (row["xla"], row.get("torch", math.inf))
+    is_met = score(row) >= row["must"] and peers[1] / ours >= row["must_over_torch"]
     verdict = "**no**" if not is_met else "goal" if ours < min(peers) else "must"
     return [
         row["name"],
-        *(f"{t:,.0f}" for t in (ours, *peers)),
-        *(f"{t / ours:.2f}" for t in peers),
+        *(f"{t:,.0f}" if t < math.inf else "" for t in (ours, *peers)),
+        *(f"{t / ours:.2f}" if t < math.inf else "" for t in peers),
         verdict,
     ]
 
@@ -117,6 +122,13 @@ def tables(section: str, results: dict[str, Any]) -> str:
     if section == "recurrent":
         header = f"Row | Time x batch x hidden | Path | jaxops | scan | cuDNN | {verdict} scan"
         return f"{machine}\n\n{table(header, _recurrent_line, 'ratio', 'xla')}"
+    if section in ("policies", "scans"):
+        shape = "Time x batch x hidden" if section == "policies" else "Batch x time x channels"
+        header = f"Row | {shape} | jaxops | XLA | {verdict} XLA" + " | Bandwidth" * (
+            section == "scans"
+        )
+        count = header.count("|") + 1
+        return f"{machine}\n\n{table(header, lambda *line: _xla_line(*line)[:count], 'ratio')}"
     if section == "cpu":
         header = "Row | jaxops | XLA | PyTorch | Over XLA | Over PyTorch | Met"
         mean = f"Geometric mean over the faster peer, B, I and R rows: **{results['mean']:.2f}**."
@@ -128,7 +140,7 @@ def tables(section: str, results: dict[str, Any]) -> str:
         return "\n\n".join([machine, *parts])
     if section == "training":
         header = f"Row | Step | jaxops | XLA or Flax | PyTorch | {verdict} XLA"
-        scaling = "Adagrad step | 4M rows† | 400k rows† | Ratio | At most | Met | Temp. MB"
+        scaling = "Adagrad step | jaxops† | Its twin† | Ratio | At most | Met | Temp. MB"
         steps = table(header, lambda *line: _large_line(*line)[:-1], "ratio", "xla")
         sizes = table(scaling, lambda *line: _small_line(*line)[:-1], "flat")
         return f"{machine}\n\n{steps}\n\n{sizes}"
@@ -175,7 +187,7 @@ def main() -> None:
         before, rest = page.read_text("utf-8").split(start := f"<!-- {section} -->\n")
         _, after = rest.split(end := f"\n<!-- end of {section} -->")
         page.write_text(before + start + tables(section, results) + end + after, "utf-8")
-        if section not in ("cpu", "scaling"):
+        if section not in ("cpu", "scaling", "policies", "scans"):
             draw_chart(section, results)
 
 

@@ -15,7 +15,7 @@ def _biased(product: Array, *biases: Array | None) -> Array:
     return sum((jnp.broadcast_to(b, product.shape) for b in biases if b is not None), product)
 
 
-def _step(cell: str, weights: RNNWeights, state: State, inputs: Array) -> State:
+def cell_step(cell: str, weights: RNNWeights, state: State, inputs: Array) -> State:
     product = state[0] @ weights.w_hh
     if cell == "lstm":
         i, f, g, o = jnp.split(inputs + product, 4, -1)
@@ -38,7 +38,7 @@ def scan_layers(
     def run(x: Array, weights: RNNWeights, state: State, reverse: bool) -> tuple[State, Array]:
         def step(old: State, now: Any) -> tuple[State, Array]:
             inputs, is_active = now
-            new = _step(cell, weights, old, inputs)
+            new = cell_step(cell, weights, old, inputs)
             if is_active is None:
                 return new, new[0]
             kept = tuple(jnp.where(is_active, *pair) for pair in zip(new, old, strict=True))

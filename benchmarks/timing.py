@@ -76,14 +76,16 @@ class JaxContender:
 
 @jax.jit
 def _relative_error(actual: Array, expected: Array) -> Array:
-    actual, expected = actual.astype(np.float32), expected.astype(np.float32)
-    return jnp.sqrt(jnp.sum((actual - expected) ** 2) / jnp.sum(expected**2))
+    actual, expected = (
+        a.astype(jnp.promote_types(a.dtype, np.float32)) for a in (actual, expected)
+    )
+    return jnp.sqrt(jnp.sum(abs(actual - expected) ** 2) / jnp.sum(abs(expected) ** 2))
 
 
 def check(name: str, actual: Any, expected: Any, tolerance: float | None) -> None:
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         # The reference sums millions of terms one after another, and rounds halves separately.
-        limit = tolerance or (1e-3 if ours.dtype == np.float32 else 1e-2)
+        limit = tolerance or (1e-3 if ours.dtype.itemsize >= 4 else 1e-2)
         if not (error := float(_relative_error(ours, theirs))) < limit:
             raise AssertionError(f"{name}: our result is off by {error:.2g}, relative to XLA's")
 
