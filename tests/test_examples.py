@@ -39,6 +39,16 @@ def test_the_graph_network_beats_its_baselines():
     assert accuracy > without_edges + 5 > majority + 5
 
 
+def test_the_agent_remembers_its_cue():
+    right, memoryless = scores("recurrent_ppo", "--rollouts", "60")
+    assert right > 3 * memoryless
+
+
+def test_the_min_gru_recalls_from_a_stream():
+    accuracy, chance = scores("min_gru", "--steps", "150")
+    assert accuracy > 6 * chance
+
+
 def test_the_sharded_table_beats_its_baseline():
     accuracy, untrained = scores("sharded_table", "--steps", "60")
     assert accuracy > untrained + 20
