@@ -150,12 +150,12 @@ MODELS: dict[str, tuple[Any, ...]] = {
     "L8": (Model("lstm", 128, 1024, 256, "bfloat16"), 1.25, 2.5),
     "L9": (Model("lstm", 35, 20, 650, "float32"), 1.5, 3),
     "L10": (Model("lstm", 2048, 1, 128, "float32"), 2.3, 5),
-    "L11": (Model("lstm", 1024, 16, 768, "bfloat16"), 1, 1.8),
+    "L11": (Model("lstm", 1024, 16, 768, "bfloat16"), 1.3, 1.8),
     "L12": (Model("lstm", 256, 64, 256, "bfloat16", layers=2, directions=2, ragged=True), 2),
     "L13": (Model("lstm", 256, 32, 512, "bfloat16", projection=256), 2),
     "L14": (Model("rnn", 512, 64, 256, "float32"), 2),
     "L15": (Model("lstm", 512, 64, 256, "float32", precision="highest"), 1, None, "xla"),
-    "L16": (Model("lstm", 128, 64, 2048, "bfloat16"), 1, None, "xla"),
+    "L16": (Model("lstm", 128, 64, 2048, "bfloat16"), 0.97),
 }
 
 

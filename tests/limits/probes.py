@@ -19,7 +19,7 @@ def probe(name, operand, *, like):
     return jax.ffi.ffi_call(name, jax.ShapeDtypeStruct(like.shape, like.dtype))(operand)
 
 
-def with_result_shifted(ffi_call, index, target, operands, results, aliases, **attributes):
+def with_result_shifted(ffi_call, index, target, operands, results, aliases, /, **attributes):
     """The result is written at an odd address. It is zero if its neighbours were written too."""
     _register("shift_result")
     like = results[index]

@@ -1,10 +1,13 @@
 """Sizes, dtypes and skews that reach each kernel and both sides of each threshold."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxops
 from tests.cases import Ops, normal
 from tests.ops.reductions import (
     FLOATS,
@@ -20,7 +23,7 @@ from tests.ops.reductions import (
     reduce_entries,
     scatter_sum,
 )
-from tests.tolerance import assert_close, assert_equal, wide
+from tests.tolerance import assert_close, assert_equal, fractions, wide
 
 pytestmark = pytest.mark.sweep
 
@@ -203,3 +206,21 @@ def test_tables_on_both_sides_of_the_cache_size(ops, rng, rows):
 @pytest.mark.parametrize(("outer", "width"), [(1, 2), (2, 1)])
 def test_four_bytes_travel_through_the_sort_only_if_they_are_one_row(ops, rng, outer, width):
     check_index_add(ops, rng, "float16", outer, width, 500, 40)
+
+
+@pytest.mark.parametrize("op", ["index_add", "grouped", "mapped"])
+def test_native_large_sums_along_the_last_axis(op, kernels, rng):
+    """All outer slices share one order, in which negative ids wrap or are dropped."""
+    ids, values = rng.integers(-700, 700, (2, 9000), np.int32), fractions(rng, (2, 1000, 9000))
+    base, add = (
+        np.zeros((1000, 600), np.float32),
+        functools.partial(Ops("native").index_add, axis=1),
+    )
+    if op == "mapped":
+        actual = jax.vmap(add, (None, 0, 0))(base, ids, values)[1]
+    else:
+        actual = add(base, jaxops.group(ids[1], 600) if op == "grouped" else ids[1], values[1])
+    is_kept = (ids[1] >= (0 if op == "grouped" else -600)) & (ids[1] < 600)
+    expected = np.zeros((600, 1000))
+    np.add.at(expected, ids[1, is_kept], values[1].T[is_kept])
+    assert_equal(actual, expected.T)

@@ -103,6 +103,7 @@ def test_what_the_kernels_cannot_do_falls_back_unless_native_is_demanded():
         (jnp.float32, 6, 1, 64, True),
         (jnp.bfloat16, 64, 128, 1024, True),
         (jnp.bfloat16, 64, 256, 1024, False),
+        (jnp.bfloat16, 128, 64, 2048, True),
         (jnp.bfloat16, 64, 4096, 256, True),
         (jnp.bfloat16, 64, 1, 2112, True),
         (jnp.bfloat16, 64, 1, 2120, False),

@@ -80,7 +80,7 @@ Plan PlanBlocks(const MapArgs& args, int vector_size, int64_t steps, int steps_p
   Plan plan = {.columns = PlanColumns(args, vector_size, steps, is_scalar), .is_scalar = is_scalar};
   const int groups = plan.columns.groups;
   // Scalars that are looked up need the cache that a larger tile would take.
-  const bool has_ids = args.source.index && !HasOffsets(args.source);
+  const bool has_ids = args.order.entries || (args.source.index && !HasOffsets(args.source));
   const int largest = is_scalar && !has_ids ? kMaxScalarTileSize : kMaxTileSize;
   const int64_t preferred =
       Clamp(steps * plan.columns.chunks / kBlocksToFillDevice, groups * kLongestBatch,

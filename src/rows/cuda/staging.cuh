@@ -46,11 +46,12 @@ __device__ void ForEachSource(const MapArgs& args, const Lane& lane, int64_t fir
     Source<T> batch[kBatch];
     LoadedIndex ids[kBatch];
     each([&](int k) { batch[k] = {first + Min(slot + k * kBlockSize, count - 1), 0, 1}; });
+    unsigned absent = 0;  // a bit for each of the batch
     if (args.order.entries) {
       each([&](int k) { ids[k] = args.order.entries.Load(batch[k].entry); });
       each([&](int k) {
         const Order::Item item = args.order.Decode(ids[k], args.shape.entries);
-        batch[k].entry = Max<int64_t>(item.entry, 0), batch[k].row = item.is_present ? 0 : kSkipped;
+        batch[k].entry = Max<int64_t>(item.entry, 0), absent |= !item.is_present << k;
       });
     }
     if (weights) {
@@ -60,10 +61,12 @@ __device__ void ForEachSource(const MapArgs& args, const Lane& lane, int64_t fir
     }
     if (args.source.index) {
       each([&](int k) { ids[k] = args.source.index.Load(batch[k].entry); });
-      each(
-          [&](int k) { batch[k].row = batch[k].row < 0 ? kSkipped : args.source.RowOfId(ids[k]); });
+      each([&](int k) { batch[k].row = args.source.RowOfId(ids[k]); });
     } else {
-      each([&](int k) { batch[k].row = batch[k].row < 0 ? kSkipped : batch[k].entry; });
+      each([&](int k) { batch[k].row = batch[k].entry; });
+    }
+    if (__builtin_expect(absent != 0, false)) {
+      each([&](int k) { batch[k].row = absent >> k & 1 ? kSkipped : batch[k].row; });
     }
     decltype(load(0, 0)) loaded[kBatch];
     each([&](int k) {

@@ -60,7 +60,7 @@ def is_one_plain_step(layer: Layer, options: Options) -> bool:
 
 
 def is_slower(layer: Layer, options: Options, *, trains: bool) -> bool:
-    """By estimates in microseconds, which are fitted to an H200."""
+    """By estimates in microseconds, which are fitted to an H100 and an H200."""
     directions, _, hidden, gates = layer.w_hh.shape[-4:]
     time, sequences = layer.x.shape[options.time_axis - 3], _sequences(layer)
     weight_bytes = gates * hidden * hidden * (itemsize := layer.x.dtype.itemsize)
@@ -72,8 +72,8 @@ def is_slower(layer: Layer, options: Options, *, trains: bool) -> bool:
     has_tensor_cores = itemsize == 2 or allows_tf32(options.precision)
     native = max((7e-9 if has_tensor_cores else 14e-9) * sequences * weight_bytes, 1)
     # XLA has two launches a step, reads the weights, and passes over the gates several times.
-    xla = 5 + weight_bytes / 4e6 + (7e-6 if trains else 4e-6) * sequences * gates * hidden
-    packing = 10 + directions * weight_bytes / 4e5
+    xla = 5 + weight_bytes / 2.5e6 + (7e-6 if trains else 4e-6) * sequences * gates * hidden
+    packing = 10 + directions * weight_bytes / 2.6e5
     return time < 6 or time * directions * (xla - native) < packing
 
 

@@ -13,7 +13,7 @@ from jaxops._src.core.dtypes import invalid_value
 from jaxops._src.core.primitive import Caller, Primitive
 from jaxops._src.core.sharding import Split
 from jaxops._src.primitives.rows import choice, ffi, ordering, xla_form
-from jaxops._src.primitives.rows.entries import MapOperands, Operation, Side
+from jaxops._src.primitives.rows.entries import Addressing, MapOperands, Operation, Side
 from jaxops._src.primitives.rows.flatten import Batch, Shape, count_entries, flatten
 from jaxops._src.primitives.rows.meshes import auto, explicit
 
@@ -85,7 +85,8 @@ class RowMap(Primitive):
             for_order=for_order,
         )
         if for_order:
-            flat = ordering.for_reduction(flat, x.dtype, operation, keep_winners)
+            has_bags = entries.source.addressing is Addressing.OFFSETS
+            flat = ordering.for_reduction(flat, x.dtype, operation, keep_winners, has_bags)
         results = (ffi if native else xla_form).map_rows(
             x.reshape(flat.source.shape),
             flat,

@@ -73,7 +73,7 @@ def _listed(entries: FlatEntries) -> FlatEntries:
     assert order is not None
     rows = _take(rows_of_entries(source.side, (source.rows,), entries.count).ravel(), order)
     rows = rows if target.side.wrap else jnp.where(order < 0, SKIPPED, rows)
-    ids = rows.reshape(source.side.index[0].shape)
+    ids = rows.reshape(source.side.index[0].shape) if source.side.has_ids else rows[None]
     listed = Side(Addressing.INDICES, (ids,), skip=SKIPPED, divisors=source.side.divisors)
     plain = dataclasses.replace(target.side, order=None, wrap=False)
     return dataclasses.replace(
@@ -99,7 +99,7 @@ def _is_narrow_on_cpu(entries: FlatEntries, dtype: np.dtype, operation: Operatio
     )
 
 
-def _sorts_for_itself(entries: FlatEntries, dtype: np.dtype) -> bool:
+def _sorts_for_itself(entries: FlatEntries, dtype: np.dtype, has_bags: bool) -> bool:
     """The kernel's own sort carries what it would otherwise look up at random: each entry's bag, or
     its value. Sorted ids that wrap it only merges."""
     source, target = entries.source.side, entries.target.side
@@ -110,17 +110,18 @@ def _sorts_for_itself(entries: FlatEntries, dtype: np.dtype) -> bool:
     is_merged = target.addressing is Addressing.SORTED_INDICES and target.wrap
     are_many = _is_at_most(_MOST_CACHED_VALUES + 1, entries.count)
     carries_values = is_bare and are_many and size * dtype.itemsize == 4
-    is_lookup = source.addressing is Addressing.OFFSETS or target.skip not in (None, SKIPPED)
+    is_lookup = has_bags or target.skip not in (None, SKIPPED)
     return is_merged or carries_values or is_lookup
 
 
 def for_reduction(
-    entries: FlatEntries, dtype: np.dtype, operation: Operation, keep_winners: bool
+    entries: FlatEntries, dtype: np.dtype, operation: Operation, keep_winners: bool, has_bags: bool
 ) -> FlatEntries:
+    """`has_bags` says that the sources were offsets, before a batch of them became ids."""
     source, target, count = entries.source.side, entries.target, entries.count
     if not target.side.has_ids:
         return entries
-    if _is_narrow_on_cpu(entries, dtype, operation) or _sorts_for_itself(entries, dtype):
+    if _is_narrow_on_cpu(entries, dtype, operation) or _sorts_for_itself(entries, dtype, has_bags):
         unordered = dataclasses.replace(target, side=target.side.ungrouped())
         return dataclasses.replace(entries, target=unordered)
     _, outer, _, heads, width = target.shape
@@ -134,7 +135,9 @@ def for_reduction(
         by_offsets = has_heads or (is_on_gpu and is_small and is_dense)
     entries = in_order(entries, by_offsets=by_offsets)
     has_winners = keep_winners or source.winners is not None or target.side.winners is not None
-    is_indirect = entries.target.side.order is not None and source.has_ids
+    # With several outer slices, the kernels would decode the order again for each.
+    is_repeated = source.addressing is Addressing.POSITION and outer != 1
+    is_indirect = entries.target.side.order is not None and (source.has_ids or is_repeated)
     if is_on_gpu and is_indirect and not (is_small or has_heads or has_winners):
         return _listed(entries)
     return entries
