@@ -28,5 +28,5 @@ def with_result_shifted(ffi_call, index, target, operands, results, aliases, /, 
     attributes |= {name: np.int64(number) for name, number in numbers.items()}
     *found, room = ffi_call("shift_result", operands, [*results, room], aliases, **attributes)
     is_intact = jnp.all(jnp.stack([room[0], room[-1]]).view(np.uint8) == 0xFF)
-    found[index] = jnp.where(is_intact, room[1:-1], 0).reshape(like.shape)
+    found[index] = jnp.where(is_intact, room[1:-1], jnp.zeros_like(room[0])).reshape(like.shape)
     return found
