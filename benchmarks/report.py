@@ -61,7 +61,7 @@ def _large_line(row: Row, bandwidth: float) -> list[Any]:
 
 
 def _small_line(row: Row, bandwidth: float) -> list[Any]:
-    result = f"+{score(row):.0f}" if row["target"] == "extra" else f"{score(row):.2f}"
+    result = f"{score(row):+.0f}" if row["target"] == "extra" else f"{score(row):.2f}"
     return [
         *(row["description"], f"{row['ours']:.0f}", f"{row['xla']:.0f}", f"**{result}**"),
         *(f"{row['must']:g}", _verdict(row), f"{row['our_temporary'] / 1e6:.1f}"),

@@ -1,7 +1,8 @@
 """Every kernel, with each operand and result at an odd offset in a larger array.
 
 On a GPU, XLA passes such a slice without a copy if its size is a multiple of 256 bytes. So the
-sizes here are, wherever a kernel may move more than an element at a time.
+sizes here are, wherever a kernel may move more than an element at a time. It writes no result in
+place there, so a probe shifts those.
 """
 
 import functools
