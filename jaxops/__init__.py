@@ -18,6 +18,7 @@ from jaxops._src.ops.linear_scan import linear_scan
 from jaxops._src.ops.lookups import embedding, embedding_bag
 from jaxops._src.ops.messages import gather_attention, gather_dot, gather_reduce
 from jaxops._src.ops.recurrent import gru, lstm, rnn
+from jaxops._src.ops.recurrent.scan_cell import scan_cell
 from jaxops._src.ops.renorm import renorm_rows
 from jaxops._src.ops.repeat import repeat_interleave
 from jaxops._src.ops.segments import (
@@ -59,6 +60,7 @@ __all__ = [
     "renorm_rows",
     "repeat_interleave",
     "rnn",
+    "scan_cell",
     "segment_logsumexp",
     "segment_max",
     "segment_mean",

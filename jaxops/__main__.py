@@ -53,6 +53,11 @@ _CHECKS: dict[str, tuple[Callable[..., Any], list[float], list[float]]] = {
     "lstm": (lambda op, x: op(x, _unit([99] * 4))[1].c, [3], [0, 0, 0]),
     "gru": (lambda op, x: op(x, _unit([0, 0, 99]))[0], [0.5, 0.75, 0.875], [0, 0, 0]),
     "rnn": (lambda op, x: op(x, _unit([1], 1), nonlinearity="relu")[0], [1, 11, 111], [3, 2, 1]),
+    "scan_cell": (
+        lambda op, x: op(lambda _, i, p: (i[0] + p[0],), x[None], [[2.0]], (np.zeros((1, 1)),))[0],
+        [1, 12, 124],
+        [7, 3, 1],
+    ),
     "linear_scan": (lambda op, x: op(2, x), [1, 12, 124], [7, 3, 1]),
 }
 
@@ -85,7 +90,8 @@ def _check(name: str) -> tuple[str, str | None]:
 
     # The default would leave so small a broadcast to XLA, and its kernel unchecked.
     op = functools.partial(
-        getattr(jaxops, name), implementation="xla" if _why_not_native() else "native"
+        getattr(jaxops, name),
+        implementation="xla" if _why_not_native() or name == "scan_cell" else "native",
     )
 
     def value_and_gradient(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -6,5 +6,6 @@ require_flax(__name__)
 
 from jaxops._src.flax.linen.lookups import Embed, EmbeddingBag, EmbeddingBagCollection
 from jaxops._src.flax.linen.recurrent import GRU, LSTM, RNN
+from jaxops._src.flax.linen.slstm import SLSTM
 
-__all__ = ["GRU", "LSTM", "RNN", "Embed", "EmbeddingBag", "EmbeddingBagCollection"]
+__all__ = ["GRU", "LSTM", "RNN", "SLSTM", "Embed", "EmbeddingBag", "EmbeddingBagCollection"]

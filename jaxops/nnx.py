@@ -8,11 +8,13 @@ from jaxops._src.flax.nnx.gradients import Gradients, grad, value_and_grad
 from jaxops._src.flax.nnx.lookups import Embed, EmbeddingBag, EmbeddingBagCollection
 from jaxops._src.flax.nnx.optimizer import Optimizer
 from jaxops._src.flax.nnx.recurrent import GRU, LSTM, RNN
+from jaxops._src.flax.nnx.slstm import SLSTM
 
 __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "SLSTM",
     "Embed",
     "EmbeddingBag",
     "EmbeddingBagCollection",

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.every_jax
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-MODULES = ["Embed", "EmbeddingBag", "EmbeddingBagCollection", "LSTM", "GRU", "RNN"]
+MODULES = ["Embed", "EmbeddingBag", "EmbeddingBagCollection", "LSTM", "GRU", "RNN", "SLSTM"]
 
 
 def blocks(page, language):

@@ -176,7 +176,7 @@ def test_the_report_covers_every_op():
     others = {"Bags", "Groups", "__version__", "debug_checks", "export_checks", "pack_bags"}
     others |= {"LSTMState", "RNNWeights", "convert", "init_rnn", "sparse"}
     for name in set(jaxops.__all__) - others:
-        assert [name, implementation, "ok"] in lines
+        assert [name, "xla" if name == "scan_cell" else implementation, "ok"] in lines
     assert f"jax {jax.__version__}" in result.stdout
 
 

@@ -53,7 +53,7 @@ def _check_dropout(op: str, dropout: Any, key: Any) -> float:
     return rate
 
 
-def _check_precision(op: str, precision: Any) -> Any:
+def check_precision(op: str, precision: Any) -> Any:
     """Makes it hashable. It is resolved under jit, which notices a change of the default."""
     precision = tuple(precision) if isinstance(precision, list) else precision
     if not isinstance(precision, Hashable):
@@ -92,13 +92,13 @@ def _check_state(
     return tuple(arrays)
 
 
-def _check_lengths(op: str, given: Input, time: int, batch: tuple[int, ...]) -> Checkable:
+def check_lengths(op: str, given: Input, time: int, batch: tuple[int, ...]) -> Checkable:
     lengths = validate.as_indices(op, "lengths", given)
     validate.check_shape(op, "lengths", lengths, batch, "one for each sequence")
     return checked(functools.partial(check_range, op, "lengths", 0, time + 1), lengths)
 
 
-def _check_resets(op: str, given: Input, x: Array) -> Array:
+def check_resets(op: str, given: Input, x: Array) -> Array:
     resets = jnp.asarray(validate.as_array(op, "resets", given))
     if resets.dtype != bool and resets.size != 0:
         raise TypeError(
@@ -142,8 +142,8 @@ def check_and_run(
         x,
         params,
         None if state is None else _check_state(op, state, architecture, batch),
-        None if lengths is None else _check_lengths(op, lengths, time, batch),
-        None if resets is None else _check_resets(op, resets, x),
+        None if lengths is None else check_lengths(op, lengths, time, batch),
+        None if resets is None else check_resets(op, resets, x),
         key if dropout else None,
         caller=caller,
         cell=cell,
@@ -151,5 +151,5 @@ def check_and_run(
         reverse=reverse,
         clip=clip,
         dropout=dropout,
-        precision=_check_precision(op, precision),
+        precision=check_precision(op, precision),
     )

@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src.core.dtypes import accumulation_dtype, inexact_dtype, is_inexact
+from jaxops._src.core.dtypes import accumulation_dtype, inexact_dtype
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.recurrent_params import Params, architecture_of
 from jaxops._src.core.sharding import axes_of, merged, spec_of
 from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.recurrent.bounds import as_given, checked_lengths, nan_unless
 from jaxops._src.ops.recurrent.packing import pack_layer
 from jaxops._src.primitives import recurrence
 from jaxops._src.primitives.recurrence import Bounds, Cell, Clip, Options, State
 
 
-def _resolve(op: str, precision: Any, dtype: np.dtype) -> Any:
+def resolve_precision(op: str, precision: Any, dtype: np.dtype) -> Any:
     """As jnp.dot would here and now. The products are traced later, under other defaults."""
     matrix = jax.ShapeDtypeStruct((1, 1), dtype)
     try:
@@ -34,22 +35,6 @@ def _drop_out(y: Array, rate: float, key: Array, time_axis: int) -> Array:
     is_kept = jax.random.bernoulli(key, np.float32(1 - rate), shape).swapaxes(0, 1 - time_axis)
     scale = 1 / (1 - rate) if rate < 1 else 0
     return jnp.where(is_kept, y.astype(accumulation_dtype(y.dtype)) * scale, 0).astype(y.dtype)
-
-
-def _as_given(final: Array, given: Array, lengths: Array | None) -> Array:
-    """In the dtype of `given`, if that is of the same kind."""
-    if not is_inexact(given.dtype) or jnp.iscomplexobj(final) != jnp.iscomplexobj(given):
-        return final
-    if given.dtype.itemsize > final.dtype.itemsize and lengths is not None:
-        return jnp.where(lengths[None, :, None] == 0, given, final.astype(given.dtype))
-    return final.astype(given.dtype)
-
-
-def _nan_unless(is_valid: Array, array: Array, batch_axis: int) -> Array:
-    is_valid = jnp.expand_dims(is_valid, [axis for axis in range(3) if axis != batch_axis])
-    # A NaN constant would trip jax_debug_nans on valid input.
-    fill = jnp.sqrt(is_valid.astype(np.float32) - 1).astype(array.dtype)
-    return jnp.where(is_valid, array, fill)
 
 
 def _split_resets(
@@ -98,7 +83,12 @@ def run_stack(
     wide, architecture = accumulation_dtype(dtype), architecture_of(caller.op, params, caller.op)
     is_batched, path = x.ndim == 3, recurrence.forced_path.value
     options = Options(
-        cell, time_major and is_batched, reverse, clip, _resolve(caller.op, precision, dtype), path
+        cell,
+        time_major and is_batched,
+        reverse,
+        clip,
+        resolve_precision(caller.op, precision, dtype),
+        path,
     )
     if not is_batched:
         x, lengths, resets = jax.tree.map(lambda array: array[None], (x, lengths, resets))
@@ -112,10 +102,7 @@ def run_stack(
         raise TypeError(f"{caller.op}: initial_state is complex, but x and params are {dtype}")
     x = x.astype(dtype)
     if lengths is not None:
-        is_valid = (lengths >= 0) & (lengths <= time)
-        lengths = jnp.where(is_valid, lengths, 0).astype(np.int32)
-        times = lax.broadcasted_iota(np.int32, x.shape, time_axis)
-        x = jnp.where(times < jnp.expand_dims(lengths, (time_axis, 2)), x, 0)
+        x, lengths, is_valid = checked_lengths(x, lengths, time_axis)
 
     is_discarded = None
     if resets is not None and time != 0:
@@ -137,10 +124,10 @@ def run_stack(
         finals.append(state)
 
     final = tuple(
-        _as_given(jnp.concatenate(parts), array, lengths)
+        as_given(jnp.concatenate(parts), array, lengths)
         for array, *parts in zip(given, *finals, strict=True)
     )
     if lengths is not None:
-        x = _nan_unless(is_valid, x, 1 - time_axis)
-        final = tuple(_nan_unless(is_valid, array, 1) for array in final)
+        x = nan_unless(is_valid, x, 1 - time_axis)
+        final = tuple(nan_unless(is_valid, array, 1) for array in final)
     return (x, final) if is_batched else (x[0], tuple(array[:, 0] for array in final))

@@ -1,0 +1,58 @@
+"""Traces a user's cell, and checks what it returns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+Arrays = tuple[Array, ...]
+
+
+class TracedCell(NamedTuple):
+    """The jaxpr takes the state, inputs and products. Its constants are the cell's closure."""
+
+    jaxpr: Any
+    states: int
+    gates: int
+
+    def __call__(
+        self, constants: Sequence[Array], state: Arrays, inputs: Arrays, products: Arrays
+    ) -> Arrays:
+        return tuple(jax.core.eval_jaxpr(self.jaxpr, constants, *state, *inputs, *products))
+
+
+def trace_cell(
+    op: str, cell: Callable[..., Any], like: Any, states: int, gates: int
+) -> tuple[TracedCell, list[Array]]:
+    """`like` is the type of each array. Also returns what the cell closes over."""
+    try:
+        closed, result = jax.make_jaxpr(cell, return_shape=True)(
+            (like,) * states, (like,) * gates, (like,) * gates
+        )
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise TypeError(
+            f"{op}: the cell needs the value of an array, but it is traced. Use jax.numpy, and "
+            "jnp.where in place of a Python `if`."
+        ) from error
+    except IndexError as error:
+        raise ValueError(
+            f"{op}: the cell failed ({error}) on {states} states and {gates} gates, which follow "
+            "from initial_state and the shape of w_hh"
+        ) from error
+    structure: Any = jax.tree.structure(
+        tuple(result) if isinstance(result, tuple | list) else result
+    )
+    if structure != jax.tree.structure((0,) * states):
+        raise TypeError(
+            f"{op}: the cell must return a tuple of {states} arrays, as initial_state is, "
+            f"got {jax.tree.map(lambda array: array.shape, result)} as their shapes"
+        )
+    for i, array in enumerate(result):
+        if array.shape != like.shape:
+            raise ValueError(
+                f"{op}: the cell's state {i} must have shape {like.shape}, got {array.shape}"
+            )
+        if array.dtype != like.dtype:
+            raise TypeError(f"{op}: the cell's state {i} must be {like.dtype}, got {array.dtype}")
+    return TracedCell(closed.jaxpr, states, gates), list(closed.consts)
