@@ -4,8 +4,9 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the module imports without a driver
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 if(CMAKE_CUDA_COMPILER MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
-  # PyPI's packages keep their libraries in lib, and nvcc looks in lib64.
-  string(APPEND CMAKE_CUDA_FLAGS " -L${CMAKE_MATCH_1}/lib")
+  # PyPI's packages keep their libraries in lib, and nvcc looks in lib64. Once this variable is
+  # set, CMake no longer reads CUDAFLAGS.
+  string(APPEND CMAKE_CUDA_FLAGS " $ENV{CUDAFLAGS} -L${CMAKE_MATCH_1}/lib")
 endif()
 enable_language(CUDA)
 message(STATUS "Compiling for ${CMAKE_CUDA_ARCHITECTURES} with ${CMAKE_CUDA_COMPILER}")
