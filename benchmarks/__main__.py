@@ -13,6 +13,7 @@ import jax
 
 from benchmarks import (
     arithmetic,
+    cells,
     graphs,
     indexing,
     linear_scans,
@@ -53,6 +54,7 @@ def main() -> None:
         linear_scans,
         policies,
         recurrent,
+        cells,
     )
     everything = [row for suite in suites for row in suite.workloads()]
     chosen = [workload for workload in everything if re.match(options.pattern, workload.name)]

@@ -34,9 +34,14 @@ def _groups(workloads: list[Workload]) -> Iterator[list[Workload]]:
         while group := list(
             itertools.islice(
                 same,
-                {"recurrent": 16, "policies": 24, "scans": 5, "training": 1, "graphs": 4}.get(
-                    section, 4
-                ),
+                {
+                    "recurrent": 16,
+                    "policies": 24,
+                    "cells": 16,
+                    "scans": 5,
+                    "training": 1,
+                    "graphs": 4,
+                }.get(section, 4),
             )
         ):
             yield group

@@ -129,6 +129,16 @@ def tables(section: str, results: dict[str, Any]) -> str:
         )
         count = header.count("|") + 1
         return f"{machine}\n\n{table(header, lambda *line: _xla_line(*line)[:count], 'ratio')}"
+    if section == "cells":
+        parts = [
+            table(
+                f"Row | Time x batch x hidden | jaxops | {peer} | {verdict} {peer}",
+                lambda *line: _xla_line(*line)[:-1],
+                target,
+            )
+            for peer, target in [("scan", "ratio"), ("`lstm`", "xla")]
+        ]
+        return "\n\n".join([machine, *parts])
     if section == "cpu":
         header = "Row | jaxops | XLA | PyTorch | Over XLA | Over PyTorch | Met"
         mean = f"Geometric mean over the faster peer, B, I and R rows: **{results['mean']:.2f}**."
@@ -187,7 +197,7 @@ def main() -> None:
         before, rest = page.read_text("utf-8").split(start := f"<!-- {section} -->\n")
         _, after = rest.split(end := f"\n<!-- end of {section} -->")
         page.write_text(before + start + tables(section, results) + end + after, "utf-8")
-        if section not in ("cpu", "scaling", "policies", "scans"):
+        if section not in ("cpu", "scaling", "policies", "scans", "cells"):
             draw_chart(section, results)
 
 

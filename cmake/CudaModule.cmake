@@ -17,11 +17,13 @@ add_library(jaxops_cuda_kernels STATIC
   src/broadcast/cuda/kernels.cu
   src/broadcast/cuda/layout.cc
   src/broadcast/cuda/plan.cc
+  src/cuda/compiled.cc
   src/cuda/device_check.cu
   src/cuda/sort.cu
   src/recurrence/cuda/capacity.cc
   src/recurrence/cuda/engine.cc
   src/recurrence/cuda/plan.cc
+  src/recurrence/cuda/user_kernels.cc
   src/rows/cuda/attention.cu
   src/rows/cuda/dot.cu
   src/rows/cuda/duplicates.cu
@@ -48,7 +50,7 @@ endforeach()
 target_include_directories(jaxops_cuda_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
 nanobind_add_module(_cuda NB_STATIC NOMINSIZE src/ffi/cuda_module.cc src/ffi/cuda_probes.cc)
-target_link_libraries(_cuda PRIVATE jaxops_cuda_kernels)
+target_link_libraries(_cuda PRIVATE jaxops_cuda_kernels ${CMAKE_DL_LIBS})
 # Keeps our CUDA runtime apart from the one that JAX loads.
 target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
 target_include_directories(_cuda SYSTEM PRIVATE ${XLA_FFI_INCLUDE_DIR})
@@ -56,3 +58,6 @@ string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
 target_compile_definitions(_cuda PRIVATE JAXOPS_CUDA_ARCHITECTURES="${architectures}")
 
 install(TARGETS _cuda LIBRARY DESTINATION jaxops)
+# NVRTC compiles users' cells from these.
+install(DIRECTORY src/core src/cuda src/recurrence DESTINATION jaxops/include
+  FILES_MATCHING PATTERN *.h PATTERN *.cuh PATTERN cpu EXCLUDE)

@@ -79,9 +79,11 @@ def _describe_cpu_build() -> str:
     )
 
 
-def _why_not_native() -> str | None:
-    name = native.default_platform()
-    return native.why_no_kernel(name, None) or native.problem_on(name)
+def _why_not_native(op: str = "") -> str | None:
+    name, compiles = native.default_platform(), op == "scan_cell"
+    if compiles and name != "cuda":
+        return "they have kernels only for CUDA"
+    return native.why_no_kernel(name, None) or native.problem_on(name, compiles=compiles)
 
 
 def _check(name: str) -> tuple[str, str | None]:
@@ -91,7 +93,7 @@ def _check(name: str) -> tuple[str, str | None]:
     # The default would leave so small a broadcast to XLA, and its kernel unchecked.
     op = functools.partial(
         getattr(jaxops, name),
-        implementation="xla" if _why_not_native() or name == "scan_cell" else "native",
+        implementation="xla" if _why_not_native(name) else "native",
     )
 
     def value_and_gradient(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -120,6 +122,8 @@ def report() -> bool:
         print("For an NVIDIA GPU, JAX needs its CUDA plugin: the extra `cuda13` or `cuda12`.")
     if reason := _why_not_native():
         print(f"The ops use their XLA forms, because {reason}.")
+    elif reason := _why_not_native("scan_cell"):
+        print(f"Users' cells run as a scan, because {reason}.")
     print("On a mesh: the kernels in shard_map and on Explicit axes, the XLA forms on Auto axes.")
     print(f"Native dtypes: {', '.join(map(str, native.NATIVE_DTYPES))}")
     print(f"\n{'op':20}{'implementation':16}value and gradient, in float32")

@@ -103,7 +103,7 @@ from jaxops._src.core import native
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.POINTER(ctypes.POINTER(ctypes.c_int))))
 def handler(frame):
     frame[1][3][6], frame[1][3][7] = 0, int(sys.argv[1])
-targets = dict.fromkeys(native.TARGETS, jax.ffi.pycapsule(handler))
+targets = dict.fromkeys(native.SHARED_TARGETS, jax.ffi.pycapsule(handler))
 native._import_compiled = lambda name: types.SimpleNamespace(targets=targets)
 native.cpu = native.load("CPU")
 print(jaxops.embedding_bag([[1.0], [3.0]], [[0, 1]]).item())
@@ -176,7 +176,8 @@ def test_the_report_covers_every_op():
     others = {"Bags", "Groups", "__version__", "debug_checks", "export_checks", "pack_bags"}
     others |= {"LSTMState", "RNNWeights", "convert", "init_rnn", "sparse"}
     for name in set(jaxops.__all__) - others:
-        assert [name, "xla" if name == "scan_cell" else implementation, "ok"] in lines
+        is_scan = name == "scan_cell" and jax.default_backend() != "gpu"
+        assert [name, "xla" if is_scan else implementation, "ok"] in lines
     assert f"jax {jax.__version__}" in result.stdout
 
 

@@ -1,4 +1,4 @@
-// Element types on the device: dispatch, accumulation and special values.
+// Element types on the device: accumulation and special values.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -7,9 +7,6 @@
 #include <cstdint>
 #include <cuda/std/limits>
 #include <type_traits>
-
-#include "core/dtype.h"
-#include "core/status.h"
 
 namespace jaxops::cuda {
 
@@ -72,26 +69,6 @@ __device__ T DivideByCount(T value, T count) {
     return refined == refined ? refined : estimate;  // an infinite value has no remainder
   }
   return value / count;
-}
-
-// Calls `function` with a value of the type that `dtype` names.
-template <typename Function>
-Status DispatchDType(DType dtype, Function function) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return function(__half{});
-    case DType::kBFloat16:
-      return function(__nv_bfloat16{});
-    case DType::kFloat32:
-      return function(float{});
-    case DType::kFloat64:
-      return function(double{});
-    case DType::kInt32:
-      return function(int32_t{});
-    case DType::kInt64:
-      return function(int64_t{});
-  }
-  return Status::Error("unknown dtype");
 }
 
 }  // namespace jaxops::cuda

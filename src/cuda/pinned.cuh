@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "cuda/launch.cuh"
+#include "cuda/thread.cuh"
 #include "cuda/vector.cuh"
 
 namespace jaxops::cuda {

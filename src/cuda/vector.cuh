@@ -5,10 +5,8 @@
 
 #include <cstdint>
 #include <cstring>
-#include <initializer_list>
 #include <type_traits>
 
-#include "cuda/alignment.h"
 #include "cuda/numeric.cuh"
 
 namespace jaxops::cuda {
@@ -77,19 +75,6 @@ __device__ inline uint4 LoadOrZero(bool is_wanted, const void* address) {
       : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
       : "r"(int{is_wanted}), "l"(address));
   return words;
-}
-
-// Calls `function` with the longest vector, of 16 bytes, two elements or one, that divides `width`
-// and at which all of `arrays` are aligned.
-template <typename T, typename Function>
-Status DispatchVectorSize(int64_t width, std::initializer_list<const void*> arrays,
-                          Function function) {
-  if (AreAligned(arrays)) {
-    constexpr int kLongest = kMaxAccessBytes / sizeof(T);
-    if (width % kLongest == 0) return function(std::integral_constant<int, kLongest>{});
-    if (width % 2 == 0) return function(std::integral_constant<int, 2>{});
-  }
-  return function(std::integral_constant<int, 1>{});
 }
 
 }  // namespace jaxops::cuda

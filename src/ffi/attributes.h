@@ -1,6 +1,6 @@
 // Reads a call's attributes into a struct, which lists its fields in `ForEachField(visit)`:
 //
-//   visit("name", field)          a number, a flag, or another such struct
+//   visit("name", field)          a number, a flag, a string_view, or another such struct
 //   visit("name", field, last)    an enum, whose values are 0 to `last`
 //
 // A field that the call lacks keeps its default, so that must mean what older calls meant.
@@ -31,7 +31,7 @@ Status ReadAttributes(const ffi::Dictionary& attributes, Fields& fields);
 
 template <typename Field>
 Status ReadField(const ffi::Dictionary& attributes, std::string_view name, Field& field) {
-  constexpr bool kIsStruct = std::is_class_v<Field>;
+  constexpr bool kIsStruct = std::is_class_v<Field> && !std::is_same_v<Field, std::string_view>;
   const auto value = attributes.get<std::conditional_t<kIsStruct, ffi::Dictionary, Field>>(name);
   if (value.has_error()) return Status::Error(std::string(name) + ": " + value.error().message());
   if constexpr (kIsStruct) {

@@ -4,9 +4,11 @@
 
 #include "broadcast/cuda/engine.h"
 #include "cuda/check.h"
+#include "cuda/compiled.h"
 #include "cuda/device_check.h"
 #include "ffi/cuda_probes.h"
 #include "ffi/module.h"
+#include "ffi/user_cells.h"
 #include "recurrence/cuda/engine.h"
 #include "rows/cuda/engine.h"
 #include "scan/cuda/engine.h"
@@ -35,6 +37,10 @@ struct CudaBackend {
     return ForgettingError(cuda::Check(cudaMemsetAsync(data, 0, bytes, stream)));
   }
 
+  static Status Compile(const recurrence::UserSource& cell, const recurrence::Sweep& sweep) {
+    return ForgettingError(recurrence::Compile(cell, sweep));
+  }
+
   template <typename... Arguments>
   static Status Run(const Arguments&... arguments) {
     using broadcast::Run;
@@ -45,14 +51,35 @@ struct CudaBackend {
   }
 };
 
+nb::handle compiler;
+
+Status CompileInPython(const std::string& program, int capability, std::string& image) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    const auto bytes = nb::cast<nb::bytes>(compiler(program, capability));
+    image.assign(bytes.c_str(), bytes.size());
+    return Status::Ok();
+  } catch (const nb::python_error& error) {
+    return Status::Error(nb::str(error.value()).c_str());
+  }
+}
+
 nb::tuple VersionOf(int number) { return nb::make_tuple(number / 1000, number % 1000 / 10); }
 
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  Describe<CudaBackend>(module);
+  Describe<CudaBackend>(module, recurrence::UserTargets<CudaBackend>());
   AddProbes(module.def_submodule("probes"), module.attr("targets"));
   module.def("device_error", [](int device) { return cuda::CheckDevice(device).message(); });
+  module.def("set_compiler", [](nb::callable function) {
+    compiler = function.release();
+    cuda::SetCompiler(CompileInPython);
+  });
+  module.def("most_cluster_blocks", [](int device) {
+    int blocks;
+    return recurrence::MostClusterBlocks(device, blocks).ok() ? blocks : 0;
+  });
   module.def("driver_version", [] {
     int version = 0;
     cudaDriverGetVersion(&version);

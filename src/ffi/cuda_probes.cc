@@ -1,5 +1,7 @@
 #include "ffi/cuda_probes.h"
 
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
@@ -9,6 +11,7 @@
 #include "ffi/target.h"
 #include "recurrence/cuda/capacity.h"
 #include "recurrence/cuda/engine.h"
+#include "recurrence/cuda/user_kernels.h"
 
 namespace jaxops {
 namespace {
@@ -86,30 +89,51 @@ Capacity Imagined(const Kernels& kernels, int shared_bytes, int multiprocessors,
   return capacity;
 }
 
-// Enums travel as their numbers. `gpu` has the arguments of Imagined, or none for the first GPU.
-Plan PlanFor(int cell, bool backward, int dtype, bool tf32, int models, int batch, int directions,
-             int hidden, nb::kwargs gpu) {
-  const Sweep sweep = {.cell = static_cast<Cell>(cell),
-                       .backward = backward,
-                       .dtype = static_cast<DType>(dtype),
-                       .tf32 = tf32,
-                       .models = models,
-                       .batch = batch,
-                       .directions = directions,
-                       .hidden = hidden};
-  Kernels kernels;
+// `gpu` has the arguments of Imagined, or none for the first GPU.
+Capacity CapacityOf(const Kernels& kernels, const nb::kwargs& gpu) {
+  if (gpu.size() > 0) {
+    return Imagined(kernels, nb::cast<int>(gpu["shared_bytes"]),
+                    nb::cast<int>(gpu["multiprocessors"]),
+                    nb::cast<std::vector<int>>(gpu["cluster_groups"]));
+  }
   Capacity capacity;
+  ThrowIfFailed(FindCapacity(kernels, capacity));
+  return capacity;
+}
+
+// Enums travel as their numbers.
+Sweep SweepOf(int cell, bool backward, int dtype, bool tf32, int models, int batch, int directions,
+              int hidden, int path, bool has_cuts) {
+  static const uint32_t kCuts = 0;
+  return {.cell = static_cast<Cell>(cell),
+          .backward = backward,
+          .dtype = static_cast<DType>(dtype),
+          .tf32 = tf32,
+          .path = static_cast<Path>(path),
+          .models = models,
+          .batch = batch,
+          .directions = directions,
+          .hidden = hidden,
+          .cuts = has_cuts ? &kCuts : nullptr};
+}
+
+Plan PlanFor(const Sweep& sweep, nb::kwargs gpu) {
+  Kernels kernels;
   Plan plan;
   ThrowIfFailed(KernelsFor(sweep, kernels));
-  if (gpu.size() == 0) {
-    ThrowIfFailed(FindCapacity(kernels, capacity));
-  } else {
-    capacity =
-        Imagined(kernels, nb::cast<int>(gpu["shared_bytes"]), nb::cast<int>(gpu["multiprocessors"]),
-                 nb::cast<std::vector<int>>(gpu["cluster_groups"]));
-  }
-  ThrowIfFailed(ChoosePlan(sweep, kernels, capacity, plan));
+  ThrowIfFailed(ChoosePlan(sweep, kernels, CapacityOf(kernels, gpu), plan));
   return plan;
+}
+
+// Also gives the program that NVRTC would get.
+std::pair<Plan, std::string> UserPlanFor(const Sweep& sweep, const std::string& source, int gates,
+                                         bool has_sums, bool is_aligned, nb::kwargs gpu) {
+  Kernels lstm, sizes;
+  std::pair<Plan, std::string> found;
+  ThrowIfFailed(KernelsFor(sweep, lstm));
+  ThrowIfFailed(PlanUserCell({source.data(), std::ssize(source), gates, has_sums}, sweep,
+                             CapacityOf(lstm, gpu), is_aligned, sizes, found.first, found.second));
+  return found;
 }
 
 // Without its shared memory, CUDA refuses to launch the kernel of a bfloat16 LSTM's forward pass on
@@ -134,6 +158,7 @@ void AddProbes(nb::module_ probes, nb::dict targets) {
   nb::class_<Plan>(probes, "Plan")
       .def_prop_ro("path", [](const Plan& plan) { return static_cast<int>(plan.path); })
       .def_prop_ro("has_kernel", [](const Plan& plan) { return plan.kernel != nullptr; })
+      .def_prop_ro("kind", [](const Plan& plan) { return static_cast<int>(plan.kind); })
       .def_ro("is_paired", &Plan::is_paired)
       .def_ro("units", &Plan::units)
       .def_ro("blocks", &Plan::blocks)
@@ -145,7 +170,10 @@ void AddProbes(nb::module_ probes, nb::dict targets) {
       .def_ro("groups", &Plan::groups)
       .def_ro("resident_groups", &Plan::resident_groups)
       .def_ro("shared_bytes", &Plan::shared_bytes);
+  nb::class_<Sweep>(probes, "Sweep");
+  probes.def("sweep", SweepOf);
   probes.def("recurrence_plan", PlanFor);
+  probes.def("user_plan", UserPlanFor);
   probes.def("withhold_shared_memory", WithholdSharedMemory);
   for (const Target& target :
        {MakeTarget<OnAStream, IsRecorded>("is_recorded"),

@@ -12,16 +12,18 @@
 namespace jaxops {
 
 template <typename Backend>
-void Describe(nanobind::module_& module) {
-  nanobind::dict targets;
+void Describe(nanobind::module_& module, const std::vector<Target>& own = {}) {
+  nanobind::dict targets, initializers;
   for (const auto& engine :
        {rows::Targets<Backend>(), rows::AttentionTargets<Backend>(), recurrence::Targets<Backend>(),
-        scan::Targets<Backend>(), broadcast::Targets<Backend>()}) {
-    for (const Target& target : engine) {
-      targets[target.name] = nanobind::capsule(reinterpret_cast<void*>(target.handler));
+        scan::Targets<Backend>(), broadcast::Targets<Backend>(), own}) {
+    for (const auto [name, handler, initializer] : engine) {
+      targets[name] = nanobind::capsule(reinterpret_cast<void*>(handler));
+      if (initializer) initializers[name] = nanobind::capsule(reinterpret_cast<void*>(initializer));
     }
   }
   module.attr("targets") = targets;
+  module.attr("initializers") = initializers;
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
 }
 

@@ -19,6 +19,7 @@ namespace jaxops {
 struct Target {
   const char* name;
   XLA_FFI_Handler* handler;
+  XLA_FFI_Handler* initializer = nullptr;  // On a GPU it runs first, outside any CUDA graph.
 };
 
 // Hands out a call's operands and results in order.
@@ -75,9 +76,8 @@ Status Call(Status (*handler)(Context, const Attributes&, Arrays...), Context co
   }
 }
 
-// On a GPU `kHandler` must only enqueue work, so that XLA may record it in a CUDA graph.
-template <typename Backend, auto kHandler>
-Target MakeTarget(const char* name) {
+template <typename Backend, auto kHandler, ffi::ExecutionStage kStage>
+XLA_FFI_Handler* MakeHandler(const char* name) {
   auto call = [name](typename Backend::Context context, ffi::RemainingArgs operands,
                      ffi::RemainingRets results, ffi::Dictionary attributes) {
     const Status status = Call(kHandler, context, {operands, results}, attributes);
@@ -86,14 +86,21 @@ Target MakeTarget(const char* name) {
     const std::string prefix = op.has_value() ? std::string(*op) + ": " : "";
     return ffi::Error::Internal(prefix + name + ": " + status.message());
   };
-  static const auto* handler = ffi::Ffi::Bind()
-                                   .Ctx<typename Backend::ContextTag>()
+  static const auto* handler = ffi::Ffi::Bind<kStage>()
+                                   .template Ctx<typename Backend::ContextTag>()
                                    .RemainingArgs()
                                    .RemainingRets()
                                    .Attrs()
                                    .To(std::move(call), {ffi::Traits::kCmdBufferCompatible})
                                    .release();
-  return {name, [](XLA_FFI_CallFrame* frame) { return handler->Call(frame); }};
+  return [](XLA_FFI_CallFrame* frame) { return handler->Call(frame); };
+}
+
+// On a GPU `kHandler` must only enqueue work, so that XLA may record it in a CUDA graph.
+template <typename Backend, auto kHandler, auto... kInitializer>
+Target MakeTarget(const char* name) {
+  return {name, MakeHandler<Backend, kHandler, ffi::ExecutionStage::kExecute>(name),
+          MakeHandler<Backend, kInitializer, ffi::ExecutionStage::kInitialize>(name)...};
 }
 
 }  // namespace jaxops

@@ -8,6 +8,7 @@
 //   backward   one             the gradients of its gates
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/arithmetic.h"
@@ -21,6 +22,8 @@ enum class Path : int32_t { kAuto = 0, kCluster = 1, kGrid = 2, kStep = 3 };
 
 // The hidden size is padded to a multiple of this, so that messages are whole 16-byte vectors.
 constexpr int kUnitAlignment = 8;
+
+constexpr int kOptions = 4;
 
 // Bounds on an LSTM's c, infinite if there are none.
 struct Clip {
@@ -73,10 +76,41 @@ struct Sweep {
   // Backward, for a GRU only: the gradient of x's projection, shaped like `messages`.
   void* input_gradients;
 
+  // What a built-in cell takes as `option`: see cells.py.
+  JAXOPS_HOST_DEVICE double Option(int which) const {
+    const double options[kOptions] = {clip.low, clip.high, clip.nan ? clip.low : NAN,
+                                      cell == Cell::kRelu ? 1.0 : 0.0};
+    return options[which];
+  }
+
+  JAXOPS_HOST_DEVICE int64_t StateSize() const {
+    return int64_t{models} * directions * batch * hidden;
+  }
+
   // `sequence` counts rows of the state.
   JAXOPS_HOST_DEVICE const uint32_t* CutsOf(int64_t sequence) const {
     return cuts ? cuts + sequence * ((time + 31u) / 32) : nullptr;
   }
+};
+
+// A user's cell is a struct `UserCell` in `source`: see cuda/user_passes.cuh. Its Sweep differs:
+//
+//   initial.h, final.h        all states, one after another; backward, then the parameters'
+//   gradients bias                      the parameters, laid out as the states are, in both passes
+//   inputs, input_gradients   [steps, gates, hidden]
+//   slopes, links             wide: what the cell saves, as many for a unit as it says
+struct UserSource {
+  const char* text;
+  int64_t size;
+  int gates;
+  bool has_sums;  // over its units
+};
+constexpr int kMaxGates = 8;
+
+// A unit's state or its gradient. The first is h.
+template <typename Real, int kSize>
+struct State {
+  Real values[kSize];
 };
 
 JAXOPS_HOST_DEVICE bool IsCut(const uint32_t* cuts, unsigned later_steps) {

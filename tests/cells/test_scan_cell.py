@@ -1,4 +1,4 @@
-"""`scan_cell` with an LSTM written as a user's cell, against the layers' oracle."""
+"""`scan_cell` under transforms, and with bad input."""
 
 import functools
 
@@ -9,74 +9,138 @@ import pytest
 from jax import nn
 
 import jaxops
+from jaxops._src.core import native
+from jaxops._src.ops.recurrent.unit_scan import unit_scan
 from tests import oracles
-from tests.recurrent import test_resets as resets
-from tests.recurrent.problems import Problem, with_gradients
+from tests.cells import cells
+from tests.cells.problems import Problem
+from tests.recurrent.problems import with_gradients
 from tests.sharding.meshes import make_mesh
 from tests.tolerance import assert_close
 from tests.transforms.helpers import round_trip
 
-
-def lstm_cell(state, inputs, products):
-    i, f, g, o = map(jnp.add, inputs, products)
-    c = nn.sigmoid(f) * state[1] + nn.sigmoid(i) * jnp.tanh(g)
-    return nn.sigmoid(o) * jnp.tanh(c), c
-
-
-def op(problem):
-    def call(x, params, state, bounds):
-        ((weights,),), axis = params, 0 if problem.time_major else 1
-        inputs, flags = (jnp.swapaxes(a, 0, axis) for a in (x @ weights.w_ih, bounds[1]))
-        options = {"time_major": problem.time_major, "reverse": problem.reverse}
-        state = tuple(array[0] for array in state)
-        y, state = jaxops.scan_cell(
-            lstm_cell, inputs, weights.w_hh, state, lengths=bounds[0], resets=flags, **options
-        )
-        return y.swapaxes(0, axis), tuple(array[None] for array in state)
-
-    return with_gradients(call)
-
-
-LSTM = Problem(time=7, batch=4, biases=())
-
-
-@pytest.mark.parametrize(
-    "problem",
-    [
-        LSTM,
-        Problem(time=7, batch=6, biases=(), reverse=True, time_major=True),
-        Problem(time=40, hidden=8, biases=(), reverse=True, ragged=False, precision="bfloat16"),
-    ],
-    ids=str,
-)
-def test_values_and_gradients(problem, rng):
-    arguments = resets.draw(problem, rng)
-    problem.assert_close(jax.jit(op(problem))(*arguments), resets.expected(problem, *arguments))
+lstm_cell = functools.partial(cells.lstm, None)
+# One has primitives, and the other is a plain scan.
+PROBLEMS = [Problem("random 0", resets=True), Problem("mixing", resets=True)]
 
 
 @pytest.mark.every_jax
-@pytest.mark.parametrize("kind", ["explicit", "auto", "shard_map", "export", "vmap"])
-def test_transforms(kind, rng):
-    arguments, function, batch = resets.draw(LSTM, rng), op(LSTM), jax.P(None, "data")
-    expected, specs = (
-        resets.expected(LSTM, *arguments),
-        ((batch, jax.P(), batch), (jax.P("data"), batch), batch),
-    )
+@pytest.mark.parametrize("problem", PROBLEMS, ids=str)
+@pytest.mark.parametrize("kind", ["explicit", "auto", "shard_map", "export", "checkpoint"])
+def test_transforms(kind, problem, best, rng):
+    is_native = problem.cell != "mixing" and kind in ("export", "checkpoint")
+    arguments, op = problem.draw(rng), problem.op(best if is_native else None)
+    function = with_gradients(jax.checkpoint(op) if kind == "checkpoint" else op)
+    steps, state = jax.P(None, "data"), jax.P("data")
+    specs = (jax.P(), steps, jax.P(), state), (state, steps), (steps, state)
     if kind == "export":
-        steps, state = "t, b, _", "_, b, _"
-        shapes = (steps, None, state), ("b", "t, b"), (steps, state)
+        shapes = (None, "t, b, _", None, "b, _"), ("b", "t, b"), ("t, b, _", "b, _")
         actual = round_trip(function, *jax.export.symbolic_args_specs(arguments, shapes))(
             *arguments
         )
-    elif kind == "vmap":
-        arguments, expected = jax.tree.map(lambda a: np.stack([a, a]), (arguments, expected))
-        actual = jax.jit(jax.vmap(function))(*arguments)
+    elif kind == "checkpoint":
+        actual = jax.jit(function)(*arguments)
     else:
         if kind == "shard_map":
-            function = jax.shard_map(function, in_specs=specs, out_specs=(batch, specs[0]))
+            function = jax.shard_map(function, in_specs=specs, out_specs=(specs[2], specs[0]))
         with jax.set_mesh(make_mesh("auto" if kind == "auto" else "explicit")):
-            actual = jax.jit(function)(*jax.device_put(arguments, specs))
-    LSTM.assert_close(actual, expected)
+            traced = jax.jit(function).trace(*(placed := jax.device_put(arguments, specs)))
+            assert ("jaxops_recurrence_backward" in str(traced.jaxpr)) == (problem.cell != "mixing")
+            actual = traced.lower().compile()(*placed)
+    problem.assert_close(actual, problem.expected(*arguments))
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize(
+    "mapped", [(0, None, None, None), (None, 0, None, 0), (None, 0, 0, 0)], ids=str
+)
+def test_vmap_inside_a_gradient(mapped, best, rng):
+    """Over the closure, over examples, and over heads."""
+    problem = Problem("peepholes", ragged=False)
+    draws = problem.draw(rng), problem.draw(rng)
+    floats, bounds, cotangents = jax.tree.map(lambda *pair: np.stack(pair), *draws)
+    floats = tuple(floats[i] if axis == 0 else draws[0][0][i] for i, axis in enumerate(mapped))
+
+    def transform(function):
+        return with_gradients(jax.vmap(function, (*mapped, None)))
+
+    actual = jax.jit(transform(problem.op(best)))(floats, bounds, cotangents)
+    problem.assert_close(actual, problem.expected(floats, bounds, cotangents, transform))
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("cell", ["spiking", "layer norm gru"])
+def test_higher_derivatives_keep_custom_rules(cell, best, rng):
+    problem = Problem(cell, time=3)
+    floats, bounds, cotangents = problem.draw(rng)
+
+    def transform(function):
+        def second(floats, bounds, cotangents):
+            def gradients(floats):
+                return with_gradients(function)(floats, bounds, cotangents)[1]
+
+            if cell == "spiking":  # Its custom VJP has no forward mode.
+                return jax.vjp(gradients, floats)[1](floats)
+            tangent = jax.jvp(lambda floats: function(*floats, bounds), [floats], [floats])
+            return tangent, jax.jvp(gradients, [floats], [floats])
+
+        return second
+
+    actual = jax.jit(transform(problem.op(best)))(floats, bounds, cotangents)
+    problem.assert_close(actual, problem.expected(floats, bounds, cotangents, transform))
+
+
+def test_a_closure_of_any_dtype(best):
+    scale, flag, count = jnp.bfloat16([1, 2]), jnp.array(True), jnp.array(3)
+
+    def cell(state, inputs, products):
+        gain = scale.astype(np.float32)[None] * count.astype(np.float32) + jnp.arange(2.0)[None]
+        return (jnp.where(flag, gain * inputs[0] + products[0], 0),)
+
+    arrays = np.ones((1, 2, 2), np.float32), np.eye(2, dtype=np.float32), [np.zeros((1, 2))]
+    run = jax.jit(lambda: jaxops.scan_cell(cell, *arrays, implementation=best)[0])
+    assert "jaxops_recurrence_forward" in str(run.trace().jaxpr)
+    assert run().tolist() == [[[3, 7], [6, 14]]]
+
+
+@pytest.mark.every_jax
+def test_an_eager_call_compiles_once(best):
+    arrays = np.ones((1, 9, 8), np.float32), np.ones((2, 8), np.float32), [np.ones((1, 2))] * 2
+    jaxops.scan_cell(lstm_cell, *arrays, implementation=best)
+    compiled = unit_scan._cache_size()
+    jaxops.scan_cell(lstm_cell, *arrays, implementation=best)
+    assert unit_scan._cache_size() == compiled
+
+
+def lowered_for_cuda(problem, rng):
+    function = jax.jit(with_gradients(problem.op(None)))
+    return function.trace(*problem.draw(rng)).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("cell", ["slstm", "layer norm gru"])
+def test_the_default_is_one_call_for_each_pass(cell, compiler, rng):
+    text = lowered_for_cuda(Problem(cell, time=50), rng)
+    assert text.count("@jaxops_cell_forward") == text.count("@jaxops_cell_backward") == 1
+    assert "stablehlo.while" not in text
+
+
+def test_without_nvrtc_the_default_warns_once_and_scans(compiler, monkeypatch, rng):
+    monkeypatch.setattr(compiler, "_library", None)
+    native.warn_of_fallback.cache_clear()
+    with pytest.warns(
+        RuntimeWarning, match="need NVRTC .*pip install nvidia-cuda-nvrtc"
+    ) as caught:
+        texts = [lowered_for_cuda(Problem(cell, time=50), rng) for cell in ("lstm", "linear")]
+    assert len(caught) == 1
+    assert not any("@jaxops" in text for text in texts)
+
+
+def test_native_names_what_a_cpu_lacks(rng):
+    problem = Problem("layer norm gru")
+    floats, bounds, _ = problem.draw(rng)
+    with pytest.raises(ValueError, match=r"scan_cell: .* only for CUDA, .* reduce_sum"):
+        jax.jit(problem.op("native")).trace(*floats, bounds).lower(lowering_platforms=("cpu",))
 
 
 def test_closed_over_values_get_gradients_that_padding_does_not_reach(rng):

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import subprocess
 
 import jax
@@ -9,14 +10,13 @@ import jax.ad_checkpoint
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax, nn
+from jax import nn
 
-from jaxops._src.primitives.recurrence.translation import (
-    UntranslatableError,
-    cell_source,
-    trace_cell,
-)
-from tests.scan.problems import summed_to
+from jaxops._src.primitives.recurrence.user_cell.cell import UserCell, translated
+from jaxops._src.primitives.recurrence.user_cell.tracing import trace_cell
+from tests.cells import cells
+from tests.cells.problems import Problem
+from tools import write_cells
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("x64")]
 
@@ -28,68 +28,33 @@ PRELUDE = """#include <math.h>
 struct F {
   template <typename To, typename From>
   static To BitsAs(From x) { return __builtin_bit_cast(To, x); }
+  static double Constant(double x) { return x; }
+  static double Max(double a, double b) { return b > a || b != b ? b : a; }
+  static double Min(double a, double b) { return b < a || b != b ? b : a; }
   static double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
   static double Tanh(double x) { return tanh(x); }
 };
-// A row has an element's arguments and cotangents, and gets its next state and gradients.
-template <typename C> void Run(const double* in, double* out, int rows) {
-  constexpr int s = C::kParameters, i = s + C::kStates, p = i + C::kInputs, n = p + C::kProducts;
-  for (; rows--; in += n + C::kStates, out += n + C::kStates) {
-    C::template Forward<F>(in, in + s, in + i, in + p, out + n);
-    C::template Backward<F>(in, in + s, in + i, in + p, in + n, out, out + s, out + i, out + p);
+// A row has an element's arguments and cotangents, and gets its gradients and next state.
+template <typename A, typename B> void Run(const double* in, double* out, int rows) {
+  constexpr int s = A::kParameters, i = s + A::kStates, p = i + A::kGates, n = p + A::kGates;
+  for (; rows--; in += n + A::kStates, out += n + A::kStates) {
+    double saved[A::kSlopes + A::kLinks + 1], kept[B::kKept + 1];
+    A::Forward(F{}, in, in + s, in + i, in + p, out + n, saved);
+    B::Prepare(F{}, in, saved, kept);
+    B::Backward(F{}, in, kept, in + n, out, out + s, out + i, out + p);
   }
 }
 """
 
 
-@jax.custom_jvp
-def spike(x):
-    return (x > 0).astype(x.dtype)
-
-
-spike.defjvps(lambda tangent, _, x: tangent / (1 + 10 * abs(x)) ** 2)
-
-
-@jax.custom_vjp
-def clip_gradient(x):
-    return x
-
-
-clip_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent.clip(-0.5, 0.5),))
-
-ACTIVATIONS = (
-    "relu relu6 sigmoid softplus sparse_plus sparse_sigmoid soft_sign silu log_sigmoid leaky_relu "
-    "hard_sigmoid hard_silu hard_tanh elu celu selu gelu squareplus mish tanh identity log1mexp"
-)
-FUNCTIONS = (
-    "exp exp2 expm1 log log1p sqrt cbrt sin cos tan arcsin arccos arctan sinh cosh arcsinh arccosh "
-    "arctanh floor ceil round abs sign square negative reciprocal copy"
-)
-UNARY = [
-    *(getattr(nn, name) for name in ACTIVATIONS.split()),
-    *(getattr(jnp, name) for name in FUNCTIONS.split()),
-    *(lax.erf, lax.erfc, lax.rsqrt, lax.round, lax.stop_gradient, spike, clip_gradient),
-    *(functools.partial(lax.integer_pow, y=power) for power in (0, 3, -2, 11)),
-    functools.partial(nn.gelu, approximate=False),
-    jax.checkpoint(jnp.sin),
-    lambda x: jnp.where(jnp.isfinite(x), x, -jnp.inf),
-]
-BINARY = [
-    *(jnp.add, jnp.subtract, jnp.multiply, jnp.divide, jnp.maximum, jnp.minimum, jnp.power),
-    *(jnp.arctan2, jnp.logaddexp, jnp.fmod),
-    lambda x, y: jnp.clip(x, -1, y),
-    lambda x, y: lax.clamp(-jnp.ones_like(x), x, y),
-    lambda x, y: jnp.where((x < y) & ~(x <= -1) | (x == 2), x, 2 * y),
-    lambda x, y: jnp.where((x > y) ^ (x >= 1) ^ (y != 0), 1, 0).astype(x.dtype) * x,
-]
-
-
-def compiled(cells, folder):
+def compiled(translations, folder):
     """For each, a function (parameters, state, inputs, products, cotangents) -> flat results."""
     sources = [
-        f'namespace n{i} {{ {cell_source(cell)} }}\nextern "C" void run{i}(const double* in, '
-        f"double* out, int rows) {{ Run<n{i}::TranslatedCell>(in, out, rows); }}"
-        for i, cell in enumerate(cells)
+        f"namespace a{i} {{ {cell.forward_source(save=True)} }}\n"
+        f"namespace b{i} {{ {cell.backward_source()} }}\n"
+        f'extern "C" void run{i}(const double* in, double* out, int rows) '
+        f"{{ Run<a{i}::UserCell, b{i}::UserCell>(in, out, rows); }}"
+        for i, cell in enumerate(translations)
     ]
     (folder / "cells.cc").write_text(PRELUDE + "\n".join(sources))
     subprocess.run(
@@ -101,69 +66,62 @@ def compiled(cells, folder):
         rows = np.stack(np.broadcast_arrays(*jax.tree.leaves(arguments)), -1)
         out = np.empty_like(rows)
         getattr(library, f"run{i}")(rows.ctypes, out.ctypes, BATCH * HIDDEN)
-        return np.moveaxis(out, -1, 0)
+        return [*np.moveaxis(out, -1, 0)]
 
-    return [functools.partial(run, i) for i in range(len(cells))]
+    return [functools.partial(run, i) for i in range(len(translations))]
 
 
 def check(functions, states, gates, draw, folder):
     traced = [trace_cell("test", function, LIKE, states, gates) for function in functions]
-    for (cell, parameters), run in zip(
-        traced, compiled([c for c, _ in traced], folder), strict=True
+    translations = [UserCell(cell) for cell, _ in traced]
+    cotangents = tuple(np.cos(np.arange(LIKE.size) + i).reshape(LIKE.shape) for i in range(states))
+    for (cell, closure), own, run in zip(
+        traced, translations, compiled(translations, folder), strict=True
     ):
-        arguments = parameters, *(tuple(draw() for _ in range(n)) for n in (states, gates, gates))
-        cotangents = tuple(
-            np.cos(np.arange(LIKE.size) + i).reshape(LIKE.shape) for i in range(states)
-        )
-        new, pull_back = jax.vjp(cell, *arguments)
-        expected = jax.tree.leaves([pull_back(cotangents), new])
-        for actual, wanted in zip(run(*arguments, cotangents), expected, strict=True):
-            summed = summed_to(actual, wanted.shape)
-            np.testing.assert_allclose(summed, wanted, 1e-11, 1e-13)
+
+        def spread(closure, own=own):
+            return [jnp.broadcast_to(array, LIKE.shape) for array in own.parameters_from(closure)]
+
+        def expected(*arguments, cell=cell):
+            new, pull_back = jax.vjp(cell, *arguments)
+            return pull_back(cotangents), new
+
+        arguments = [tuple(draw() for _ in range(n)) for n in (states, gates, gates)]
+        parameters, to_closure = jax.vjp(spread, closure)
+        results = run(parameters, *arguments, cotangents)
+        actual = *to_closure(results[: own.parameters])[0], *results[own.parameters :]
+        wanted = jax.tree.leaves(jax.jit(expected)(closure, *arguments))
+        for one, other in zip(actual, wanted, strict=True):
+            np.testing.assert_allclose(one, other, 1e-11, 1e-13)
 
 
 def test_each_function_with_ties_and_saturation(tmp_path, rng):
-    def draw():
-        special = rng.choice([0, 1, -1, 2, 0.5, -2.5, 3, -3, 6, 40, -40, np.nan], LIKE.shape)
-        return np.where(rng.random(LIKE.shape) < 0.7, special, rng.standard_normal(LIKE.shape))
-
-    cells = [lambda state, inputs, _, f=f: (f(inputs[0]),) for f in UNARY]
-    cells += [lambda state, inputs, products, f=f: (f(inputs[0], products[0]),) for f in BINARY]
-    check(cells, 1, 1, draw, tmp_path)
+    firsts = range(0, len(cells.UNARY) + len(cells.BINARY), 4)
+    functions = [functools.partial(cells.of_functions(first), None) for first in firsts]
+    check(functions, 4, 8, lambda: cells.special_values(rng, LIKE.shape), tmp_path)
 
 
-def random_cell(rng):
-    """Each result is squashed, so that errors do not grow. It closes over a vector and a scalar."""
-    vector, scalar = jnp.asarray(rng.uniform(0.2, 1, HIDDEN)), jnp.asarray([rng.uniform(0.2, 1)])
-    steps = [
-        (rng.integers(len(UNARY)), rng.integers(len(BINARY)), rng.integers(1, 9, 2))
-        for _ in range(8)
+@pytest.mark.parametrize("names", [[f"random {seed}" for seed in range(6)], ["peepholes"]], ids=str)
+def test_cells_with_closures(names, tmp_path, rng):
+    closure = Problem(names[0], 1, BATCH, HIDDEN, "float64").draw(rng)[0][0]
+    functions = [
+        functools.partial(cells.CELLS[name][0], [*map(jnp.array, closure)]) for name in names
     ]
-
-    def cell(state, inputs, products):
-        gain = jnp.broadcast_to(jnp.tanh(vector * scalar), LIKE.shape)
-        values = [*state, *inputs, *products, gain, gain + scalar[None]]
-        for unary, binary, (i, j) in steps:
-            value = UNARY[unary](BINARY[binary](values[-i], values[-j]) * 0.3 + 0.1)
-            values.append(0.2 + 0.5 * nn.sigmoid(jnp.where(jnp.isfinite(value), value, 0)))
-        return values[-1] * values[-3], values[-2] + values[-4]
-
-    return cell
+    _, gates, states, _ = cells.CELLS[names[0]]
+    check(functions, states, gates, lambda: rng.standard_normal(LIKE.shape), tmp_path)
 
 
-def test_random_cells(tmp_path, rng):
-    cells = [random_cell(rng) for _ in range(6)]
-    check(cells, 2, 2, lambda: rng.uniform(0.2, 0.7, LIKE.shape), tmp_path)
+@pytest.mark.parametrize(
+    ("name", "most"), [("lstm", 5), ("slstm", 8), ("linear", 0), ("1 gates", 4)]
+)
+def test_few_values_are_saved(name, most):
+    function, gates, states, _ = cells.CELLS[name]
+    traced, _ = trace_cell("test", functools.partial(function, None), LIKE, states, gates)
+    assert sum(UserCell(traced).saved) <= most
 
 
-def test_the_gradients_of_closed_over_values(tmp_path, rng):
-    peephole, gain = jnp.asarray(rng.standard_normal(HIDDEN)), jnp.asarray([0.7])
-
-    def cell(state, inputs, products):
-        gate = nn.sigmoid(inputs[0] + products[0] + (peephole * nn.softplus(gain))[None] * state[0])
-        return (gate * gain[None] + jnp.exp(peephole)[None],)
-
-    check([cell], 1, 1, lambda: rng.standard_normal(LIKE.shape), tmp_path)
+def test_the_built_in_cells_are_translated_as_they_stand():
+    assert write_cells.HEADER.read_text() == write_cells.header()
 
 
 @jax.custom_jvp
@@ -177,23 +135,32 @@ mixes_tangents.defjvps(lambda tangent, *_: tangent - tangent.sum())
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (nn.standardize, "operation reduce_sum"),
+        (lambda x: x - x.mean(0, keepdims=True), "operation reduce_sum"),
+        (lambda x: x - x.sum(), "operation reduce_sum"),
+        (lambda x: x - x.sum(1)[None], "operation broadcast_in_dim"),
+        (lambda x: x * (x.sum(1) + np.arange(4.0))[:, None], "sequences beside one of units"),
+        (lambda x: x * x[:, :1], "operation slice"),
+        (lambda x: x * x[:1], "operation slice"),
+        (lambda x: jnp.roll(x, 1, 1), "operation slice"),
+        (lambda x: x.reshape(2, 8).reshape(4, 4), "operation reshape"),
         (nn.softmax, "operation reduce_max"),
         (jnp.transpose, "operation transpose"),
+        (lambda x: x @ np.eye(4), "operation dot_general"),
         (lambda x: x[::-1], "operation rev"),
-        (lambda x: x * jnp.arange(4.0)[None], "operation iota"),
-        (lambda x: x * jnp.asarray(np.arange(4.0))[:, None], "operation broadcast_in_dim"),
-        (lambda x: x * np.eye(4), r"closed-over float64 array of shape \(4, 4\)"),
         (lambda x: x.astype(jnp.bfloat16).astype(x.dtype), "array of bfloat16"),
         (lambda x: (x.astype(np.int32) // 6).astype(x.dtype), "operation div on integers"),
-        (mixes_tangents, "derivative rule that sums"),
+        (lambda x: jax.debug.print("{}", x) or x, "operation debug_"),
+        (mixes_tangents, "operation reduce_sum"),
+        (
+            lambda x: x * cells.clip_gradient(x.sum(1, keepdims=True)),
+            r"custom_vjp on shape \(4, 1\)",
+        ),
     ],
 )
 def test_what_is_in_the_way_is_named(function, reason):
     square = jax.ShapeDtypeStruct((4, 4), np.float64)
     cell, _ = trace_cell("test", lambda state, *_: (function(state[0]),), square, 1, 1)
-    with pytest.raises(UntranslatableError, match=reason):
-        cell_source(cell)
+    assert re.search(reason, translated(cell))
 
 
 def test_no_name_of_the_users_reaches_the_source():
@@ -202,5 +169,5 @@ def test_no_name_of_the_users_reaches_the_source():
 
     step.__name__ = step.__qualname__ = "marker(); }"
     cell, _ = trace_cell("test", lambda state, *_: (jax.jit(step)(state[0]),), LIKE, 1, 1)
-    assert "F::Tanh" in (source := cell_source(cell))
+    assert "f.Tanh" in (source := UserCell(cell).forward_source(save=True))
     assert "marker" not in source

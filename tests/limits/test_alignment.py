@@ -18,6 +18,7 @@ from jax.flatten_util import ravel_pytree
 from jaxops import sparse
 from jaxops._src.core import custom_call
 from tests.cases import Ops
+from tests.cells import problems as cells
 from tests.limits.probes import probe, with_result_shifted
 from tests.recurrent.problems import Problem, with_gradients
 from tests.scan import problems as scans
@@ -192,6 +193,17 @@ def test_native_recurrence(problem, shifted_runs, rng):
     with jax.enable_x64(problem.precision == "float64"):
         for actual in shifted_runs(with_gradients(problem.op("native")), *arguments):
             problem.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("cell", ["peepholes", "layer norm gru"])
+def test_native_cells(cell, paths, shifted_runs, rng):
+    if "norm" in cell and len(paths) < 3:
+        pytest.skip("this GPU has no clusters")
+    problem = cells.Problem(cell, 2, 8, 32, "bfloat16")
+    arguments = problem.draw(rng)
+    expected = problem.expected(*arguments)
+    for actual in shifted_runs(with_gradients(problem.op("native")), *arguments):
+        problem.assert_close(actual, expected)
 
 
 @pytest.mark.sanitize

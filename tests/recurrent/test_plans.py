@@ -41,7 +41,7 @@ def test_every_plan_fits_the_gpu_and_covers_the_layer(name, precision):
     for cell, hidden, batch, backward, (models, directions) in every:
         options = {"backward": backward, "models": models, "directions": directions}
         plan = plan_on_gpu(
-            cell, dtype, batch, hidden, tf32=products == "default", **options, **device
+            cell, dtype, batch, hidden, tf32=products == "default", **options, gpu=device
         )
         where = cell, hidden, batch, options
         assert plan.has_kernel and 0 < plan.shared_bytes <= device["shared_bytes"], where
@@ -74,7 +74,7 @@ def test_a_layer_stays_on_the_chip_while_it_fits(name, paths):
     """A block has at least 16 units, so an L4 holds 928 at most, and an A100 1,728."""
     for backward in (False, True):
         plans = [
-            plan_on_gpu(Cell.LSTM, jnp.bfloat16, 32, hidden, backward=backward, **GPUS[name])
+            plan_on_gpu(Cell.LSTM, jnp.bfloat16, 32, hidden, backward=backward, gpu=GPUS[name])
             for hidden in (128, 512, 1024, 2048)
         ]
         assert [plan.path for plan in plans] == paths

@@ -19,7 +19,7 @@ from tests.stored import programs
 def store_exports(folder):
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Else they hold our paths.
     for name, program in programs.PROGRAMS.items():
-        for platform in ("cpu", "cuda"):
+        for platform in program.platforms:
             (folder / f"{name}.{platform}.export").write_bytes(program.export(platform).serialize())
 
 

@@ -18,6 +18,7 @@ import jaxops.nnx
 from jaxops import sparse
 from tests import oracles
 from tests.cases import Ops
+from tests.cells import problems as cells
 from tests.graphs.oracle import check_attention
 from tests.recurrent.problems import Problem, with_gradients
 from tests.scan import problems as scans
@@ -35,6 +36,7 @@ class Program:
     draw: Callable  # (rng, n): the arguments
     check: Callable  # (results, *arguments)
     sizes: tuple = (3, 2100)  # With four ids each, on both sides of the radix sort.
+    platforms: tuple = ("cpu", "cuda")
 
     def export(self, platform):
         specs = jax.export.symbolic_args_specs(self.draw(np.random.default_rng(0), 2), self.shapes)
@@ -105,6 +107,21 @@ def _layer(problem):
     )
 
 
+def _cell(problem):
+    def sized(n):
+        return dataclasses.replace(problem, time=n + 1, batch=n)
+
+    steps, state = "t, b, _", "b, _"
+    return Program(
+        with_gradients(problem.op("native")),
+        ((None, steps, None, state), ("b", "t, b"), (steps, state)),
+        lambda rng, n: sized(n).draw(rng),
+        lambda results, *a: sized(len(a[1][0])).assert_close(results, problem.expected(*a)),
+        sizes=(2, 19),
+        platforms=("cuda",),
+    )
+
+
 def _step(rule, dtype):
     def optimizer():
         return getattr(sparse, rule)(RATE, implementation="native")
@@ -150,6 +167,7 @@ PROGRAMS = {
     ),
     "lstm": _layer(Problem("lstm", hidden=8, directions=2, cell_clip=(-0.6, 0.7))),
     "gru": _layer(Problem("gru", hidden=8, precision="bfloat16", reverse=True, time_major=True)),
+    "cell": _cell(cells.Problem("random 0", resets=True)),
     "scan": Program(
         _SCAN.with_gradients("native"),
         (None, "_, t, _", None, "_, t, _"),

@@ -50,16 +50,18 @@ def test_exports_run(path, request):
 
 @pytest.mark.usefixtures("kernels")
 def test_every_target_is_stored_or_ready_for_the_next_format(request):
+    platform = native.default_platform()
     modules = [
         jax.export.deserialize(bytearray(path.read_bytes())).mlir_module()
         for path in HERE.glob("format*/*.cuda.export")
     ]
     for name, program in programs.PROGRAMS.items():
-        if not any(HERE.glob(f"format*/{name}.*.export")):
-            exported = program.export(native.default_platform())
+        if platform in program.platforms and not any(HERE.glob(f"format*/{name}.*.export")):
+            exported = program.export(platform)
             check_export(name, exported.serialize(), request)
             modules.append(exported.mlir_module())
-    assert set(re.findall(r"@(jaxops_\w+)\(", "".join(modules))) == set(native.TARGETS)
+    targets = native.TARGETS if platform == "cuda" else native.SHARED_TARGETS
+    assert set(re.findall(r"@(jaxops_\w+)\(", "".join(modules))) >= set(targets)
 
 
 def restore(folder, name, like):

@@ -18,10 +18,11 @@ import jaxlib.xla_client
 import numpy as np
 
 from jaxops._src.core.dtypes import NATIVE_DTYPES
+from jaxops._src.core.nvrtc import Compiler
 
 Implementation = Literal["native", "xla"] | None
 
-TARGETS = (
+SHARED_TARGETS = (
     "jaxops_rows_map",
     "jaxops_rows_dot",
     "jaxops_rows_sort",
@@ -37,6 +38,7 @@ TARGETS = (
     "jaxops_scan_backward",
     "jaxops_broadcast_gradients",
 )
+TARGETS = (*SHARED_TARGETS, "jaxops_cell_forward", "jaxops_cell_backward")  # with CUDA's own
 SIMD_LEVELS = ("portable", "AVX2", "AVX-512")  # as in src/cpu/level.h
 _LEAST_CAPABILITY = 8.0
 _trials = itertools.count()
@@ -61,6 +63,7 @@ class Extension:
     module: ModuleType | None = None
     problem: str | None = None
     is_left_out: bool = False  # on purpose, or because nothing was built
+    compiler: Compiler | None = None  # of users' cells
 
 
 def _folders() -> list[Path]:
@@ -105,7 +108,7 @@ def load(kind: Literal["CPU", "CUDA"]) -> Extension:
         return Extension(problem=f"the {kind} module failed to load ({error}). {_rebuild(kind)}")
     if module is None:
         return _missing(kind)
-    if not set(TARGETS) <= set(module.targets):
+    if not set(TARGETS if kind == "CUDA" else SHARED_TARGETS) <= set(module.targets):
         return Extension(problem=f"the {kind} module is from an older jaxops. {_rebuild(kind)}")
     try:
         _try_registering(module.targets[TARGETS[0]])
@@ -113,8 +116,16 @@ def load(kind: Literal["CPU", "CUDA"]) -> Extension:
         remedy = _rebuild(kind, "--no-build-isolation ")
         return Extension(problem=f"this jaxlib refuses the {kind} module ({error}). {remedy}")
     for name, handler in module.targets.items():
+        if kind == "CUDA" and name in module.initializers:
+            handler = {"initialize": module.initializers[name], "execute": handler}
         jax.ffi.register_ffi_target(name, handler, platform="cpu" if kind == "CPU" else kind)
-    return Extension(module)
+    if kind == "CPU":
+        return Extension(module)
+    compiler = Compiler(
+        Path(str(module.__file__)).with_name("include"), lambda: module.driver_version()[0]
+    )
+    module.set_compiler(compiler)
+    return Extension(module, compiler=compiler)
 
 
 # Loaded on import, so that a deserialized export finds its handlers.
@@ -147,16 +158,28 @@ def _device_problem(module: Any, device: Any) -> str | None:
     )
 
 
+def _gpus() -> list[Any]:
+    return jax.local_devices() if default_platform() == "cuda" else []
+
+
+@functools.cache
+def most_cluster_blocks() -> int:
+    """On every GPU at hand. Without one, an H100's."""
+    ask = cuda.module.most_cluster_blocks if cuda.module else lambda _: 0
+    return min((ask(gpu.local_hardware_id) for gpu in _gpus()), default=16)
+
+
 def _cuda_problem() -> str | None:
     """Why this installation cannot use the GPUs at hand, and how to mend that."""
-    gpus = jax.local_devices() if default_platform() == "cuda" else []
-    problems = (_device_problem(cuda.module, gpu) for gpu in gpus)
+    problems = (_device_problem(cuda.module, gpu) for gpu in _gpus())
     return next(filter(None, problems), cuda.problem)
 
 
-def problem_on(platform: str) -> str | None:
+def problem_on(platform: str, *, compiles: bool = False) -> str | None:
     """Why this installation has no kernels that run on "cpu" or "cuda"."""
-    return cpu.problem if platform == "cpu" else _cuda_problem()
+    if platform == "cpu":
+        return cpu.problem
+    return _cuda_problem() or (cuda.compiler.problem() if compiles and cuda.compiler else None)
 
 
 def default_platform() -> str:

@@ -56,11 +56,13 @@ def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return context.num_devices > 1
 
 
-def _uses_native(caller: Caller, platform: str, no_kernel: str | None, is_xla_better: bool) -> bool:
+def _uses_native(
+    caller: Caller, platform: str, no_kernel: str | None, is_xla_better: bool, compiles: bool
+) -> bool:
     if caller.implementation == "xla":
         return False
     if caller.implementation == "native":
-        if reason := no_kernel or native.problem_on(platform):
+        if reason := no_kernel or native.problem_on(platform, compiles=compiles):
             raise ValueError(
                 f"{caller.op}: implementation='native' is not available: {reason}. "
                 "Pass implementation=None to fall back to the XLA form."
@@ -69,7 +71,7 @@ def _uses_native(caller: Caller, platform: str, no_kernel: str | None, is_xla_be
     if no_kernel:
         return False
     # Even where this call loses nothing by it, so that a small trial shows a broken installation.
-    if problem := native.problem_on(platform):
+    if problem := native.problem_on(platform, compiles=compiles):
         native.warn_of_fallback(platform, problem)
     return not (problem or is_xla_better)
 
@@ -101,6 +103,16 @@ class Primitive:
     def why_no_kernel(self, operands: Any, **params: Any) -> str | None:
         """Any reason besides the platform and the dtype."""
         return None
+
+    def why_none_on(self, platform: str, operands: Any, **params: Any) -> str | None:
+        """Any reason that depends on the platform or the devices at hand."""
+        return None
+
+    def needs_compiler(self, **params: Any) -> bool:
+        return False
+
+    def needs_clusters(self, **params: Any) -> bool:
+        return False
 
     def is_slower(self, operands: Any, platform: str, **params: Any) -> bool:
         """Whether the native kernel is slower than the XLA form."""
@@ -173,10 +185,13 @@ class Primitive:
         platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
         no_kernel = native.why_no_kernel(platform, self.dtype(operands))
         no_kernel = no_kernel or self.why_no_kernel(operands, **params)
+        no_kernel = no_kernel or self.why_none_on(platform, operands, **params)
         is_xla_better = _is_partitioned(ctx) or self.is_slower(operands, platform, **params)
-        # By default an export for CPUs needs neither `export_checks` nor jaxops to load it.
-        is_xla_better |= platform == "cpu" and ctx.module_context.lowering_parameters.for_export
-        return _uses_native(caller, platform, no_kernel, is_xla_better)
+        # By default an export runs on every GPU, and on a CPU without `export_checks` or jaxops.
+        if ctx.module_context.lowering_parameters.for_export:
+            is_xla_better |= platform == "cpu" or self.needs_clusters(**params)
+        compiles = self.needs_compiler(**params)
+        return _uses_native(caller, platform, no_kernel, is_xla_better, compiles)
 
     def _batch(
         self, axis: Any, leaves: Any, dims: Any, *, tree: Any, **params: Any

@@ -1,5 +1,6 @@
 // The one kernel of the broadcast engine.
 #include "broadcast/cuda/writer.cuh"
+#include "cuda/dispatch.cuh"
 
 namespace jaxops::broadcast {
 namespace {

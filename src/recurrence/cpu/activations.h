@@ -1,4 +1,5 @@
-// Sigmoid and tanh of vectors. Both are good to a few ulps.
+// The functions that a cell's code takes from the kernel, on vectors. Sigmoid and tanh are good to
+// a few ulps.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -14,6 +15,11 @@ struct Activations {
   using Word = std::conditional_t<kIsDouble, uint64_t, uint32_t>;
   using Words = Vector<Word, kSize>;
   using Reals = Vector<Real, kSize>;
+
+  JAXOPS_INLINE static Reals Constant(Real value) { return value - Reals{}; }
+  // Both are NaN if `a` is.
+  JAXOPS_INLINE static Reals Max(Reals a, Reals b) { return jaxops::Max(a, b); }
+  JAXOPS_INLINE static Reals Min(Reals a, Reals b) { return jaxops::Min(a, b); }
 
   // With x = n ln 2 + r, it is 2^n (e^r - 1) + (2^n - 1), which does not cancel near 0.
   JAXOPS_INLINE static Reals Expm1(Reals x) {

@@ -68,7 +68,7 @@ void RunSequences(const Sweep& sweep, const PackedWeights<Real>& weights, int64_
       c(count * hidden);
   for (int64_t i = 0; i < count; ++i) {
     std::copy_n(static_cast<const Real*>(sweep.initial.h) + state_at(i), hidden, &h[i * hidden]);
-    if (Cell::kHasC)
+    if (Cell::kStates == 2)
       std::copy_n(static_cast<const Real*>(sweep.initial.c) + state_at(i), hidden, &c[i * hidden]);
     if (!sweep.backward)
       ReadAs(&messages[i * size], sweep.first_message, sweep.dtype, state_at(i), hidden);
@@ -94,7 +94,7 @@ void RunSequences(const Sweep& sweep, const PackedWeights<Real>& weights, int64_
     for (int64_t time = sequences[i].length; time < sweep.time; ++time)
       parts[0].Pad(locate(sequences[i], time));
     std::copy_n(&h[i * hidden], hidden, static_cast<Real*>(sweep.final.h) + state_at(i));
-    if (Cell::kHasC)
+    if (Cell::kStates == 2)
       std::copy_n(&c[i * hidden], hidden, static_cast<Real*>(sweep.final.c) + state_at(i));
   }
 }

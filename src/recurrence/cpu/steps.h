@@ -24,6 +24,7 @@ class Steps {
         inputs_(units * kGates),
         slopes_(units * kGates),
         links_(units * 2) {
+    for (int i = 0; i < kOptions; ++i) options_[i] = sweep.Option(i);
     // A plane for each bias, so that no step need pick them apart.
     const Real* bias = static_cast<const Real*>(sweep.bias);
     for (int64_t i = 0; bias && i < units * Cell::kBiases; ++i) {
@@ -95,10 +96,10 @@ class Steps {
   template <int kSize>
   JAXOPS_INLINE void Forward(int64_t unit, const Real* product, Real* h, Real* c) {
     using Reals = Vector<Real, kSize>;
-    const CellOptions<Reals> options = {Reals{} + Real(sweep_.clip.low),
-                                        Reals{} + Real(sweep_.clip.high), sweep_.clip.nan,
-                                        sweep_.cell == recurrence::Cell::kRelu};
-    Reals inputs[kGates], products[kGates], gates[Cell::kBiases];
+    using F = Activations<Real, kSize>;
+    Reals options[kOptions], inputs[kGates], products[kGates], gates[Cell::kBiases];
+#pragma GCC unroll 4
+    for (int i = 0; i < kOptions; ++i) options[i] = F::Constant(options_[i]);
     LoadPlanes<kSize>(&inputs_[unit * kGates], inputs);
     LoadPlanes<kSize>(product + unit * kGates, products);
 #pragma GCC unroll 4
@@ -106,15 +107,18 @@ class Steps {
       gates[i] = Load<kSize>(&bias_[i * units_ + unit]);
       if (i < kGates) gates[i] += inputs[i];
     }
-    State<Reals> state = {Load<kSize>(h + unit), Load<kSize>(c + unit)};
-    auto derivatives =
-        Cell::template Forward<Activations<Real, kSize>>(gates, products, options, state);
-    Store<kSize>(h + unit, state.h), Store<kSize>(c + unit, state.c);
+    const Reals old[] = {Load<kSize>(h + unit), Load<kSize>(c + unit)};
+    Reals next[2] = {}, slopes[kGates], links[2] = {};
+    Cell::Forward(F{}, options, old, gates, products, next, slopes, links);
+    Store<kSize>(h + unit, next[0]), Store<kSize>(c + unit, next[1]);
     if (!sweep_.slopes) return;
-    Reals links[] = {derivatives.link, EncodeKeep(derivatives.keep)};
-    StorePlanes<kSize>(&slopes_[unit * kGates], derivatives.slopes);
+    StorePlanes<kSize>(&slopes_[unit * kGates], slopes);
     StorePlanes<kSize>(&links_[unit * 2], links);
   }
+
+  struct Scalars {
+    static Real Constant(Real value) { return value; }
+  };
 
   // A GRU's slopes become the gradients of its inputs.
   __attribute__((noinline)) static void Backward(int64_t hidden, const Real* __restrict dy,
@@ -123,24 +127,22 @@ class Steps {
                                                  const Real* __restrict links, Real* __restrict h,
                                                  Real* __restrict c, Real* __restrict message) {
     for (int64_t unit = 0; unit < hidden; ++unit) {
-      Derivatives<Real, kGates> derivatives = {.link = links[2 * unit],
-                                               .keep = DecodeKeep(links[2 * unit + 1])};
-#pragma GCC unroll 4
-      for (int i = 0; i < kGates; ++i) derivatives.slopes[i] = slopes[unit * kGates + i];
-      State<Real> gradient = {h[unit], c[unit]};
-      const auto gates =
-          Cell::Backward(derivatives, (gradient.h + dy[unit]) + product[unit], gradient);
-      h[unit] = gradient.h, c[unit] = gradient.c;
+      const Real later[] = {(h[unit] + dy[unit]) + product[unit], c[unit]};
+      Real earlier[2] = {}, d_input[kGates], d_product[kGates];
+      Cell::Backward(Scalars{}, slopes + unit * kGates, links + unit * 2, later, earlier, d_input,
+                     d_product);
+      h[unit] = earlier[0], c[unit] = earlier[1];
 #pragma GCC unroll 4
       for (int i = 0; i < kGates; ++i) {
-        message[unit * kGates + i] = gates.product[i];
-        if constexpr (Cell::kHasInputGradients) slopes[unit * kGates + i] = gates.input[i];
+        message[unit * kGates + i] = d_product[i];
+        if constexpr (Cell::kHasInputGradients) slopes[unit * kGates + i] = d_input[i];
       }
     }
   }
 
   const Sweep& sweep_;
   const int64_t first_, units_;
+  Real options_[kOptions];
   std::vector<Real> bias_, inputs_, slopes_, links_;
 };
 

@@ -1,8 +1,14 @@
+// The functions that a cell's code takes from the kernel.
+//
 // Sigmoid and tanh are on every step's critical path, so each precision gets the quickest form
 // whose error is well under its own rounding.
 #pragma once
 
 #include <cuda_runtime.h>
+
+#include <cstring>
+
+#include "cuda/numeric.cuh"
 
 namespace jaxops::recurrence {
 
@@ -36,6 +42,28 @@ struct ExactActivations {
   __device__ static float Tanh(float x) { return tanhf(x); }
   __device__ static double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
   __device__ static double Tanh(double x) { return tanh(x); }
+};
+
+template <typename Real, typename Activations>
+struct Functions : Activations {
+  __device__ static Real Constant(double value) { return value; }
+
+  // Both are NaN if either operand is.
+  __device__ static Real Max(Real a, Real b) { return cuda::MaxOrNaN(a, b); }
+  __device__ static Real Min(Real a, Real b) {
+    if constexpr (sizeof(Real) == 4) {
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+      return a;
+    }
+    return b < a || b != b ? b : a;
+  }
+
+  template <typename To, typename From>
+  __device__ static To BitsAs(From from) {
+    To to;
+    memcpy(&to, &from, sizeof(to));
+    return to;
+  }
 };
 
 }  // namespace jaxops::recurrence

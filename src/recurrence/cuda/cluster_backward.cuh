@@ -37,7 +37,7 @@ class ClusterBackward {
       : slabs_a_block_(plan.units / kWarpUnits),
         blocks_(cuda::Pinned(plan.blocks)),
         has_cells_(__any_sync(cuda::kAllLanes, Sequence() < plan.sequences)),
-        pass_(sweep, group.layer, group.first_unit + UnitInBlock()),
+        pass_(sweep, plan, {group.layer, group.first_unit + UnitInBlock(), Sequence()}),
         boxes_(kSharedBytes, plan.blocks * OwnSlabs(sweep, group) * CeilDiv(plan.sequences, 2) *
                                  cuda::kWarpSize * sizeof(Real)),
         partials_(threadIdx.x * sizeof(Real)),

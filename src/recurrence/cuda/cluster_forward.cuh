@@ -36,7 +36,7 @@ class ClusterForward {
         // So the four warps of either half are on the four schedulers.
         half_((cuda::Warp() ^ cuda::Warp() / 4) % 2),
         unit_(group.first_unit + pair_ * kUnits + Line()),
-        pass_(sweep, group.layer, unit_),
+        pass_(sweep, plan, {group.layer, unit_, half_ * kSequences + Quarter()}),
         boxes_(Boxes::kBytes, MessageBytes<Pass>(sweep) * (Sent(plan, 0) + Sent(plan, 1))),
         // The sequences that this warp keeps are the even columns of its product.
         source_(

@@ -1,11 +1,14 @@
 #include "recurrence/cuda/engine.h"
 
+#include <future>
 #include <utility>
 
 #include "cuda/alignment.h"
 #include "cuda/check.h"
+#include "cuda/compiled.h"
 #include "recurrence/cuda/capacity.h"
 #include "recurrence/cuda/kernels.h"
+#include "recurrence/cuda/user_kernels.h"
 
 namespace jaxops::recurrence {
 namespace {
@@ -28,6 +31,7 @@ Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument, cudaSt
                                      .attrs = attributes,
                                      .numAttrs = cluster_blocks ? 2u : 1u};
   void* arguments[] = {&sweep, &plan, &argument};
+  if (plan.is_compiled_late) return cuda::LaunchCompiled(&config, plan.kernel, arguments);
   return cuda::Check(cudaLaunchKernelExC(&config, plan.kernel, arguments));
 }
 
@@ -60,55 +64,86 @@ Status AlignIfThereIsRoom(const void*& array, int64_t bytes, Workspace& workspac
       cudaMemcpyAsync(copy, std::exchange(array, copy), bytes, cudaMemcpyDeviceToDevice, stream));
 }
 
+bool IsEmpty(const Sweep& sweep) { return sweep.StateSize() == 0; }
+
+Status AlignWhatFits(Sweep& sweep, int gates, Workspace workspace, cudaStream_t stream) {
+  const int64_t bytes = ByteWidth(sweep.dtype);
+  const int64_t weights = int64_t{sweep.models} * sweep.directions * sweep.hidden * sweep.hidden;
+  JAXOPS_TRY(AlignIfThereIsRoom(sweep.first_message, sweep.StateSize() * bytes, workspace, stream));
+  return AlignIfThereIsRoom(sweep.weights, weights * gates * bytes, workspace, stream);
+}
+
+// All else is read and written an element at a time anyway.
+bool AreVectorsAligned(const Sweep& sweep) {
+  return cuda::AreAligned(
+      {sweep.weights, sweep.first_message, sweep.messages, sweep.slopes, sweep.links});
+}
+
+Status Compile(const UserSource& cell, const Sweep& sweep, bool is_aligned, Kernels& sizes,
+               Plan& plan) {
+  Kernels lstm;
+  Capacity capacity;
+  std::string program;
+  JAXOPS_TRY(KernelsFor(sweep, lstm));
+  JAXOPS_TRY(FindCapacity(lstm, capacity));
+  JAXOPS_TRY(PlanUserCell(cell, sweep, capacity, is_aligned, sizes, plan, program));
+  plan.is_compiled_late = true;
+  return cuda::FindCompiled(program, plan.kernel);
+}
+
 }  // namespace
 
 Status KernelsFor(const Sweep& sweep, Kernels& kernels) {
-  Kernels (*find)(Cell, bool, bool);
-  switch (sweep.dtype) {
-    case DType::kFloat16:
-      find = FindKernels<Precision::kFloat16>;
-      break;
-    case DType::kBFloat16:
-      find = FindKernels<Precision::kBFloat16>;
-      break;
-    case DType::kFloat32:
-      find = sweep.tf32 ? FindKernels<Precision::kTf32> : FindKernels<Precision::kFloat32>;
-      break;
-    case DType::kFloat64:
-      find = FindKernels<Precision::kFloat64>;
-      break;
-    default:
-      return Status::Error("there is no kernel for this dtype");
-  }
-  kernels = find(sweep.cell, sweep.backward, sweep.cuts);
-  return Status::Ok();
+  return DispatchPrecision(sweep, [&](auto all, const char*) {
+    kernels = all.Find(sweep.cell, sweep.backward, sweep.cuts);
+  });
 }
 
 Status Run(Sweep sweep, Workspace workspace, cudaStream_t stream) {
-  if (sweep.models == 0 || sweep.batch == 0 || sweep.hidden == 0) {
-    return Status::Ok();
-  }
+  if (IsEmpty(sweep)) return Status::Ok();
   Kernels kernels;
   Capacity capacity;
   Plan plan;
   JAXOPS_TRY(KernelsFor(sweep, kernels));
   JAXOPS_TRY(FindCapacity(kernels, capacity));
-
-  const int64_t layers = int64_t{sweep.models} * sweep.directions;
-  const int64_t messages_bytes = layers * sweep.hidden * kernels.message_bytes;  // one for each
-  JAXOPS_TRY(
-      AlignIfThereIsRoom(sweep.first_message, messages_bytes * sweep.batch, workspace, stream));
-  JAXOPS_TRY(AlignIfThereIsRoom(sweep.weights, messages_bytes * sweep.hidden * kernels.rows,
-                                workspace, stream));
-  // All else is read and written an element at a time anyway.
-  if (!cuda::AreAligned({sweep.weights, sweep.first_message,
-                         sweep.backward ? nullptr : sweep.inputs, sweep.messages, sweep.slopes,
-                         sweep.links, sweep.input_gradients})) {
+  const int gates = kernels.rows * kernels.message_bytes / ByteWidth(sweep.dtype);
+  JAXOPS_TRY(AlignWhatFits(sweep, gates, workspace, stream));
+  if (!AreVectorsAligned(sweep) ||
+      !cuda::AreAligned({sweep.backward ? sweep.input_gradients : sweep.inputs})) {
     sweep.path = Path::kStep;
     kernels.step = kernels.unaligned_step;
   }
   JAXOPS_TRY(ChoosePlan(sweep, kernels, capacity, plan));
   return Launch(sweep, kernels, plan, stream);
+}
+
+Status Compile(const UserSource& cell, const Sweep& sweep) {
+  Kernels sizes;
+  Plan plan;
+  return IsEmpty(sweep) ? Status::Ok() : Compile(cell, sweep, true, sizes, plan);
+}
+
+Status Run(const UserSource& cell, Sweep sweep, Workspace workspace, cudaStream_t stream) {
+  if (IsEmpty(sweep)) return Status::Ok();
+  Kernels sizes;
+  Plan plan;
+  JAXOPS_TRY(AlignWhatFits(sweep, cell.gates, workspace, stream));
+  JAXOPS_TRY(Compile(cell, sweep, AreVectorsAligned(sweep), sizes, plan));
+  return Launch(sweep, sizes, plan, stream);
+}
+
+Status MostClusterBlocks(int device, int& blocks) {
+  const auto ask = [&] {
+    Kernels kernels;
+    Capacity capacity;
+    JAXOPS_TRY(cuda::Check(cudaSetDevice(device)));
+    JAXOPS_TRY(KernelsFor({.dtype = DType::kBFloat16}, kernels));
+    JAXOPS_TRY(FindCapacity(kernels, capacity));
+    blocks = kMaxClusterBlocks;
+    while (blocks > 0 && capacity.clusters[kLarge][blocks] == 0) --blocks;
+    return Status::Ok();
+  };
+  return std::async(std::launch::async, ask).get();  // The current device belongs to the thread.
 }
 
 }  // namespace jaxops::recurrence

@@ -31,7 +31,7 @@ class GridLoop {
         group_(group),
         share_(plan, kIsPaired),
         weights_(sweep, plan, group, share_),
-        pass_(sweep, group.layer, Unit()),
+        pass_(sweep, plan, {group.layer, Unit()}),
         partials_(plan.units, share_.split, share_.first_unit, Unit() - group.first_unit,
                   Min(Sequence(), plan.sequences - 1)),
         has_cells_(__any_sync(cuda::kAllLanes, Sequence() < plan.sequences)),
@@ -39,7 +39,7 @@ class GridLoop {
         writer_(plan),
         inbox_(plan, Unit() - group.first_unit, Min(Sequence(), plan.sequences - 1)) {}
 
-  __device__ void Run() { plan_.tiles == 1 ? RunOneTile() : RunTwoTiles(); }
+  __device__ void Run(int tiles) { tiles == 1 ? RunOneTile() : RunTwoTiles(); }
 
  private:
   // Of this thread's cell.
@@ -118,7 +118,7 @@ class GridLoop {
     const auto outputs = tile.runner.Step(product);
     writer_.Write(outputs.message, tile.runner.active(),
                   At<Message>(sweep_.messages, tile.runner.at()));
-    if (tile.runner.active()) Pass::Store(sweep_, tile.runner.at(), outputs);
+    if (tile.runner.active()) pass_.Store(sweep_, tile.runner.at(), outputs);
   }
 
   // The fill may have left the cache, and a poll must not wait for memory.

@@ -5,9 +5,9 @@
 // needs no workspace. All blocks of a group must be resident at once.
 #pragma once
 
-#include "recurrence/cuda/cell_step.cuh"
 #include "recurrence/cuda/grid_weights.cuh"
 #include "recurrence/cuda/group.cuh"
+#include "recurrence/cuda/pass.cuh"
 
 namespace jaxops::recurrence {
 
@@ -48,17 +48,23 @@ class MessageWriter {
 
   // By the whole warp, and once between two of the block's barriers.
   __device__ void Write(Message message, bool is_wanted, Message* destination) const {
-    uint4 vector;
-    if constexpr (sizeof(Message) == sizeof(uint4)) {
-      vector = message.words[0];
-    } else {
+    if constexpr (sizeof(Message) != sizeof(uint4)) {
       own_.Store(0, message);
       __syncwarp();
-      vector = collected_.Load<uint4>();
     }
-    if (vector.x == kUnwritten) vector.x = kOtherNaN;
-    if (is_wanted && member_ < kVectors) {
-      StoreAtomically(reinterpret_cast<uint4*>(destination - member_) + member_, vector);
+#pragma unroll
+    for (int first = 0; first < kVectors; first += kUnitAlignment) {
+      uint4 vector;
+      if constexpr (sizeof(Message) == sizeof(uint4)) {
+        memcpy(&vector, &message, sizeof(vector));
+      } else {
+        const bool exists = first == 0 || first + member_ < kVectors;
+        vector = collected_.Load<uint4>(exists ? first * sizeof(uint4) : 0);
+      }
+      if (vector.x == kUnwritten) vector.x = kOtherNaN;
+      if (is_wanted && first + member_ < kVectors) {
+        StoreAtomically(reinterpret_cast<uint4*>(destination - member_) + first + member_, vector);
+      }
     }
   }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
-#include "cuda/launch.cuh"
+#include "cuda/thread.cuh"
 #include "recurrence/contract.h"
 #include "recurrence/cuda/plan.h"
 

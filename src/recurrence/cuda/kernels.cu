@@ -3,23 +3,16 @@
 
 #include <tuple>
 
-#include "recurrence/cuda/cluster_backward.cuh"
-#include "recurrence/cuda/cluster_forward.cuh"
-#include "recurrence/cuda/grid.cuh"
-#include "recurrence/cuda/step.cuh"
+#include "recurrence/cuda/built_in_passes.cuh"
+#include "recurrence/cuda/loops.cuh"
 
 namespace jaxops::recurrence {
-
-template <typename Pass, ClusterKind kKind>
-using ClusterLoop = std::conditional_t<Pass::kIsBackward, ClusterBackward<Pass, kKind>,
-                                       ClusterForward<Pass, kKind>>;
 
 template <typename Pass, ClusterKind kKind>
 __global__ void __launch_bounds__(kThreads, kKind == kSharing ? 2 : 1)
     ClusterKernel(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan, int) {
 #if __CUDA_ARCH__ >= 900
-  const Group group(sweep, plan, 0);
-  ClusterLoop<Pass, kKind>(sweep, plan, group).Run(sweep, plan, group);
+  RunLoop<Pass, Path::kCluster, kKind, false>(sweep, plan, 0);
 #endif
 }
 
@@ -30,10 +23,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #if __CUDA_ARCH__ < 900
   if constexpr (!kIsPaired)
 #endif
-  {
-    const Group group(sweep, plan, first_group);
-    GridLoop<Pass, kIsPaired>(sweep, plan, group).Run();
-  }
+    RunLoop<Pass, Path::kGrid, kSmall, kIsPaired>(sweep, plan, first_group);
 }
 
 template <typename Pass>
@@ -42,48 +32,62 @@ __global__ void __launch_bounds__(kThreads, 1)
   RunStep<Pass>(sweep, plan, step);
 }
 
-template <typename Pass, ClusterKind kKind>
-void AddClusterKernel(Kernels& kernels) {
-  kernels.cluster[kKind] = reinterpret_cast<const void*>(ClusterKernel<Pass, kKind>);
-  kernels.cluster_shared_bytes[kKind] = ClusterLoop<Pass, kKind>::kSharedBytes;
-}
+// Float64's sums would leave no registers for weights.
+template <typename Pass>
+constexpr bool kIsPersistent = sizeof(typename Pass::Real) == 4;
 
 template <typename Pass, bool kIsPaired>
-GridKernelShape GridKernelOf() {
+GridKernelShape GridShapeOf() {
   using Shape = GridShape<Pass, kIsPaired>;
-  return {reinterpret_cast<const void*>(GridKernel<Pass, kIsPaired>), Shape::kRows,
-          Shape::kRegisterChunks, Shape::kBurst};
+  return {nullptr, Shape::kRows, Shape::kRegisterChunks, Shape::kBurst};
+}
+
+// With no kernel yet.
+template <typename Pass>
+Kernels SizesOf() {
+  Kernels kernels = {
+      .grid = {GridShapeOf<Pass, false>(), GridShapeOf<Pass, true>()},
+      .rows = Pass::kRows,
+      .message_bytes = sizeof(typename Pass::Message),
+      .sum_bytes = sizeof(typename PartialSums<typename Pass::Real, Pass::kRows>::Slot),
+      .step_tiles = kStepTiles<Pass>,
+      .tensor = Pass::Math::kTensor};
+  if constexpr (kIsPersistent<Pass>) {
+    kernels.cluster_shared_bytes[kSmall] = ClusterLoop<Pass, kSmall>::kSharedBytes;
+    kernels.cluster_shared_bytes[kSharing] = ClusterLoop<Pass, kSharing>::kSharedBytes;
+    kernels.cluster_shared_bytes[kLarge] = ClusterLoop<Pass, kLarge>::kSharedBytes;
+  }
+  return kernels;
 }
 
 template <template <typename, typename, bool, bool> typename AnyPass, typename Cell, typename Math,
           bool kTakesCuts>
 Kernels KernelsOfPass() {
   using Pass = AnyPass<Cell, Math, true, kTakesCuts || !Math::kTensor>;
-  Kernels kernels = {
-      .step = reinterpret_cast<const void*>(StepKernel<AnyPass<Cell, Math, true, true>>),
-      .unaligned_step = reinterpret_cast<const void*>(StepKernel<AnyPass<Cell, Math, false, true>>),
-      .rows = Pass::kRows,
-      .message_bytes = sizeof(typename Pass::Message),
-      .sum_bytes = sizeof(typename PartialSums<typename Pass::Real, Pass::kRows>::Slot),
-      .step_tiles = kStepTiles<Pass>,
-      .tensor = Pass::Math::kTensor};
-  // Float64's sums would leave no registers for weights.
-  if constexpr (sizeof(typename Pass::Real) == 4) {
-    AddClusterKernel<Pass, kSmall>(kernels);
-    AddClusterKernel<Pass, kLarge>(kernels);
+  const auto address = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
+  Kernels kernels = SizesOf<Pass>();
+  kernels.step = address(StepKernel<AnyPass<Cell, Math, true, true>>);
+  kernels.unaligned_step = address(StepKernel<AnyPass<Cell, Math, false, true>>);
+  if constexpr (kIsPersistent<Pass>) {
+    kernels.cluster[kSmall] = address(ClusterKernel<Pass, kSmall>);
+    kernels.cluster[kLarge] = address(ClusterKernel<Pass, kLarge>);
     // Without tensor cores, one block's arithmetic already fills the time.
-    if constexpr (Pass::Math::kTensor) AddClusterKernel<Pass, kSharing>(kernels);
-    kernels.grid[0] = GridKernelOf<Pass, false>();
+    if constexpr (Math::kTensor) kernels.cluster[kSharing] = address(ClusterKernel<Pass, kSharing>);
+    kernels.grid[0].kernel = address(GridKernel<Pass, false>);
     if constexpr (Pass::kIsBackward && Cell::kGates > 1 && Math::kTensor)
-      kernels.grid[1] = GridKernelOf<Pass, true>();
+      kernels.grid[1].kernel = address(GridKernel<Pass, true>);
   }
   return kernels;
 }
 
 template <Precision kPrecision>
-Kernels FindKernels(Cell cell, bool backward, bool has_cuts) {
-  using Maths = std::tuple<Float16Math, BFloat16Math, Tf32Math, Float32Math, Float64Math>;
-  using Math = std::tuple_element_t<static_cast<int>(kPrecision), Maths>;
+using MathOf =
+    std::tuple_element_t<static_cast<int>(kPrecision),
+                         std::tuple<Float16Math, BFloat16Math, Tf32Math, Float32Math, Float64Math>>;
+
+template <Precision kPrecision>
+Kernels KernelsAt<kPrecision>::Find(Cell cell, bool backward, bool has_cuts) {
+  using Math = MathOf<kPrecision>;
   const auto of = [&]<typename CellType>(CellType) {
     const auto with = [&]<bool kTakesCuts>(std::bool_constant<kTakesCuts>) {
       return backward ? KernelsOfPass<BackwardPass, CellType, Math, kTakesCuts>()
@@ -94,6 +98,25 @@ Kernels FindKernels(Cell cell, bool backward, bool has_cuts) {
   return cell == Cell::kLstm ? of(Lstm{}) : cell == Cell::kGru ? of(Gru{}) : of(Rnn{});
 }
 
-template Kernels FindKernels<Precision::JAXOPS_PRECISION>(Cell, bool, bool);
+template <int kCount>
+struct WithGates : Lstm {
+  static constexpr int kGates = kCount;
+};
+
+template <typename Math, int kGates = kMaxGates>
+Kernels SizesWith(int gates, bool backward) {
+  if constexpr (kGates > 1) {
+    if (gates < kGates) return SizesWith<Math, kGates - 1>(gates, backward);
+  }
+  return backward ? SizesOf<BackwardPass<WithGates<kGates>, Math, true, true>>()
+                  : SizesOf<ForwardPass<WithGates<kGates>, Math, true, true>>();
+}
+
+template <Precision kPrecision>
+Kernels KernelsAt<kPrecision>::Sizes(int gates, bool backward) {
+  return SizesWith<MathOf<kPrecision>>(gates, backward);
+}
+
+template struct KernelsAt<Precision::JAXOPS_PRECISION>;
 
 }  // namespace jaxops::recurrence

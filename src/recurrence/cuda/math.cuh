@@ -9,8 +9,8 @@
 #include <cstring>
 #include <type_traits>
 
-#include "cuda/launch.cuh"
 #include "cuda/numeric.cuh"
+#include "cuda/thread.cuh"
 #include "recurrence/cuda/activations.cuh"
 #include "recurrence/cuda/plan.h"
 

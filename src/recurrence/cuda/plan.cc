@@ -4,6 +4,8 @@
 #include <limits>
 #include <vector>
 
+#include "core/status.h"
+
 namespace jaxops::recurrence {
 namespace {
 

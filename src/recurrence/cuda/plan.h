@@ -8,8 +8,11 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
-#include "core/status.h"
 #include "recurrence/contract.h"
+
+namespace jaxops {
+class Status;  // whose header NVRTC cannot read
+}
 
 namespace jaxops::recurrence {
 
@@ -40,6 +43,12 @@ JAXOPS_HOST_DEVICE constexpr int Chains(ClusterKind kind) { return kind == kShar
 
 // A paired block has two boxes for the other's sums, 16 bytes of each thread, and their barriers.
 constexpr int kInboxBytes = 2 * kThreads * 16 + 16;
+
+// A cell that sums over its units has two boxes for 16 bytes of each sequence and 8 units, and
+// their barriers. They end a cluster's shared memory.
+constexpr int kUnitSumsBoxBytes =
+    kMaxClusterBlocks * kMaxClusterUnits / kUnitAlignment * kTileSequences * 16;
+constexpr int kUnitSumsBytes = 2 * kUnitSumsBoxBytes + 128;
 
 // What the grid path fills the messages with before it starts.
 constexpr int kUnwrittenByte = 0xff;
@@ -86,6 +95,7 @@ JAXOPS_HOST_DEVICE constexpr int SumsPitch(int units, int rows) {
 struct Plan {
   Path path;
   const void* kernel;
+  bool is_compiled_late;  // for a user's cell
   ClusterKind kind;
   bool is_paired;        // on the grid path: see grid_pairs.cuh
   int units, blocks;     // of a block, and of a group

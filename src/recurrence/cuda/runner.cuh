@@ -1,8 +1,8 @@
 // Takes one unit of one sequence through time, in a persistent kernel.
 #pragma once
 
-#include "recurrence/cuda/cell_step.cuh"
 #include "recurrence/cuda/group.cuh"
+#include "recurrence/cuda/pass.cuh"
 
 namespace jaxops::recurrence {
 
@@ -30,25 +30,25 @@ class Runner {
     at_ = group.At(start.row, unit);
     stride_ = cuda::Pinned(group.At(group.Stride(), 0));
     if (has_cell_)
-      state_ = Pass::LoadState(sweep.initial, group.At(group.StateRow(sequence_), unit));
-    if (remaining_ > 0) next_ = Pass::Load(sweep, at_);
+      state_ = Pass::LoadState(sweep, sweep.initial, group.At(group.StateRow(sequence_), unit));
+    if (remaining_ > 0) next_ = pass.Load(sweep, at_);
     // Pinning settles them too.
     state_ = cuda::Pinned(state_);
-    inputs_ = cuda::Pinned(pass.Prepare(next_));
+    inputs_ = cuda::Pinned(pass.Prepare(next_, state_));
     if constexpr (Pass::kHasCuts) {
       cuts_ = cuda::Pinned(has_cell_ ? sweep.CutsOf(group.StateRow(sequence_)) : nullptr);
       is_cut_ = cuda::Pinned<int>(active() && IsCut(cuts_, remaining_ - 1));
       LoadCuts(1);
     }
-    if (remaining_ > 1) next_ = Pass::Load(sweep, at_ + stride_);
+    if (remaining_ > 1) next_ = pass.Load(sweep, at_ + stride_);
   }
 
-  __device__ Real h() const { return state_.h; }
+  __device__ Real h() const { return state_.values[0]; }
   __device__ bool active() const { return remaining_ > 0; }
   __device__ int64_t at() const { return at_; }
 
   __device__ typename Pass::Outputs Step(const Real* product) {
-    State<Real> state = state_;
+    typename Pass::State state = state_;
     const auto outputs = pass_.Step(inputs_, product, is_cut_, state);
     if (active()) state_ = state;
     return outputs;
@@ -58,15 +58,15 @@ class Runner {
   // `also(later)` with the place whose inputs it prefetches.
   template <typename Also>
   __device__ void MoveOn(Also also) {
-    inputs_ = pass_.Prepare(cuda::SettledIf(remaining_ > 1, next_));
+    inputs_ = pass_.Prepare(cuda::SettledIf(remaining_ > 1, next_), state_);
     if constexpr (Pass::kHasCuts) {
       is_cut_ = cuda::SettledIf(remaining_ > 1, next_cuts_) >> unsigned(remaining_ - 2) % 32 & 1;
     }
     if (active()) {
       const auto ahead = [&](int steps) { return at_ + Min(steps, remaining_ - 1) * stride_; };
-      next_ = Pass::Load(sweep_, ahead(2));
+      next_ = pass_.Load(sweep_, ahead(2));
       if constexpr (Pass::kHasCuts) LoadCuts(2);
-      Pass::Prefetch(sweep_, ahead(kPrefetchSteps));
+      pass_.Prefetch(sweep_, ahead(kPrefetchSteps));
       also(ahead(kPrefetchSteps));
     }
     at_ += stride_;
@@ -75,16 +75,16 @@ class Runner {
 
   // All of a step's traffic with global memory, behind one branch.
   __device__ void StoreAndMoveOn(const typename Pass::Outputs& outputs) {
-    MoveOn([&](int64_t) { StoreWithMessage<Pass>(sweep_, at_, outputs); });
+    MoveOn([&](int64_t) { StoreWithMessage(pass_, sweep_, at_, outputs); });
   }
 
   // Writes the final state, and zeros for the steps past the sequence's end.
   __device__ void Finish() const {
     if (!has_cell_) return;
-    Pass::StoreState(sweep_.final, group_.At(group_.StateRow(sequence_), unit_), state_);
+    Pass::StoreState(sweep_, group_.At(group_.StateRow(sequence_), unit_), state_);
 #pragma unroll 1
     for (int time = group_.Length(sequence_); time < sweep_.time; ++time) {
-      StoreWithMessage<Pass>(sweep_, group_.At(group_.Row(sequence_, time), unit_), {});
+      StoreWithMessage(pass_, sweep_, group_.At(group_.Row(sequence_, time), unit_), {});
     }
   }
 
@@ -104,7 +104,7 @@ class Runner {
   uint32_t next_cuts_ = 0;
   bool is_cut_ = false;
   int64_t at_, stride_;
-  State<Real> state_ = {};
+  typename Pass::State state_ = {};
   typename Pass::Inputs inputs_;
   typename Pass::Loaded next_ = {};
 };

@@ -2,16 +2,18 @@
 // global memory. It serves every size, and needs no two blocks to be resident at once.
 #pragma once
 
-#include "recurrence/cuda/cell_step.cuh"
 #include "recurrence/cuda/group.cuh"
 #include "recurrence/cuda/partial_sums.cuh"
+#include "recurrence/cuda/pass.cuh"
 #include "recurrence/cuda/weights.cuh"
 
 namespace jaxops::recurrence {
 
 // As many tiles as a lane has registers for the sums of.
 template <typename Pass>
-constexpr int kStepTiles = Pass::Math::kTensor ? 4 : 1;
+constexpr int kStepTiles = !Pass::Math::kTensor ? 1
+                           : Pass::kRows > 4    ? 2
+                                                : 4;
 
 // The warps take turns along the sum, for the block's 16 units.
 template <typename Pass, typename Partials>
@@ -32,7 +34,7 @@ __device__ void MultiplyStep(const Sweep& sweep, const Group& group, int step,
   const int bytes = __any_sync(cuda::kAllLanes, is_needed) ? MessageBytes<Pass>(sweep) : 0;
   typename Pass::Math::template Sums<Pass::kRows, 1> sums[kTiles];
   // Several chunks' loads are in flight at once.
-  constexpr int kChunks = !Pass::Math::kTensor ? 1 : Pass::kRows == 1 ? 4 : 2;
+  constexpr int kChunks = !Pass::Math::kTensor || Pass::kRows > 4 ? 1 : Pass::kRows == 1 ? 4 : 2;
 #pragma unroll 1
   for (int first = warp * kChunks; first * kChunkBytes < bytes; first += kWarps * kChunks) {
     Fragment fragments[kChunks][Pass::kRows];
@@ -74,26 +76,27 @@ __device__ void RunStep(const Sweep& sweep, const Plan& plan, int step) {
   __syncthreads();
 
   const int unit = group.first_unit + threadIdx.x % kWarpUnits;
-  const Pass pass(sweep, group.layer, unit);
+  const Pass pass(sweep, plan, {group.layer, unit});
   if (unit >= sweep.hidden) return;
 #pragma unroll 1
   for (int sequence = threadIdx.x / kWarpUnits; sequence < kSequences && group.Has(sequence);
        sequence += kThreads / kWarpUnits) {
     const Cursor cursor = group.After(group.Start(sequence), step);
     const int64_t state_at = group.At(group.StateRow(sequence), unit);
-    State<Real> state = Pass::LoadState(step == 0 ? sweep.initial : sweep.final, state_at);
+    auto state = Pass::LoadState(sweep, step == 0 ? sweep.initial : sweep.final, state_at);
     if (cursor.active()) {
       const int64_t at = group.At(cursor.row, unit);
       Real product[Pass::kRows];
       partials.Read(partials.Bytes(sequence), kWarps, product);
       const int later = cursor.remaining - 1;
       const bool is_cut = IsCut(sweep.CutsOf(group.StateRow(sequence)), later);
-      StoreWithMessage<Pass>(
-          sweep, at, pass.Step(pass.Prepare(Pass::Load(sweep, at)), product, is_cut, state));
+      StoreWithMessage(
+          pass, sweep, at,
+          pass.Step(pass.Prepare(pass.Load(sweep, at), state), product, is_cut, state));
     } else {
-      StoreWithMessage<Pass>(sweep, group.At(group.Row(sequence, step), unit), {});
+      StoreWithMessage(pass, sweep, group.At(group.Row(sequence, step), unit), {});
     }
-    Pass::StoreState(sweep.final, state_at, state);
+    Pass::StoreState(sweep, state_at, state);
   }
 }
 

@@ -2,6 +2,7 @@
 // lane up to 16 bytes of its query, keys and values.
 #include <bit>
 
+#include "cuda/dispatch.cuh"
 #include "cuda/vector.cuh"
 #include "rows/cuda/engine.h"
 #include "rows/cuda/walk.cuh"

@@ -1,6 +1,7 @@
 // Moves rows when no two entries share a target: gathers, repeats and overwrites.
 #pragma once
 
+#include "cuda/dispatch.cuh"
 #include "rows/cuda/kernels.h"
 #include "rows/cuda/readers.cuh"
 #include "rows/cuda/scalars.cuh"

@@ -1,6 +1,7 @@
 // Dot products of paired rows, which are also the derivative of a map in its weights.
 #include <bit>
 
+#include "cuda/dispatch.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/vector.cuh"
 #include "rows/cuda/engine.h"

@@ -1,4 +1,5 @@
 // Chooses a map's route: a copy, a reduction, or a sort and then a reduction.
+#include "cuda/dispatch.cuh"
 #include "cuda/numeric.cuh"
 #include "rows/cuda/grouping.h"
 #include "rows/cuda/kernels.h"

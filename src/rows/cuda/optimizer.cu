@@ -2,6 +2,7 @@
 // the row and its state. A group of lanes has a whole row, which row-wise Adagrad needs.
 #include <bit>
 
+#include "cuda/dispatch.cuh"
 #include "rows/cuda/grouping.h"
 #include "rows/cuda/row_sums.cuh"
 #include "rows/optimizer_rules.h"

@@ -2,6 +2,7 @@
 // loads are in flight together; Value gives element i of one of them, ready to be summed.
 #pragma once
 
+#include "cuda/dispatch.cuh"
 #include "cuda/vector.cuh"
 #include "rows/cuda/staging.cuh"
 

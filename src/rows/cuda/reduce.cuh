@@ -3,6 +3,7 @@
 // what makes them both reproducible and accurate.
 #pragma once
 
+#include "cuda/dispatch.cuh"
 #include "rows/cuda/join.cuh"
 #include "rows/cuda/kernels.h"
 #include "rows/cuda/scalars.cuh"

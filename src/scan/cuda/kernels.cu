@@ -1,6 +1,7 @@
 // One kernel for every phase of a sweep. In a tile, each thread composes its patch's steps, the
 // block predicts each patch's first state from those maps, and each thread takes its steps from
 // there. If a patch then ends elsewhere than predicted, the slices take their steps one by one.
+#include "cuda/dispatch.cuh"
 #include "scan/cuda/patch.cuh"
 
 namespace jaxops::scan {

@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.primitives.recurrence import Options
 
 
 def as_given(final: Array, given: Array, lengths: Array | None) -> Array:
@@ -29,3 +30,16 @@ def checked_lengths(x: Array, lengths: Array, time_axis: int) -> tuple[Array, Ar
     lengths = jnp.where(is_valid, lengths, 0).astype(np.int32)
     times = lax.broadcasted_iota(np.int32, x.shape, time_axis)
     return jnp.where(times < jnp.expand_dims(lengths, (time_axis, 2)), x, 0), lengths, is_valid
+
+
+def split_resets(
+    resets: Array, lengths: Array | None, options: Options, directions: int
+) -> tuple[Array, Array]:
+    """Those between two steps of a sequence; and as [d, b, 1], those of the initial state."""
+    axis = options.time_axis
+    times = lax.broadcasted_iota(np.int32, resets.shape, axis)
+    if lengths is not None:
+        resets &= times < jnp.expand_dims(lengths, axis)
+    first = lax.index_in_dim(resets, 0, axis, keepdims=False)
+    of_state = jnp.stack([first & (not options.is_reversed(d)) for d in range(directions)])
+    return resets & (times > 0), of_state[..., None]

@@ -13,7 +13,7 @@ from jaxops._src.core.primitive import Caller
 from jaxops._src.core.recurrent_params import Params, architecture_of
 from jaxops._src.core.sharding import axes_of, merged, spec_of
 from jaxops._src.ops.jit import Layout, jitted
-from jaxops._src.ops.recurrent.bounds import as_given, checked_lengths, nan_unless
+from jaxops._src.ops.recurrent.bounds import as_given, checked_lengths, nan_unless, split_resets
 from jaxops._src.ops.recurrent.packing import pack_layer
 from jaxops._src.primitives import recurrence
 from jaxops._src.primitives.recurrence import Bounds, Cell, Clip, Options, State
@@ -35,19 +35,6 @@ def _drop_out(y: Array, rate: float, key: Array, time_axis: int) -> Array:
     is_kept = jax.random.bernoulli(key, np.float32(1 - rate), shape).swapaxes(0, 1 - time_axis)
     scale = 1 / (1 - rate) if rate < 1 else 0
     return jnp.where(is_kept, y.astype(accumulation_dtype(y.dtype)) * scale, 0).astype(y.dtype)
-
-
-def _split_resets(
-    resets: Array, lengths: Array | None, options: Options, directions: int
-) -> tuple[Array, Array]:
-    """Those between two steps of a sequence; and as [d, b, 1], those of the initial state."""
-    axis = options.time_axis
-    times = lax.broadcasted_iota(np.int32, resets.shape, axis)
-    if lengths is not None:
-        resets &= times < jnp.expand_dims(lengths, axis)
-    first = lax.index_in_dim(resets, 0, axis, keepdims=False)
-    of_state = jnp.stack([first & (not options.is_reversed(d)) for d in range(directions)])
-    return resets & (times > 0), of_state[..., None]
 
 
 def _layout(
@@ -106,7 +93,7 @@ def run_stack(
 
     is_discarded = None
     if resets is not None and time != 0:
-        resets, is_discarded = _split_resets(resets, lengths, options, directions)
+        resets, is_discarded = split_resets(resets, lengths, options, directions)
 
     finals = []
     for index, weights in enumerate(params):

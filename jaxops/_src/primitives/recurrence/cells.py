@@ -1,93 +1,117 @@
-"""One step of each cell and its transpose. The kernels' twin is src/recurrence/cells.h.
+"""One step of each built-in cell and its transpose. The XLA form runs these, and the kernels their
+translation: after a change, run `python -m tools.write_cells`.
 
-A forward step also yields its derivatives, which are what the backward pass is given:
+A forward step also yields its derivatives. Saving those, rather than the gates, leaves the backward
+step a few multiplications, and in half precision a saturated gate keeps its slope.
 
     slopes  of the new state, in each gate's input
     link    of an LSTM's h in its c, or of a GRU's h in the candidate's recurrent product
     keep    of the new c or h in the old one
+
+Exported programs hold their shapes, so they are frozen.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._src.primitives.recurrence.layer import Cell, Clip, Options, State
+from jaxops._src.primitives.recurrence.layer import Cell
 
-Gates = Sequence[Array]  # each [b, h], or for biases [1, h]
-Derivatives = tuple[Array, Array | None]  # the slopes, and the links: link and keep
+Arrays = Sequence[Array]
 
 
-def _links(link: Array, keep: Array) -> Array:
+class Option(NamedTuple):
+    """Arrays in the kernels, as `Sweep::Option` gives them. The XLA form has numbers or None."""
+
+    low: Any
+    high: Any
+    for_nan: Any  # what a c of NaN becomes
+    is_relu: Any
+
+
+class Formulas(NamedTuple):
+    # (option, state, inputs, products) -> (state, slopes, links). `inputs` has the biases.
+    forward: Callable[[Option, Arrays, Arrays, Arrays], tuple[Arrays, Arrays, Arrays]]
+    # (slopes, links, the new state's gradient) -> those of the state, inputs and products.
+    backward: Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays, Arrays]]
+
+
+def _stored(keep: Array) -> Array:
     """`keep` compounds over many steps, so near 1 what is stored is its distance from 1."""
-    return jnp.stack([link, jnp.where((keep > 0.5) & (keep < 1), keep - 1, keep)], -1)
+    return jnp.where((keep > 0.5) & (keep < 1), keep - 1, keep)
 
 
-def _link_and_keep(links: Array) -> tuple[Array, Array]:
-    link, stored = jnp.unstack(links, axis=-1)
-    return link, jnp.where(stored < 0, stored + 1, stored)
+def _keep(stored: Array) -> Array:
+    return jnp.where(stored < 0, stored + 1, stored)
 
 
-def _clipped(c: Array, clip: Clip | None) -> tuple[Array, Array | bool]:
-    if clip is None:
-        return c, False
-    is_low, is_high = ~(c >= clip.low) if clip.nan else c < clip.low, c > clip.high
-    return jnp.where(is_low, clip.low, jnp.where(is_high, clip.high, c)), is_low | is_high
+@jax.custom_jvp
+def _clipped(c: Array, low: Array, high: Array, for_nan: Array) -> Array:
+    return jnp.where(c == c, jnp.minimum(jnp.maximum(c, low), high), for_nan)
 
 
-def _lstm(gates: Gates, old: Array, clip: Clip | None) -> tuple[State, Derivatives]:
-    i, f, g, o = gates
+@_clipped.defjvp
+def _clipped_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
+    """A c that is on a bound keeps its whole derivative, which `maximum` would halve."""
+    clipped = _clipped(*primals)
+    return clipped, jnp.where(clipped != primals[0], 0, tangents[0])
+
+
+def _lstm(option: Option, state: Arrays, inputs: Arrays, products: Arrays) -> Any:
+    i, f, g, o = map(jnp.add, inputs, products)
     i, f, g, o = jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
-    c, is_clipped = _clipped(f * old + i * g, clip)
+    c = f * state[1] + i * g
+    of_c = [g * i * (1 - i), state[1] * f * (1 - f), i * (1 - g * g), f]
+    if option.low is not None:
+        given, c = c, _clipped(c, *(jnp.full_like(c, value) for value in option[:3]))
+        of_c = [jnp.where(c != given, 0, slope) for slope in of_c]
     squashed = jnp.tanh(c)
     h = o * squashed
-    of_c = (g * i * (1 - i), old * f * (1 - f), i * (1 - g * g), f)
-    *slopes, keep = (jnp.where(is_clipped, 0, slope) for slope in of_c)
-    return (h, c), (jnp.stack([*slopes, h * (1 - o)], -1), _links(o * (1 - squashed**2), keep))
+    return (h, c), (*of_c[:3], h * (1 - o)), (o * (1 - squashed * squashed), _stored(of_c[3]))
 
 
-def _gru(inputs: Gates, product: Gates, b_hn: Array, old: Array) -> tuple[State, Derivatives]:
-    r, z = (jax.nn.sigmoid(inputs[gate] + product[gate]) for gate in (0, 1))
-    recurrent = product[2] + b_hn
+def _lstm_back(slopes: Arrays, links: Arrays, later: Arrays) -> Any:
+    dh, dc = later[0], later[1] + later[0] * links[0]
+    gates = [*map(jnp.multiply, (dc, dc, dc, dh), slopes)]
+    return (jnp.zeros_like(dh), dc * _keep(links[1])), gates, gates
+
+
+def _gru(option: Option, state: Arrays, inputs: Arrays, products: Arrays) -> Any:
+    """The last input is the candidate's recurrent bias, which the reset gate multiplies."""
+    r, z = (jax.nn.sigmoid(inputs[gate] + products[gate]) for gate in (0, 1))
+    recurrent = products[2] + inputs[3]
     n = jnp.tanh(inputs[2] + r * recurrent)
     candidate = (1 - z) * (1 - n * n)
-    slopes = [candidate * recurrent * r * (1 - r), (old - n) * z * (1 - z), candidate]
-    return ((1 - z) * n + z * old,), (jnp.stack(slopes, -1), _links(candidate * r, z))
+    slopes = candidate * recurrent * r * (1 - r), (state[0] - n) * z * (1 - z), candidate
+    return ((1 - z) * n + z * state[0],), slopes, (candidate * r, _stored(z))
 
 
-def _rnn(gate: Array, is_relu: bool) -> tuple[State, Derivatives]:
-    h = jnp.where(gate <= 0, 0, gate) if is_relu else jnp.tanh(gate)
-    slope = (gate > 0).astype(gate.dtype) if is_relu else 1 - h * h
-    return (h,), (slope[..., None], None)
+def _gru_back(slopes: Arrays, links: Arrays, later: Arrays) -> Any:
+    inputs = [later[0] * slope for slope in slopes]
+    return (later[0] * _keep(links[1]),), inputs, (*inputs[:2], later[0] * links[0])
 
 
-def step(
-    projected: Gates, product: Gates, bias: Gates, state: State, options: Options
-) -> tuple[State, Derivatives]:
-    """`projected` is x's product, and `product` h's."""
-    inputs = [*map(jnp.add, projected, bias)]
-    if options.cell is Cell.GRU:
-        return _gru(inputs, product, bias[3], state[0])
-    gates = [*map(jnp.add, inputs, product)]
-    if options.cell is Cell.LSTM:
-        return _lstm(gates, state[1], options.clip)
-    return _rnn(gates[0], options.cell is Cell.RELU)
+def _rnn(option: Option, state: Arrays, inputs: Arrays, products: Arrays) -> Any:
+    gate = inputs[0] + products[0]
+    squashed = jnp.tanh(gate)
+    h, slope = squashed, 1 - squashed * squashed
+    if option.is_relu is not None:
+        h = jnp.where(option.is_relu != 0, jnp.where(gate <= 0, 0, gate), h)
+        slope = jnp.where(option.is_relu != 0, jnp.where(gate > 0, jnp.ones_like(h), 0), slope)
+    return (h,), (slope,), ()
 
 
-def step_back(
-    derivatives: Derivatives, dh: Array, dc: Array | None, cell: Cell
-) -> tuple[Array, Array, Array | None]:
-    """The gradients of x's product, of h's, and of an LSTM's old c or, directly, a GRU's old h."""
-    slopes, links = derivatives
-    if links is None:
-        gates = dh[..., None] * slopes
-        return gates, gates, None
-    link, keep = _link_and_keep(links)
-    if cell is Cell.GRU:
-        inputs = dh[..., None] * slopes
-        return inputs, jnp.concatenate([inputs[..., :2], (dh * link)[..., None]], -1), dh * keep
-    assert dc is not None
-    dc = dc + dh * link
-    gates = jnp.stack([dc, dc, dc, dh], -1) * slopes
-    return gates, gates, dc * keep
+def _rnn_back(slopes: Arrays, links: Arrays, later: Arrays) -> Any:
+    gates = (later[0] * slopes[0],)
+    return (jnp.zeros_like(later[0]),), gates, gates
+
+
+FORMULAS = {
+    Cell.LSTM: Formulas(_lstm, _lstm_back),
+    Cell.GRU: Formulas(_gru, _gru_back),
+    Cell.TANH: Formulas(_rnn, _rnn_back),
+    Cell.RELU: Formulas(_rnn, _rnn_back),
+}

@@ -1,7 +1,7 @@
 """Which layers the native kernels do not serve, or should leave to XLA."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -14,26 +14,35 @@ from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Path
 from jaxops._src.primitives.recurrence.padding import aligned
 
 # The most units whose weights an H100 keeps on chip, by an element's bytes and the gates.
-_MOST_ON_CHIP = {(2, 4): 2112, (2, 3): 2112, (2, 1): 4224, (4, 4): 1152, (4, 3): 1536, (4, 1): 2304}
+_MOST_ON_CHIP = {
+    2: (4224, 2304, 2112, 2112, 1792, 1280, 1152, 1024),
+    4: (2304, 2112, 1536, 1152, 896, 640, 576, 512),
+}
 
 
-def plan_on_gpu(
+def sweep_to_plan(
     cell: Cell,
     dtype: DTypeLike,
     batch: int,
     hidden: int,
-    *,
     backward: bool = False,
     tf32: bool = True,
     models: int = 1,
     directions: int = 1,
-    **gpu: Any,
+    path: Path = Path.AUTO,
+    has_cuts: bool = False,
 ) -> Any:
-    """For tests and benchmarks: the kernels' layout on the first GPU, or on one that `gpu`
-    describes. See src/ffi/cuda_probes.cc."""
+    """For tests and benchmarks: a call as the probes of src/ffi/cuda_probes.cc take it."""
     assert native.cuda.module is not None, native.cuda.problem
     code, sizes = NATIVE_DTYPES.index(np.dtype(dtype)), (models, batch, directions, aligned(hidden))
-    return native.cuda.module.probes.recurrence_plan(int(cell), backward, code, tf32, *sizes, **gpu)
+    probes = native.cuda.module.probes
+    return probes.sweep(int(cell), backward, code, tf32, *sizes, int(path), has_cuts)
+
+
+def plan_on_gpu(*sizes: Any, gpu: Any = None, **options: Any) -> Any:
+    """The kernels' layout on the first GPU, or on one that `gpu` describes."""
+    sweep, module = sweep_to_plan(*sizes, **options), cast(Any, native.cuda.module)
+    return module.probes.recurrence_plan(sweep, **gpu or {})
 
 
 def path_on_gpu(*sizes: Any, **options: Any) -> Path:
@@ -64,7 +73,7 @@ def is_slower(layer: Layer, options: Options, *, trains: bool) -> bool:
     directions, _, hidden, gates = layer.w_hh.shape[-4:]
     time, sequences = layer.x.shape[options.time_axis - 3], _sequences(layer)
     weight_bytes = gates * hidden * hidden * (itemsize := layer.x.dtype.itemsize)
-    if hidden > _MOST_ON_CHIP.get((itemsize, gates), 0):
+    if itemsize not in _MOST_ON_CHIP or hidden > _MOST_ON_CHIP[itemsize][gates - 1]:
         return True
     if not isinstance(time, int) or not isinstance(sequences, int):
         return False

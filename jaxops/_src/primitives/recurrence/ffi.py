@@ -38,7 +38,7 @@ def _compact(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _room_to_align(
+def room_to_align(
     weights: Array, first_message: Array | None, options: Options
 ) -> ShapeDtypeStruct | None:
     """These may reach a GPU as the user's own slices. Weights of several gates are rearranged."""
@@ -48,22 +48,30 @@ def _room_to_align(
     return ShapeDtypeStruct((sum(a.size * a.dtype.itemsize + 256 for a in arrays),), np.uint8)
 
 
-def _call_kernel(
-    target: str, operands: list[Any], results: list[Any], aliases: dict[int, int], options: Options
-) -> list[Any]:
-    clip = options.clip or Clip(-math.inf, math.inf, False)
+def loop_attributes(options: Options) -> dict[str, Any]:
+    """What users' cells have too."""
     attributes = {
-        "cell": np.int32(options.cell),
         "path": np.int32(options.path),
         "tf32": allows_tf32(options.precision),
         "time_major": options.time_major,
         "reverse": options.reverse,
+    }
+    if options.padded_units:
+        attributes["padded_units"] = np.int32(options.padded_units)
+    return attributes
+
+
+def _call_kernel(
+    target: str, operands: list[Any], results: list[Any], aliases: dict[int, int], options: Options
+) -> list[Any]:
+    assert isinstance(options.cell, Cell)
+    clip = options.clip or Clip(-math.inf, math.inf, False)
+    attributes = loop_attributes(options) | {
+        "cell": np.int32(options.cell),
         "clip_low": np.float64(clip.low),
         "clip_high": np.float64(clip.high),
         "clip_nan": clip.nan,
     }
-    if options.padded_units:
-        attributes["padded_units"] = np.int32(options.padded_units)
     arrays = custom_call.ffi_call(
         target,
         jax.tree.map(lambda array: array.reshape(_compact(array.shape)), operands),
@@ -74,7 +82,7 @@ def _call_kernel(
     return jax.tree.map(lambda array, like: array.reshape(like.shape), arrays, results)
 
 
-def _as_one_model(call: _Call, options: Options, *arguments: Any) -> tuple[Any, State]:
+def as_one_model(call: _Call, options: Options, *arguments: Any) -> tuple[Any, State]:
     @jax.custom_batching.custom_vmap
     def batchable(*arguments: Any) -> tuple[Any, State]:
         return call(*arguments)
@@ -119,9 +127,9 @@ def forward(
         constants: Any, projected: Array, state: State, lengths: Any, cuts: Any
     ) -> tuple[Any, State]:
         (h, c), units, dtype = _h_and_c(state), projected.shape[:-1], projected.dtype
-        links = ShapeDtypeStruct((*units, 2), dtype) if save and options.cell.has_links else None
+        links = ShapeDtypeStruct((*units, 2), dtype) if save and options.cell.saved[1] else None
         message = h.astype(dtype)
-        room = _room_to_align(constants[0], message, options)
+        room = room_to_align(constants[0], message, options)
         *steps, h, c, _ = _call_kernel(
             "jaxops_recurrence_forward",
             [projected, *constants, lengths, message, h, c, cuts],
@@ -131,7 +139,7 @@ def forward(
         )
         return steps, (h, c)[: len(state)]
 
-    (y, slopes, links), state = _as_one_model(
+    (y, slopes, links), state = as_one_model(
         call, options, (weights, bias), projected, state, *bounds
     )
     return y, slopes, links, state
@@ -151,7 +159,7 @@ def backward(
     def call(
         weights: Array, steps: Any, state: State, lengths: Any, cuts: Any
     ) -> tuple[Any, State]:
-        gates, room = steps[1], _room_to_align(weights, None, options)
+        gates, room = steps[1], room_to_align(weights, None, options)
         *gradients, dh, dc, _ = _call_kernel(
             "jaxops_recurrence_backward",
             [*steps, weights, lengths, *_h_and_c(state), cuts],
@@ -161,7 +169,7 @@ def backward(
         )
         return gradients, (dh, dc)[: len(state)]
 
-    (inputs, products), d_state = _as_one_model(
+    (inputs, products), d_state = as_one_model(
         call, options, weights, (dy, slopes, links), d_state, *bounds
     )
     return products if inputs is None else inputs, products, d_state

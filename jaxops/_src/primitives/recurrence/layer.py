@@ -23,6 +23,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxops._src.core import custom_call
+from jaxops._src.primitives.recurrence.user_cell.cell import UserCell
 
 # The numbers here are those of src/recurrence/contract.h.
 UNIT_ALIGNMENT = 8
@@ -39,8 +40,13 @@ class Cell(enum.IntEnum):
         return {Cell.LSTM: 4, Cell.GRU: 3}.get(self, 1)
 
     @property
-    def has_links(self) -> bool:
-        return self.gates > 1
+    def states(self) -> int:
+        return 2 if self is Cell.LSTM else 1
+
+    @property
+    def saved(self) -> tuple[int, int]:
+        """How many slopes and links a unit has."""
+        return self.gates, 2 * (self.gates > 1)
 
 
 class Path(enum.IntEnum):
@@ -73,7 +79,7 @@ def has_few_steps(a: Array) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    cell: Cell
+    cell: Cell | UserCell
     time_major: bool
     reverse: bool  # of direction 0; direction 1 runs the other way
     clip: Clip | None
@@ -127,16 +133,28 @@ class Bounds(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """A primitive's arrays may all have more leading axes, each of the batch's size or of 1."""
+    """A primitive's arrays may all have more leading axes, each of the batch's size or of 1.
+
+    A user's cell has no `w_ih` and no `bias`. Its `x` is the gates' inputs, gate after gate, and
+    its parameters follow the state, as more of it that no step changes.
+    """
 
     x: Array  # [t, b, f], zero in the padding
-    w_ih: Array  # [f, d, h, g]
+    w_ih: Any  # [f, d, h, g]
     w_hh: Array  # [d, r, h, g]
     # [d, h, g], wide. A GRU has a fourth: the candidate's recurrent bias.
-    bias: Array
+    bias: Any
     w_hr: Array | None  # [d, h, r]
     state: State
     bounds: Bounds = Bounds()
+
+    @property
+    def wide(self) -> np.dtype:
+        return self.state[0].dtype
+
+    @property
+    def hidden(self) -> int:
+        return self.w_hh.shape[-2]
 
     def floats(self) -> "Layer":
         """The part that has derivatives."""
@@ -147,7 +165,8 @@ class Saved(NamedTuple):
     """What a forward pass leaves for the backward pass. See cells.py and padding.py."""
 
     y: Array  # [t, b, d, r]
-    slopes: Array  # [t, b, d, h, g]
+    # A user's cell has other values than these two, in other numbers, and they are wide.
+    slopes: Any  # [t, b, d, h, g]
     links: Array | None  # [t, b, d, h, 2]
     unprojected: Array | None  # [t, b, d, h]
 

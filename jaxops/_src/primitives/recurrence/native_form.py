@@ -27,7 +27,7 @@ def sweep_forward(
     layer: Layer, options: Options, *, save: bool
 ) -> tuple[Array, State, Saved | None]:
     projected = options.product_with(layer.x)("tbf,fdhg->tbdhg", layer.x, layer.w_ih)
-    timeline, wide, state = Timeline(layer, options), layer.bias.dtype, layer.state
+    timeline, wide, state = Timeline(layer, options), layer.wide, layer.state
     if layer.w_hr is not None:
         # No m stands behind the initial h, so its product joins the first step's input.
         product = options.einsum("dbr,drhg->dbhg", state[0], layer.w_hh)
@@ -51,7 +51,7 @@ def sweep_forward(
 def sweep_backward(
     layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options
 ) -> SweepGradients:
-    timeline, wide = Timeline(layer, options), layer.bias.dtype
+    timeline, wide = Timeline(layer, options), layer.wide
     dm, d_last = dy, d_state
     if layer.w_hr is not None:
         dm = options.einsum("tbdr,dhr->tbdh", dy, layer.w_hr)

@@ -45,7 +45,12 @@ class Units:
         return Saved(self.y(saved.y), *_resized(saved[1:], 3, self.hidden))
 
     def layer(self, layer: Layer) -> Layer:
+        x = layer.x
+        if layer.w_ih is None and self.hidden != layer.hidden:
+            by_gate = x.reshape(*x.shape[:2], layer.w_hh.shape[-1], layer.hidden)
+            x = lax.collapse(_resized(by_gate, 3, self.hidden), 2)
         return layer._replace(
+            x=x,
             w_ih=_resized(layer.w_ih, 2, self.hidden),
             w_hh=_resized(_resized(layer.w_hh, 2, self.hidden), 1, self.recurring),
             bias=_resized(layer.bias, 1, self.hidden),

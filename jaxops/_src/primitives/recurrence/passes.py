@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +24,18 @@ from jaxops._src.primitives.recurrence.layer import (
 )
 from jaxops._src.primitives.recurrence.padding import Units, aligned
 from jaxops._src.primitives.recurrence.timeline import Timeline
+from jaxops._src.primitives.recurrence.user_cell import native_form as user_native_form
+from jaxops._src.primitives.recurrence.user_cell import xla_form as user_xla_form
+
+
+def _form(options: Options, native: bool) -> ModuleType:
+    if isinstance(options.cell, Cell):
+        return native_form if native else xla_form
+    return user_native_form if native else user_xla_form
 
 
 def _padded(layer: Layer, options: Options, native: bool) -> tuple[Units, Options]:
-    hidden = layer.bias.shape[1]
+    hidden = layer.hidden
     size = aligned(hidden) if native else hidden
     return Units(layer, size), dataclasses.replace(options, padded_units=size - hidden)
 
@@ -34,11 +43,10 @@ def _padded(layer: Layer, options: Options, native: bool) -> tuple[Units, Option
 def forward(
     layer: Layer, options: Options, *, native: bool, save: bool
 ) -> tuple[Array, State, Saved | None]:
-    hidden = layer.bias.shape[1]
+    hidden = layer.hidden
     (units, options), given = _padded(layer, options, native), Units(layer, hidden)
     layer = units.layer(layer)
-    form = native_form if native else xla_form
-    y, state, saved = form.sweep_forward(layer, options, save=save)
+    y, state, saved = _form(options, native).sweep_forward(layer, options, save=save)
     return given.y(y), given.state(state), saved and Units(layer, aligned(hidden)).saved(saved)
 
 
@@ -90,7 +98,7 @@ def backward(
     layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options, *, native: bool
 ) -> Layer:
     """Every gradient. XLA drops the products of those that are not used."""
-    hidden = layer.bias.shape[1]
+    hidden = layer.hidden
     units, options = _padded(layer, options, native)
     arrays = units.layer(layer), units.saved(saved), units.y(dy), units.state(d_state)
     return Units(layer, hidden).layer(_gradients(*arrays, options, native))
@@ -103,9 +111,12 @@ def _gradients(
         # Else XLA folds their transposes into the products, and transposes the gates instead.
         w_ih, w_hh = lax.optimization_barrier((layer.w_ih, layer.w_hh))
         layer = layer._replace(w_ih=w_ih, w_hh=w_hh)
-    d = (native_form if native else xla_form).sweep_backward(layer, saved, dy, d_state, options)
+    d = _form(options, native).sweep_backward(layer, saved, dy, d_state, options)
     previous = Timeline(layer, options).previous(saved.y, layer.state[0])
-    d_bias = _sum_steps(d.inputs, layer.bias.dtype, options)
+    dw_hh = _over_steps("dr,dhg->drhg", previous, d.products, options)
+    if layer.w_ih is None:
+        return Layer(d.inputs, None, dw_hh, None, None, d.state)
+    d_bias = _sum_steps(d.inputs, layer.wide, options)
     if options.cell is Cell.GRU:
         # Fused into the concatenation, a sum would take XLA several times as long.
         sums = lax.optimization_barrier((d_bias, _sum_steps(d.products, d_bias.dtype, options)))
@@ -120,7 +131,7 @@ def _gradients(
     return Layer(
         x=dx,
         w_ih=_over_steps("f,dhg->fdhg", layer.x, d.inputs, options),
-        w_hh=_over_steps("dr,dhg->drhg", previous, d.products, options),
+        w_hh=dw_hh,
         bias=d_bias,
         w_hr=dw_hr,
         state=d.state,
@@ -129,7 +140,7 @@ def _gradients(
 
 def differentiable(layer: Layer, options: Options) -> list[Array]:
     """y and the final state as plain JAX. It is all wide, so that derivatives round only once."""
-    wide = jax.tree.map(lambda array: array.astype(layer.bias.dtype), layer.floats())
+    wide = jax.tree.map(lambda array: array.astype(layer.wide), layer.floats())
     options = dataclasses.replace(options, may_unroll=False)
     y, state, _ = forward(wide._replace(bounds=layer.bounds), options, native=False, save=False)
     return [y.astype(layer.x.dtype), *state]
@@ -141,7 +152,7 @@ def plain_step(layer: Layer, options: Options) -> list[Array]:
     def narrow(layer: Layer) -> list[Array]:
         return jax.tree.leaves(forward(layer, options, native=False, save=False))
 
-    if layer.x.dtype == layer.bias.dtype:
+    if layer.x.dtype == layer.wide:
         return narrow(layer)
     return lax.platform_dependent(
         layer, cpu=functools.partial(differentiable, options=options), default=narrow

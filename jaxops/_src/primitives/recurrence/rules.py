@@ -25,9 +25,10 @@ from jaxops._src.primitives.batching import (
     split_axis,
 )
 from jaxops._src.primitives.recurrence import choice, passes
-from jaxops._src.primitives.recurrence.layer import Bounds, Layer, Options, Saved, State
+from jaxops._src.primitives.recurrence.layer import Bounds, Cell, Layer, Options, Saved, State
 from jaxops._src.primitives.recurrence.padding import aligned
 from jaxops._src.primitives.recurrence.shards import Specs
+from jaxops._src.primitives.recurrence.user_cell import choice as user_choice
 
 
 def run_layer(layer: Layer, options: Options, caller: Caller) -> tuple[Array, State]:
@@ -79,6 +80,15 @@ class _Recurrence(Primitive):
     def why_no_kernel(self, operands: Any, **params: Any) -> str | None:
         return choice.why_no_kernel(self.layer(operands), params["options"])
 
+    def why_none_on(self, platform: str, operands: Any, **params: Any) -> str | None:
+        return user_choice.why_none_on(platform, self.layer(operands), params["options"])
+
+    def needs_compiler(self, **params: Any) -> bool:
+        return not isinstance(params["options"].cell, Cell)
+
+    def needs_clusters(self, **params: Any) -> bool:
+        return self.needs_compiler(**params) and params["options"].cell.has_sums
+
     def is_slower(self, operands: Any, platform: str, **params: Any) -> bool:
         layer, options = self.layer(operands), params["options"]
         if platform == "cpu":
@@ -102,14 +112,13 @@ class _Recurrence(Primitive):
 
 
 def _saved_shapes(layer: Layer, options: Options) -> Saved:
-    def steps(*sizes: int) -> Any:
-        return ShapeDtypeStruct((*layer.x.shape[:-1], directions, *sizes), layer.x.dtype)
+    def steps(*sizes: int, dtype: Any = layer.x.dtype) -> Any:
+        return ShapeDtypeStruct((*layer.x.shape[:-1], directions, *sizes), dtype)
 
-    directions, recurring, hidden, gates = layer.w_hh.shape[-4:]
-    hidden = aligned(hidden)
-    links = steps(hidden, 2) if options.cell.has_links else None
-    unprojected = None if layer.w_hr is None else steps(hidden)
-    return Saved(steps(recurring), steps(hidden, gates), links, unprojected)
+    (directions, recurring), hidden = layer.w_hh.shape[-4:-2], aligned(layer.hidden)
+    dtype = layer.x.dtype if isinstance(options.cell, Cell) else layer.wide
+    slopes, links = (steps(hidden, n, dtype=dtype) if n else None for n in options.cell.saved)
+    return Saved(steps(recurring), slopes, links, None if layer.w_hr is None else steps(hidden))
 
 
 class _Forward(_Recurrence):
@@ -220,7 +229,7 @@ class _Backward(_Linear):
     def results(self, operands: _Linearized, *, options: Options) -> list[ShapeDtypeStruct]:
         layer = operands.layer.floats()
         if options.is_one_part:
-            wide = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, layer.bias.dtype), layer)
+            wide = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, layer.wide), layer)
             layer = wide._replace(x=layer.x)
         return self.with_leading_axes(operands, layer)
 

@@ -39,9 +39,12 @@ class Timeline:
         """Chooses between states, by whether the sequence has any step."""
         return jnp.where((self.lengths > 0)[None, :, None], array, otherwise)
 
+    def is_active(self) -> Array:
+        """[t, b]"""
+        return self._times() < self._on_steps(self.lengths)
+
     def without_padding(self, array: Array) -> Array:
-        is_active = self._times() < self._on_steps(self.lengths)
-        return jnp.where(jnp.expand_dims(is_active, range(2, array.ndim)), array, 0)
+        return jnp.where(jnp.expand_dims(self.is_active(), range(2, array.ndim)), array, 0)
 
     def _moved(self, array: Array, shift: int) -> Array:
         padding = [

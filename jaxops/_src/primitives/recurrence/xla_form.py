@@ -4,6 +4,8 @@ The products have their gates one after another, so XLA cancels the transpositio
 weights, and fuses all else in a step.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -32,7 +34,7 @@ def _steps_to_unroll(time: int, options: Options) -> int:
     return time if time <= 16 else 4 if custom_call.is_for_gpu() else 1
 
 
-def _sweep(
+def sweep(
     step: Any, layer: Layer, state: State, steps: Any, options: Options, *, backward: bool
 ) -> tuple[State, Any]:
     """Scans `step(direction, state, slice of steps)`. The padding is skipped, and yields 0."""
@@ -43,7 +45,8 @@ def _sweep(
         def masked_step(old: State, now: Any) -> tuple[State, Any]:
             time, (is_cut, inputs) = now
             if is_cut is not None:
-                old = tuple(jnp.where(is_cut[:, None], 0, array) for array in old)
+                count = options.cell.states
+                old = (*(jnp.where(is_cut[:, None], 0, a) for a in old[:count]), *old[count:])
             new, outputs = step(direction, old, inputs)
             if lengths is None:
                 return new, outputs
@@ -68,34 +71,53 @@ def _sweep(
     )
 
 
+def stacked(arrays: Sequence[Array]) -> Array | None:
+    return jnp.stack(arrays, -1) if arrays else None
+
+
+def unstacked(array: Array | None) -> tuple[Array, ...]:
+    return () if array is None else jnp.unstack(array, axis=-1)
+
+
+def _formulas(options: Options) -> tuple[cells.Formulas, cells.Option]:
+    assert isinstance(options.cell, Cell)
+    low, high, clips_nan = options.clip or (None, None, False)
+    is_relu = True if options.cell is Cell.RELU else None
+    return cells.FORMULAS[options.cell], cells.Option(
+        low, high, low if clips_nan else math.nan, is_relu
+    )
+
+
 def sweep_forward(
     layer: Layer, options: Options, *, save: bool
 ) -> tuple[Array, State, Saved | None]:
-    dtype, wide, gates = layer.x.dtype, layer.bias.dtype, options.cell.gates
+    dtype, wide, gates = layer.x.dtype, layer.wide, options.cell.gates
+    formulas, option = _formulas(options)
     projected = options.einsum("tbf,fdk->tbdk", layer.x, by_gate(layer.w_ih))
     w_hh, bias = jnp.unstack(by_gate(layer.w_hh)), jnp.unstack(by_gate(layer.bias)[:, None])
     w_hr = None if layer.w_hr is None else jnp.unstack(layer.w_hr)
 
     def step(direction: int, old: State, projected: Array) -> tuple[State, Any]:
         product = options.einsum("br,rk->bk", old[0], w_hh[direction], wide)
-        terms = (jnp.split(array.astype(wide), gates, 1) for array in (projected, product))
+        inputs, products = (jnp.split(a.astype(wide), gates, 1) for a in (projected, product))
         biases = jnp.split(bias[direction], layer.bias.shape[-1], 1)
-        new, derivatives = cells.step(next(terms), next(terms), biases, old, options)
+        inputs = [*map(jnp.add, inputs, biases), *biases[gates:]]
+        new, slopes, links = formulas.forward(option, old, inputs, products)
         unprojected = None
         if w_hr is not None:
             unprojected = new[0]
             new = (options.einsum("bh,hr->br", unprojected, w_hr[direction], wide), new[1])
-        outputs = Saved(new[0], *derivatives, unprojected) if save else new[0]
-        return new, jax.tree.map(lambda array: array.astype(dtype), outputs)
+        outputs = Saved(new[0], stacked(slopes), stacked(links), unprojected) if save else new[0]
+        return tuple(new), jax.tree.map(lambda array: array.astype(dtype), outputs)
 
-    state, outputs = _sweep(step, layer, layer.state, projected, options, backward=False)
+    state, outputs = sweep(step, layer, layer.state, projected, options, backward=False)
     return (outputs.y, state, outputs) if save else (outputs, state, None)
 
 
 def sweep_backward(
     layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options
 ) -> SweepGradients:
-    dtype, wide, is_gru = layer.x.dtype, layer.bias.dtype, options.cell is Cell.GRU
+    dtype, wide, is_gru = layer.x.dtype, layer.wide, options.cell is Cell.GRU
     # Over many steps it is the weights that are transposed, once.
     flat = by_gate if has_few_steps(layer.x) else lambda a: lax.collapse(a, a.ndim - 2)
     w_hh = jnp.unstack(flat(layer.w_hh))
@@ -106,13 +128,14 @@ def sweep_backward(
         dh, d_output = later[0] + dy, None
         if w_hr is not None:
             dh, d_output = options.einsum("br,hr->bh", dh, w_hr[direction], wide), dh
-        dc = later[1] if options.cell is Cell.LSTM else None
-        d_input, d_product, d_kept = cells.step_back(derivatives, dh, dc, options.cell)
+        slopes, links = map(unstacked, derivatives)
+        direct, *gates = _formulas(options)[0].backward(slopes, links, (dh, *later[1:]))
+        d_input, d_product = (jnp.stack(arrays, -1) for arrays in gates)
         dh = options.einsum("bk,rk->br", flat(d_product), w_hh[direction], wide)
-        earlier = (dh,) if d_kept is None else (dh + d_kept,) if is_gru else (dh, d_kept)
+        earlier = (dh + direct[0] if is_gru else dh, *direct[1:])
         outputs = (d_input, d_product if is_gru else None, d_output)
         return earlier, jax.tree.map(lambda array: array.astype(dtype), outputs)
 
     steps = (dy, (saved.slopes, saved.links))
-    state, (inputs, products, outputs) = _sweep(step, layer, d_state, steps, options, backward=True)
+    state, (inputs, products, outputs) = sweep(step, layer, d_state, steps, options, backward=True)
     return SweepGradients(inputs, products if is_gru else inputs, outputs, state)

@@ -1,7 +1,7 @@
-"""Turns a cell that is written in JAX into C++ for one unit, forward and backward."""
+"""Turns a cell that is written in JAX into C++ for one unit."""
 
-from jaxops._src.primitives.recurrence.translation.source import cell_source
-from jaxops._src.primitives.recurrence.translation.statements import UntranslatableError
-from jaxops._src.primitives.recurrence.translation.tracing import TracedCell, trace_cell
+from jaxops._src.primitives.recurrence.translation.expressions import UntranslatableError
+from jaxops._src.primitives.recurrence.translation.program import evaluate, trace_program
+from jaxops._src.primitives.recurrence.translation.source import function_source, struct_source
 
-__all__ = ["TracedCell", "UntranslatableError", "cell_source", "trace_cell"]
+__all__ = ["UntranslatableError", "evaluate", "function_source", "struct_source", "trace_program"]

@@ -1,91 +1,69 @@
-"""A cell as a C++ struct. Only numbers and our own identifiers reach it."""
+"""Programs as C++. Only numbers and our own identifiers reach it."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxops._src.primitives.recurrence.translation.statements import (
-    Statements,
-    UntranslatableError,
-    Value,
-)
-from jaxops._src.primitives.recurrence.translation.tracing import TracedCell
+from jaxops._src.core.jaxprs import Atom, Flat, Step
+from jaxops._src.primitives.recurrence.translation import expressions
 
-MOST_GATES, MOST_STATES = 8, 4
-_ARGUMENTS = ("parameter", "state", "input", "product")
+_SUMS_AT_ONCE = 4  # as in src/recurrence/cuda/unit_sums.cuh
 
 
-def _values(name: str, count: int, **flags: bool) -> list[Value]:
-    return [Value(f"{name}[{i}]", **flags) for i in range(count)]
+def _in_rounds(steps: list[Step]) -> Iterator[list[Step]]:
+    """Sums that do not wait for each other come together, since each exchange is slow."""
+    depths = dict[Step | None, int]()
+    for step in steps:
+        # A sum's depth is odd, and that of what follows it is even.
+        after = max((depths.get(atom.step, 0) + 1) // 2 * 2 for atom in step.operands)
+        depths[step] = after + (step.name == "reduce_sum")
+    for depth, same in itertools.groupby(sorted(steps, key=depths.__getitem__), depths.get):
+        while some := [*itertools.islice(same, _SUMS_AT_ONCE if depth and depth % 2 else 1)]:
+            yield some
 
 
-def _function(name: str, inputs: Sequence[str], outputs: Sequence[str], lines: list[str]) -> str:
-    arguments = [*(f"const Real* {own}" for own in inputs), *(f"Real* {own}" for own in outputs)]
-    return "\n".join(
-        [
-            "  template <typename F, typename Real>",
-            f"  JAXOPS_HOST_DEVICE static void {name}({', '.join(arguments)}) {{",
-            *(f"    {line}" for line in lines),
-            "  }",
-        ]
-    )
+def _elements(arrays: Mapping[str, int]) -> list[str]:
+    return [f"{name}[{i}]" for name, count in arrays.items() for i in range(count)]
 
 
-def _assignments(places: list[Value], values: list[Value]) -> list[str]:
-    return [f"{place.code} = {value.code};" for place, value in zip(places, values, strict=True)]
+def function_source(
+    name: str,
+    program: Flat,
+    inputs: Mapping[str, int],
+    outputs: Mapping[str, int],
+    *,
+    real: np.dtype,
+) -> list[str]:
+    """`inputs` and `outputs` give the name and size of each array that the function takes."""
+    arguments, lines = zip(program.arguments, _elements(inputs), strict=True), list[str]()
+    names = {atom: f"bool({own})" if atom.aval.dtype == bool else own for atom, own in arguments}
+
+    def read(atom: Atom) -> str:
+        return names.get(atom) or expressions.literal(atom, real)
+
+    for number, steps in enumerate(_in_rounds(program.steps)):
+        operands, variable = [read(atom) for step in steps for atom in step.operands], f"v{number}"
+        if steps[0].name == "reduce_sum":
+            lines.append(f"Real {variable}[] = {{{', '.join(operands)}}}; f.Sum({variable});")
+            names |= {step.results[0]: f"{variable}[{i}]" for i, step in enumerate(steps)}
+        else:
+            expression = expressions.template(steps[0], real).format(*operands)
+            lines.append(f"const auto {variable} = {expression};")
+            names[steps[0].results[0]] = variable
+    places = zip(_elements(outputs), program.results, strict=True)
+    lines += [f"{place} = {read(atom)};" for place, atom in places]
+    arrays = [*(f"const Real* {own}" for own in inputs), *(f"Real* {own}" for own in outputs)]
+    return [
+        "template <typename F, typename Real>",
+        f"JAXOPS_HOST_DEVICE static void {name}(",
+        f"    const F& f, {', '.join(arrays)}) {{",
+        *(f"  {line}" for line in lines),
+        "}",
+    ]
 
 
-def cell_source(cell: TracedCell) -> str:
-    """`Forward` gives the next state. `Backward` takes its cotangent, and gives each argument's.
-
-    The parameters are what the cell closes over, for this unit. Their gradients are one unit's
-    and one sequence's terms. Raises `UntranslatableError` for a cell that has no such form.
-    """
-    if cell.gates > MOST_GATES or cell.states > MOST_STATES:
-        raise UntranslatableError(f"more than {MOST_GATES} gates or {MOST_STATES} states")
-    like, parameters = cell.jaxpr.invars[0].aval, [own.aval for own in cell.jaxpr.constvars]
-    for aval in parameters:
-        is_by_unit = aval.ndim < 2 or (aval.ndim == 2 and aval.shape[0] == 1)
-        if not is_by_unit or not jnp.issubdtype(aval.dtype, jnp.floating):
-            raise UntranslatableError(f"a closed-over {aval.dtype} array of shape {aval.shape}")
-    counts = dict(
-        zip(_ARGUMENTS, (len(parameters), cell.states, cell.gates, cell.gates), strict=True)
-    )
-    arguments = [value for name, count in counts.items() for value in _values(name, count)]
-    forward, backward = Statements(like), Statements(like)
-    state = forward.add(cell.jaxpr, arguments[: len(parameters)], arguments[len(parameters) :])
-
-    def pull_back(primals: Any, cotangents: Any) -> Any:
-        return jax.vjp(cell.__call__, *primals)[1](cotangents)
-
-    primals = parameters, (like,) * cell.states, (like,) * cell.gates, (like,) * cell.gates
-    closed = jax.make_jaxpr(pull_back)(primals, primals[1])
-    cotangents = _values("d_next", cell.states, is_cotangent=True)
-    gradients = backward.add(
-        closed.jaxpr, [*map(backward.number, closed.consts)], arguments + cotangents
-    )
-    places = [value for name, count in counts.items() for value in _values(f"d_{name}", count)]
-    return "\n".join(
-        [
-            "struct TranslatedCell {",
-            *(
-                f"  static constexpr int k{name.title()}s = {count};"
-                for name, count in counts.items()
-            ),
-            _function(
-                "Forward",
-                _ARGUMENTS,
-                ["next"],
-                forward.lines + _assignments(_values("next", cell.states), state),
-            ),
-            _function(
-                "Backward",
-                [*_ARGUMENTS, "d_next"],
-                [f"d_{name}" for name in _ARGUMENTS],
-                backward.lines + _assignments(places, gradients),
-            ),
-            "};",
-        ]
-    )
+def struct_source(name: str, constants: Mapping[str, int], *functions: Iterable[str]) -> str:
+    members = [f"static constexpr int k{own} = {int(value)};" for own, value in constants.items()]
+    lines = [f"  {line}" for line in itertools.chain(members, *functions)]
+    return "\n".join([f"struct {name} {{", *lines, "};"])

@@ -1,5 +1,6 @@
 """Traces a user's cell, and checks what it returns."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import jax
 from jax import Array
 
 Arrays = tuple[Array, ...]
+# JAX traces a function once. So must this, for an eager call to find what it has compiled.
+_OPEN = weakref.WeakKeyDictionary[Any, Any]()
 
 
 class TracedCell(NamedTuple):
-    """The jaxpr takes the state, inputs and products. Its constants are the cell's closure."""
+    """The jaxpr takes the cell's closure, and then the state, inputs and products."""
 
     jaxpr: Any
     states: int
@@ -19,7 +22,7 @@ class TracedCell(NamedTuple):
     def __call__(
         self, constants: Sequence[Array], state: Arrays, inputs: Arrays, products: Arrays
     ) -> Arrays:
-        return tuple(jax.core.eval_jaxpr(self.jaxpr, constants, *state, *inputs, *products))
+        return tuple(jax.core.eval_jaxpr(self.jaxpr, (), *constants, *state, *inputs, *products))
 
 
 def trace_cell(
@@ -55,4 +58,6 @@ def trace_cell(
             )
         if array.dtype != like.dtype:
             raise TypeError(f"{op}: the cell's state {i} must be {like.dtype}, got {array.dtype}")
-    return TracedCell(closed.jaxpr, states, gates), list(closed.consts)
+    if (jaxpr := closed.jaxpr) not in _OPEN:
+        _OPEN[jaxpr] = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return TracedCell(_OPEN[jaxpr], states, gates), list(closed.consts)

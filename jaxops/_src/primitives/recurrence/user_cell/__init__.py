@@ -1,0 +1,1 @@
+"""Users' cells: from a Python function to the recurrence's primitives and their kernels."""

@@ -1,0 +1,56 @@
+#include "recurrence/cuda/user_kernels.h"
+
+#include <algorithm>
+
+#include "recurrence/cuda/kernels.h"
+
+namespace jaxops::recurrence {
+namespace {
+
+std::string Program(const UserSource& cell, const Sweep& sweep, const Plan& plan, const char* math,
+                    bool is_aligned) {
+  const auto number = [](auto value) { return std::to_string(static_cast<int>(value)); };
+  const std::string pass = std::string(sweep.backward ? "UserBackward" : "UserForward") +
+                           "<UserCell, " + math + ", " + number(is_aligned) + ", " +
+                           number(sweep.cuts != nullptr) + ">";
+  const std::string layout = "Path(" + number(plan.path) + "), ClusterKind(" + number(plan.kind) +
+                             "), " + number(plan.is_paired) + ", " + number(plan.tiles);
+  const std::string bounds =
+      "__launch_bounds__(kThreads, " + number(plan.kind == kSharing ? 2 : 1) + ")";
+  return "#include \"recurrence/cuda/loops.cuh\"\n"
+         "#include \"recurrence/cuda/user_passes.cuh\"\n"
+         "namespace jaxops::recurrence {\n" +
+         std::string(cell.text, cell.size) + "\nextern \"C\" __global__ void " + bounds +
+         " jaxops_cell(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan, int "
+         "n) {\n"
+         "  RunLoop<" +
+         pass + ", " + layout + ">(sweep, plan, n);\n}\n}\n";
+}
+
+}  // namespace
+
+Status PlanUserCell(const UserSource& cell, Sweep sweep, Capacity capacity, bool is_aligned,
+                    Kernels& sizes, Plan& plan, std::string& program) {
+  if (!InRange(cell.gates - 1, kMaxGates)) return Status::Error("the cell has too many gates");
+  const char* math;
+  JAXOPS_TRY(DispatchPrecision(sweep, [&](auto all, const char* name) {
+    sizes = all.Sizes(cell.gates, sweep.backward), math = name;
+  }));
+  // The weights of more gates would not fit in the registers.
+  if (cell.gates > 4) {
+    for (ClusterKind kind : {kSharing, kLarge}) std::ranges::fill(capacity.clusters[kind], 0);
+  }
+  if (cell.gates == 1) capacity.cooperative_blocks[1] = 0;
+  if (cell.has_sums) {
+    if (sweep.path == Path::kAuto) sweep.path = Path::kCluster;
+    if (sweep.path != Path::kCluster) return Status::Error("a sum over units needs a cluster");
+    for (int& bytes : sizes.cluster_shared_bytes) bytes += kUnitSumsBytes;
+  } else if (!is_aligned) {
+    sweep.path = Path::kStep;
+  }
+  JAXOPS_TRY(ChoosePlan(sweep, sizes, capacity, plan));
+  program = Program(cell, sweep, plan, math, is_aligned);
+  return Status::Ok();
+}
+
+}  // namespace jaxops::recurrence

@@ -1,0 +1,141 @@
+"""NVRTC and its cache. They need the CUDA module, but no GPU."""
+
+import concurrent.futures
+import functools
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from jaxops._src.core import native, nvrtc
+from jaxops._src.primitives.recurrence import Cell, Path, choice
+from jaxops._src.primitives.recurrence.user_cell.cell import UserCell
+from jaxops._src.primitives.recurrence.user_cell.tracing import trace_cell
+from tests.cells import cells
+from tests.cells.problems import Problem
+from tests.recurrent.problems import PRECISIONS
+from tests.recurrent.test_plans import GPUS
+
+TINY = 'extern "C" __global__ void jaxops_cell(int* out) { *out = 1; }'
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def process(compiler):
+    """Makes the compiler of another process."""
+    return lambda: nvrtc.Compiler(compiler._headers, lambda: 0)
+
+
+def plan(source, gates, has_sums, precision, hidden, gpu, *, is_aligned=True, batch=20, **options):
+    dtype, products = PRECISIONS[precision]
+    sweep = choice.sweep_to_plan(
+        Cell.LSTM, dtype, batch, hidden, tf32=products == "default", **options
+    )
+    probes = native.cuda.module.probes
+    return probes.user_plan(sweep, source, gates, has_sums, is_aligned, **GPUS[gpu])
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "path", "capability"),
+    [
+        ("slstm", "bfloat16", Path.CLUSTER, 90),
+        ("layer norm lstm", "tf32", Path.CLUSTER, 100),
+        ("5 gates", "tf32", Path.GRID, 80),
+        ("peepholes", "float64", Path.STEP, 89),
+        ("random 1", "float16", Path.STEP, 999),  # a GPU that NVRTC does not know
+    ],
+)
+def test_both_passes_compile(name, precision, path, capability, compiler, rng):
+    (function, gates, states, _), problem = cells.CELLS[name], Problem(name, precision=precision)
+    closure, _, _, (like, *_) = problem.draw(rng)[0]
+    with jax.enable_x64(precision == "float64"):
+        traced, _ = trace_cell("test", functools.partial(function, closure), like, states, gates)
+        cell = UserCell(traced)
+    gpu = "A100" if capability < 90 else "H100"
+    for backward, source in enumerate([cell.forward_source(save=True), cell.backward_source()]):
+        options = {"backward": bool(backward), "path": path, "has_cuts": True}
+        _, program = plan(source, gates, cell.has_sums, precision, 64, gpu, **options)
+        image = compiler(program, capability)
+        assert b".entry jaxops_cell" in image if capability == 999 else image[:4] == b"\x7fELF"
+
+
+def test_every_function_compiles_for_the_gpu(compiler):
+    def every(state, inputs, products):
+        results = [f(inputs[0]) for f in cells.UNARY] + [
+            f(*inputs, *products) for f in cells.BINARY
+        ]
+        return (sum(results),)
+
+    like = jax.ShapeDtypeStruct((2, 8), np.float32)
+    source = UserCell(trace_cell("test", every, like, 1, 1)[0]).backward_source()
+    _, program = plan(source, 1, False, "tf32", 8, "H100", backward=True, is_aligned=False)
+    assert compiler(program, 90)[:4] == b"\x7fELF"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("gpu", GPUS)
+def test_plans_fit_the_gpu(gpu, cuda_module):
+    every = itertools.product(range(1, 9), PRECISIONS, [8, 256, 1000, 5000], [False, True])
+    for gates, precision, hidden, backward in every:
+        found, _ = plan("", gates, False, precision, hidden, gpu, backward=backward)
+        assert found.shared_bytes <= GPUS[gpu]["shared_bytes"]
+        assert found.units * found.blocks >= hidden
+
+
+@pytest.mark.quick
+def test_the_default_takes_only_weights_that_stay_on_chip(cuda_module):
+    for precision, itemsize in [("bfloat16", 2), ("tf32", 4)]:
+        for gates, hidden in enumerate(choice._MOST_ON_CHIP[itemsize], 1):
+            for backward in (False, True):
+                found, _ = plan("", gates, False, precision, hidden, "H100", backward=backward)
+                assert Path(found.path) is Path.GRID, (precision, gates, backward)
+
+
+def without_nvrtc(compiler):
+    compiler._compile = lambda *_: pytest.fail("it was compiled again")
+    return compiler
+
+
+def test_the_cache_is_by_content(process, cache):
+    image = process()(TINY, 90)
+    assert without_nvrtc(process())(TINY, 90) == image
+    assert len({image, process()(TINY.replace("1", "2"), 90), process()(TINY, 80)}) == 3
+    assert len([*cache.iterdir()]) == 3
+
+
+@pytest.mark.parametrize("kept", [0, 10, 32, -1])
+def test_a_truncated_file_is_replaced(kept, process, cache):
+    image = process()(TINY, 90)
+    (file,) = cache.iterdir()
+    file.write_bytes(file.read_bytes()[:kept])
+    assert process()(TINY, 90) == image
+    assert without_nvrtc(process())(TINY, 90) == image
+
+
+def test_writers_at_once_leave_one_whole_file(process, cache):
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        (image,) = set(pool.map(lambda _: process()(TINY, 90), range(12)))
+    assert len([*cache.iterdir()]) == 1
+    assert without_nvrtc(process())(TINY, 90) == image
+
+
+def test_a_home_that_cannot_be_written_leaves_the_process_its_own_cache(
+    process, tmp_path, monkeypatch
+):
+    (tmp_path / "home").touch()  # Root could write to a folder whatever its mode.
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("JAXOPS_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    image = (own := process())(TINY, 90)
+    assert without_nvrtc(own)(TINY, 90) == image
+
+
+def test_an_error_has_the_compilers_words(process):
+    with pytest.raises(RuntimeError, match=r"NVRTC could not compile(.|\n)*unheard_of"):
+        process()(TINY.replace("1", "unheard_of"), 90)
