@@ -54,7 +54,10 @@ class Problem:
         lengths = np.concatenate([[self.time, 0], rng.integers(0, self.time + 1, self.batch)])
         lengths = rng.permutation(lengths[: self.batch]).astype(np.int32) if self.ragged else None
         resets = rng.random(steps) < 0.25 if self.resets else None
-        return floats, (lengths, resets), (normal((*steps, "h"), dtype, 1), state())
+        dy, d_state = normal((*steps, "h"), dtype, 1), state()
+        if self.cell == "slstm":  # Only h is smooth where rounding could change which is larger.
+            d_state = (d_state[0], *map(np.zeros_like, d_state[1:]))
+        return floats, (lengths, resets), (dy, d_state)
 
     def op(self, implementation):
         def call(closure, inputs, w_hh, state, bounds):

@@ -40,7 +40,10 @@ def _inexact(values: Sequence[Any], atoms: Sequence[Atom]) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _rule(step: Step) -> Flat:
-    """Takes the operands and then the tangents, or for a custom VJP the results' cotangents."""
+    """Takes the operands and then the tangents, or for a custom VJP the results' cotangents.
+
+    Gives the derivatives, and then the results as the rule has them.
+    """
 
     def apply(operands: list[Array], linear: list[Array]) -> Any:
         def call(*floats: Array) -> Any:
@@ -51,7 +54,8 @@ def _rule(step: Step) -> Flat:
 
         floats = _inexact(operands, step.operands)
         if step.name == "custom_vjp_call":
-            return jax.vjp(call, *floats, has_aux=True)[1](linear)
+            _, pull_back, results = jax.vjp(call, *floats, has_aux=True)
+            return pull_back(linear), results
         return jax.jvp(call, floats, linear, has_aux=True)[1:]
 
     moving = step.results if step.name == "custom_vjp_call" else step.operands
@@ -154,6 +158,11 @@ class Units:
             zeros = jax.tree.map(lambda array: np.zeros(array.shape, jax.dtypes.float0), results)
             return results, with_zeros(both, step.results, zeros.__getitem__)
 
+        def forward(*primals: Pieces) -> Any:
+            (arguments, steps, results), count = _rule(step), len(step.results)
+            own = jaxprs.between(steps, arguments[: len(primals)], results[-count:])
+            return self.run(own, primals), primals
+
         def pull_back(primals: Any, cotangents: Any) -> Any:
             # A piece's cotangent is one term of a broadcast value's, and a rule may not be linear.
             rule = _rule(step)
@@ -171,7 +180,7 @@ class Units:
         if step.name == "custom_jvp_call":
             (function := jax.custom_jvp(call)).defjvp(push_forward)
         else:
-            (function := jax.custom_vjp(call)).defvjp(lambda *own: (function(*own), own), pull_back)
+            (function := jax.custom_vjp(call)).defvjp(forward, pull_back)
         return function(*map(self._all_pieces, operands, step.operands))
 
 
