@@ -19,6 +19,7 @@ from benchmarks import (
     linear_scans,
     lookups,
     policies,
+    programs,
     recurrent,
     repeat,
     report,
@@ -55,6 +56,7 @@ def main() -> None:
         policies,
         recurrent,
         cells,
+        programs,
     )
     everything = [row for suite in suites for row in suite.workloads()]
     chosen = [workload for workload in everything if re.match(options.pattern, workload.name)]

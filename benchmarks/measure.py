@@ -38,6 +38,7 @@ def _groups(workloads: list[Workload]) -> Iterator[list[Workload]]:
                     "recurrent": 16,
                     "policies": 24,
                     "cells": 16,
+                    "programs": 11,
                     "scans": 5,
                     "training": 1,
                     "graphs": 4,

@@ -129,6 +129,10 @@ def tables(section: str, results: dict[str, Any]) -> str:
         )
         count = header.count("|") + 1
         return f"{machine}\n\n{table(header, lambda *line: _xla_line(*line)[:count], 'ratio')}"
+    if section == "programs":
+        header = f"Row | Program | `accelerate` | As it stands | {verdict} XLA"
+        rows = table(header, lambda *line: _xla_line(*line)[:-1], "ratio", "deterministic")
+        return f"{machine}\n\n{rows}"
     if section == "cells":
         parts = [
             table(
@@ -197,7 +201,7 @@ def main() -> None:
         before, rest = page.read_text("utf-8").split(start := f"<!-- {section} -->\n")
         _, after = rest.split(end := f"\n<!-- end of {section} -->")
         page.write_text(before + start + tables(section, results) + end + after, "utf-8")
-        if section not in ("cpu", "scaling", "policies", "scans", "cells"):
+        if section not in ("cpu", "scaling", "policies", "scans", "cells", "programs"):
             draw_chart(section, results)
 
 

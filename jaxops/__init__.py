@@ -1,4 +1,4 @@
-"""The operators JAX users miss from PyTorch, MXNet and Paddle, on fast, reproducible kernels."""
+"""Fast, exact, reproducible kernels for recurrences and sparse indexing in JAX."""
 
 import importlib
 import types
@@ -30,19 +30,24 @@ from jaxops._src.ops.segments import (
     segment_sum,
     segment_var,
 )
+from jaxops._src.programs.accelerate import accelerate
+from jaxops._src.programs.explain import Report, explain
 
 __all__ = [
     "Bags",
     "Groups",
     "LSTMState",
     "RNNWeights",
+    "Report",
     "__version__",
+    "accelerate",
     "add",
     "convert",
     "debug_checks",
     "divide",
     "embedding",
     "embedding_bag",
+    "explain",
     "export_checks",
     "gather_attention",
     "gather_dot",

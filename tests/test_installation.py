@@ -175,6 +175,7 @@ def test_the_report_covers_every_op():
     implementation = "native" if jax.default_backend() == "gpu" or native.cpu.module else "xla"
     others = {"Bags", "Groups", "__version__", "debug_checks", "export_checks", "pack_bags"}
     others |= {"LSTMState", "RNNWeights", "convert", "init_rnn", "sparse"}
+    others |= {"Report", "accelerate", "explain"}
     for name in set(jaxops.__all__) - others:
         is_scan = name == "scan_cell" and jax.default_backend() != "gpu"
         assert [name, "xla" if is_scan else implementation, "ok"] in lines

@@ -212,8 +212,8 @@ struct Handlers {
   static Status Step(Context context, const StepAttributes& attributes, Buffer x, Buffer ids,
                      Buffer sources, Buffer offsets, Buffer weights, Buffer divisors,
                      Buffer settings, Buffer table, Buffer means, Buffer squares,
-                     Buffer noise_origin, Result new_table, Result new_means, Result new_squares,
-                     Result workspace) {
+                     Buffer noise_origin, Buffer decay, Result new_table, Result new_means,
+                     Result new_squares, Result workspace) {
     JAXOPS_TRY(CheckRank(x, 2));
     JAXOPS_TRY(CheckRank(table, 2));
     const bool has_offsets = offsets.element_count() > 0, has_ids = sources.element_count() > 0;
@@ -230,6 +230,7 @@ struct Handlers {
                      .table = DataOrNull(*new_table),
                      .weights = DataOrNull(weights),
                      .settings = DataOrNull(settings),
+                     .decay = DataOrNull(decay),
                      .means = DataOrNull(*new_means),
                      .squares = DataOrNull(*new_squares),
                      .noise_origin = DataOrNull<NoiseOrigin>(noise_origin)};

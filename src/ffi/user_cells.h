@@ -28,7 +28,7 @@ struct UserHandlers {
   static Status Forward(Context context, const UserAttributes& attributes, Buffer inputs,
                         Buffer weights, Buffer parameters, Buffer lengths, Buffer first_message,
                         Buffer initial, Buffer cuts, Result y, Result slopes, Result links,
-                        Result final, Result workspace) {
+                        Result final, Result workspace, Result others) {
     Sweep sweep;
     JAXOPS_TRY(ToSweep(attributes.options, *y, weights, lengths, cuts, {DataOrNull(initial)},
                        {DataOrNull(*final)}, sweep));
@@ -36,6 +36,7 @@ struct UserHandlers {
     sweep.messages = DataOrNull(*y);
     sweep.slopes = DataOrNull(*slopes);
     sweep.links = DataOrNull(*links);
+    sweep.others = DataOrNull(*others);
     sweep.first_message = DataOrNull(first_message);
     sweep.bias = DataOrNull(parameters);
     return Run(context, attributes, sweep, *workspace);
@@ -43,8 +44,9 @@ struct UserHandlers {
 
   static Status Backward(Context context, const UserAttributes& attributes, Buffer dy,
                          Buffer slopes, Buffer links, Buffer weights, Buffer parameters,
-                         Buffer lengths, Buffer d_final, Buffer cuts, Result input_gradients,
-                         Result product_gradients, Result d_initial, Result workspace) {
+                         Buffer lengths, Buffer d_final, Buffer cuts, Buffer d_others,
+                         Result input_gradients, Result product_gradients, Result d_initial,
+                         Result workspace) {
     Sweep sweep;
     JAXOPS_TRY(ToSweep(attributes.options, dy, weights, lengths, cuts, {DataOrNull(d_final)},
                        {DataOrNull(*d_initial)}, sweep));
@@ -54,6 +56,7 @@ struct UserHandlers {
     sweep.slopes = DataOrNull(slopes);
     sweep.links = DataOrNull(links);
     sweep.bias = DataOrNull(parameters);
+    sweep.others = DataOrNull(d_others);
     sweep.input_gradients = DataOrNull(*input_gradients);
     return Run(context, attributes, sweep, *workspace);
   }

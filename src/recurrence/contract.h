@@ -75,6 +75,8 @@ struct Sweep {
   const void* bias;           // wide, [models, directions, hidden, the cell's kBiases]
   // Backward, for a GRU only: the gradient of x's projection, shaped like `messages`.
   void* input_gradients;
+  // For a user's cell: the outputs after y, or their gradients. [steps, outputs, hidden].
+  void* others;
 
   // What a built-in cell takes as `option`: see cells.py.
   JAXOPS_HOST_DEVICE double Option(int which) const {

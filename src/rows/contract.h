@@ -208,6 +208,7 @@ struct StepArgs {
   // The rest is in the accumulation type, or none.
   const void* weights;   // [entries]
   const void* settings;  // a Settings of rows/optimizer_rules.h
+  const void* decay;     // one number: the share of a parameter that a step takes off
   void* means;           // like the table
   void* squares;         // like the table, or [rows]; for kSquareNorm [entries], all zero
   // For half precision. Without it, new values are rounded to the nearest.

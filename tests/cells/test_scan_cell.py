@@ -128,9 +128,7 @@ def test_the_default_is_one_call_for_each_pass(cell, compiler, rng):
 def test_without_nvrtc_the_default_warns_once_and_scans(compiler, monkeypatch, rng):
     monkeypatch.setattr(compiler, "_library", None)
     native.warn_of_fallback.cache_clear()
-    with pytest.warns(
-        RuntimeWarning, match="need NVRTC .*pip install nvidia-cuda-nvrtc"
-    ) as caught:
+    with pytest.warns(RuntimeWarning, match="need NVRTC .*pip install nvidia-cuda-nvrtc") as caught:
         texts = [lowered_for_cuda(Problem(cell, time=50), rng) for cell in ("lstm", "linear")]
     assert len(caught) == 1
     assert not any("@jaxops" in text for text in texts)

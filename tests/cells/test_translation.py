@@ -32,6 +32,8 @@ struct F {
   static double Max(double a, double b) { return b > a || b != b ? b : a; }
   static double Min(double a, double b) { return b < a || b != b ? b : a; }
   static double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
+  static double Exp(double x) { return exp(x); }
+  static double Log1p(double x) { return log1p(x); }
   static double Tanh(double x) { return tanh(x); }
 };
 // A row has an element's arguments and cotangents, and gets its gradients and next state.

@@ -60,6 +60,19 @@ def test_each_function_with_ties_and_saturation(first, on_each_path, rng):
         assert_close(one, other, 20**2)
 
 
+def test_native_quick_functions_are_good_to_17_bits(gpu):
+    def cell(state, inputs, products):
+        return tuple(f(*inputs) for f in (jnp.exp, jnp.log1p, jnp.tanh, jax.nn.sigmoid))
+
+    sizes = np.float32(np.geomspace(1e-20, 80, 4096))
+    x, zeros = np.stack([sizes, -sizes]).reshape(-1, 8), np.zeros((1024, 8), np.float32)
+    options = {"precision": "default", "implementation": "native"}
+    _, actual = jaxops.scan_cell(cell, x[:, None], zeros[:8], (zeros,) * 4, **options)
+    with np.errstate(invalid="ignore"):
+        expected = np.exp(x := np.float64(x)), np.log1p(x), np.tanh(x), 1 / (1 + np.exp(-x))
+    np.testing.assert_allclose(actual, expected, 2**-17)
+
+
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "tf32", "float32"])
 @pytest.mark.parametrize("gates", range(1, 9))
 def test_native_gates(gates, precision, paths, rng):

@@ -48,7 +48,7 @@ def embedding_gradient(cotangent, table, indices, **options):
     return bag_gradient(cotangent, table, np.reshape(indices, (-1, 1)), mode="sum", **options)
 
 
-def step(rule, table, state, gradient, is_used, rate, b1=0.9, b2=0.999, eps=None):
+def step(rule, table, state, gradient, is_used, rate, b1=0.9, b2=0.999, eps=None, weight_decay=0):
     """The next table and (steps, means, squares). Adam is `torch.optim.SparseAdam`."""
     steps, table, g = int(state[0]) + 1, wide(table), gradient[is_used]
     means, squares = (None if array is None else wide(array) for array in state[1:])
@@ -62,7 +62,7 @@ def step(rule, table, state, gradient, is_used, rate, b1=0.9, b2=0.999, eps=None
         squares[is_used] += g**2 if rule == "adagrad" else (g**2).mean(axis=1)
         own = squares[is_used] if rule == "adagrad" else squares[is_used, None]
         direction = g / np.sqrt(own + (eps or 1e-7))
-    table[is_used] -= rate * direction
+    table[is_used] -= rate * (direction + weight_decay * table[is_used])
     return table, (steps, means, squares)
 
 

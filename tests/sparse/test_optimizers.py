@@ -235,3 +235,16 @@ def test_a_donated_step_is_in_place(implementation, rng):
     )
     assert all(array.is_deleted() for array in jax.tree.leaves(donated))
     assert_step("adam", new, old, *oracle.bag_gradient(cotangent, table, bags, mode="sum"), 0.1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("rule", RULES)
+def test_weight_decay_reaches_the_rows_that_were_looked_up(rule, dtype, implementation, rng):
+    optimizer = getattr(sparse, rule)(
+        lambda _: 0.25, weight_decay=0.5, implementation=implementation
+    )
+    table, (batch,) = normal(rng, (ROWS, WIDTH)).astype(dtype), batches(rng, 1, dtype)
+    old = table, warm_state(rng, optimizer, table)
+    gradient = oracle.bag_gradient(batch[0], table, batch[1], mode="sum")
+    new = stepper(optimizer, implementation)(*old, *batch)
+    assert_step(rule, new, old, *gradient, 0.25, weight_decay=0.5)

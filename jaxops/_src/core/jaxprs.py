@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from jax.extend import core
 
 CALLS = frozenset({"jit", "closed_call", "remat2", "checkpoint"})
@@ -43,6 +45,22 @@ def body_of(equation: Any) -> Any:
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
+def bodies_of(equation: Any) -> list[Any]:
+    """All its jaxprs."""
+    values = (
+        own
+        for value in equation.params.values()
+        for own in (value if type(value) is tuple else [value])
+    )
+    return [value for value in values if isinstance(value, core.Jaxpr | core.ClosedJaxpr)]
+
+
+def file_of(equation: Any) -> str:
+    """That defines the function which a `jit` calls. For other equations it is empty."""
+    is_jit = equation.primitive.name == "jit"
+    return (is_jit and body_of(equation).jaxpr.debug_info.func_filename) or ""
+
+
 def is_call(equation: Any) -> bool:
     return equation.primitive.name in CALLS
 
@@ -51,7 +69,7 @@ def flatten(jaxpr: Any, enters: Callable[[Any], bool] = is_call) -> Flat:
     """Inlines the calls that `enters` picks."""
     steps = []
 
-    def add(jaxpr: Any, operands: Sequence[Atom]) -> list[Atom]:
+    def add(jaxpr: Any, operands: Sequence[Atom], call: Any = None) -> list[Atom]:
         inner, constants = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
         given = [*map(Atom, (variable.aval for variable in inner.constvars), constants), *operands]
         atoms = dict(zip([*inner.constvars, *inner.invars], given, strict=True))
@@ -62,8 +80,10 @@ def flatten(jaxpr: Any, enters: Callable[[Any], bool] = is_call) -> Flat:
         for equation in inner.eqns:
             own = [*map(read, equation.invars)]
             if enters(equation):
-                results = add(body_of(equation), own)
+                results = add(body_of(equation), own, call or equation)
             else:
+                if call:  # A function that was traced once has the lines of its first caller.
+                    equation = equation.replace(source_info=call.source_info)
                 steps.append(step := Step(equation, own, []))
                 results = step.results = [Atom(v.aval, None, step) for v in equation.outvars]
             atoms.update(zip(equation.outvars, results, strict=True))
@@ -92,6 +112,73 @@ def reached_from(atoms: Iterable[Atom], steps: Sequence[Step]) -> set[Atom]:
         if not reached.isdisjoint(step.operands):
             reached.update(step.results)
     return reached
+
+
+def without_repeats(flat: Flat) -> Flat:
+    """Equal steps and equal numbers become one. It changes the steps."""
+    steps, numbers = dict[Any, Step](), dict[Any, Atom]()
+
+    def number(atom: Atom) -> Atom:
+        is_number = not isinstance(atom.value, jax.Array) and atom.aval.size == 1
+        return (
+            numbers.setdefault((atom.aval, repr(np.asarray(atom.value).item())), atom)
+            if is_number
+            else atom
+        )
+
+    def add(step: Step, operands: list[Atom]) -> list[Atom]:
+        step.operands = operands
+        key = step if step.equation.effects else (step.name, *step.params.items(), *operands)
+        return steps.setdefault(key, step).results
+
+    results = run(flat, flat.arguments, add, number)
+    return between([*steps.values()], flat.arguments, results)
+
+
+def source_of(atom: Atom) -> tuple[Atom, tuple[int, ...]]:
+    """What `atom` is a broadcast of, and the axis of `atom` that each of its axes became."""
+    if atom.step is None or atom.step.name not in ("broadcast_in_dim", "pvary"):
+        return atom, tuple(range(atom.aval.ndim))
+    source, axes = source_of(atom.step.operands[0])
+    places = atom.step.params.get("broadcast_dimensions", range(atom.aval.ndim))
+    return source, tuple(places[axis] for axis in axes)
+
+
+def varying_axes(atom: Atom) -> set[int]:
+    source, axes = source_of(atom)
+    return {axis for axis, size in zip(axes, source.aval.shape, strict=True) if size != 1}
+
+
+def number_of(atom: Atom) -> Any:
+    """The one number that fills `atom`, if the jaxpr shows it, and else None."""
+    source, _ = source_of(atom)
+    if source.step and source.step.name == "convert_element_type":
+        number = number_of(source.step.operands[0])
+        return number if number is None else np.asarray(number).astype(atom.aval.dtype).item()
+    is_known = source.value is not None and not isinstance(source.value, jax.Array)
+    return np.asarray(source.value).item() if is_known and source.aval.size == 1 else None
+
+
+def opened(jaxpr: Any) -> Any:
+    """With its constants as its first arguments."""
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    return inner.replace(constvars=[], invars=[*inner.constvars, *inner.invars])
+
+
+def rebuilt(jaxpr: Any, flat: Flat) -> Any:
+    """`jaxpr` with the steps and results of `flat`, which takes what `opened(jaxpr)` does."""
+    inner, equations = getattr(jaxpr, "jaxpr", jaxpr), []
+
+    def add(step: Step, operands: list[Any]) -> list[Any]:
+        results = [core.Var(atom.aval) for atom in step.results]
+        equations.append(step.equation.replace(invars=operands, outvars=results))
+        return results
+
+    results = run(
+        flat, [*inner.constvars, *inner.invars], add, lambda a: core.Literal(a.value, a.aval)
+    )
+    new = inner.replace(eqns=equations, outvars=results, debug_info=inner.debug_info)
+    return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
 
 
 def bind(step: Step, operands: Sequence[Any]) -> list[Any]:

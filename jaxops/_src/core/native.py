@@ -183,7 +183,8 @@ def problem_on(platform: str, *, compiles: bool = False) -> str | None:
 
 
 def default_platform() -> str:
-    if (backend := jax.default_backend()) != "gpu":
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if (backend := getattr(chosen, "platform", chosen) or jax.default_backend()) != "gpu":
         return backend
     return "cuda" if "cuda" in jax.local_devices()[0].client.platform_version.lower() else "rocm"
 

@@ -56,30 +56,14 @@ def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return context.num_devices > 1
 
 
-def _uses_native(
-    caller: Caller, platform: str, no_kernel: str | None, is_xla_better: bool, compiles: bool
-) -> bool:
-    if caller.implementation == "xla":
-        return False
-    if caller.implementation == "native":
-        if reason := no_kernel or native.problem_on(platform, compiles=compiles):
-            raise ValueError(
-                f"{caller.op}: implementation='native' is not available: {reason}. "
-                "Pass implementation=None to fall back to the XLA form."
-            )
-        return True
-    if no_kernel:
-        return False
-    # Even where this call loses nothing by it, so that a small trial shows a broken installation.
-    if problem := native.problem_on(platform, compiles=compiles):
-        native.warn_of_fallback(platform, problem)
-    return not (problem or is_xla_better)
+PRIMITIVES: dict[Any, "Primitive"] = {}
 
 
 class Primitive:
     """Subclasses give the rules. All but `dtype` also receive the call's keywords."""
 
     name: str
+    why_plain: str | None = None  # if `compute` is plain JAX even where it is told to be native
     # (operands): the results' shapes and dtypes.
     results: Callable[..., list[jax.ShapeDtypeStruct]]
     # (operands, native=): the lowering, as JAX code. For static shapes it may use 64-bit types.
@@ -114,12 +98,17 @@ class Primitive:
     def needs_clusters(self, **params: Any) -> bool:
         return False
 
-    def is_slower(self, operands: Any, platform: str, **params: Any) -> bool:
-        """Whether the native kernel is slower than the XLA form."""
-        return False
+    def why_slower(self, operands: Any, platform: str, **params: Any) -> str | None:
+        """Why the native kernel is slower than the XLA form, if it is."""
+        return None
+
+    def settled(self, operands: Any) -> Any:
+        """The operands without what only derivatives need, as `compute` takes them."""
+        return operands
 
     def __init__(self) -> None:
         self.primitive = primitive = jax.extend.core.Primitive(self.name)
+        PRIMITIVES[primitive] = self
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
@@ -153,17 +142,25 @@ class Primitive:
     ) -> Any:
         split, is_partitioned = caller.split, _is_partitioned(ctx)
         compute: Callable[..., list[Array]]
-        if is_partitioned and self.on_shards and split is not None and split.is_complete():
+        if is_partitioned and self.on_shards and self.runs_on_shards(caller):
             whole = dataclasses.replace(caller, split=None)
             compute = functools.partial(self.on_shards, split=split, caller=whole)
-        elif self._is_native(platform, ctx, tree.unflatten(ctx.avals_in), caller, params):
+        elif not self.why_xla(
+            platform or "/".join(ctx.platforms or ctx.module_context.platforms),
+            tree.unflatten(ctx.avals_in),
+            caller,
+            params,
+            is_partitioned=is_partitioned,
+            for_export=ctx.module_context.lowering_parameters.for_export,
+        ):
             compute = functools.partial(self.compute, native=True)
         elif is_partitioned and self.compute_partitioned:
             compute = self.compute_partitioned
         else:
             compute = functools.partial(self.compute, native=False)
         lower = mlir.lower_fun(
-            lambda *leaves: compute(tree.unflatten(leaves), **params), multiple_results=True
+            lambda *leaves: compute(self.settled(tree.unflatten(leaves)), **params),
+            multiple_results=True,
         )
         # Row numbers may need 64 bits even where the user's arrays cannot have them.
         # Symbolic sizes have the width that the rest of the program gave them.
@@ -174,24 +171,44 @@ class Primitive:
         ):
             return lower(ctx, *values)
 
-    def _is_native(
+    def runs_on_shards(self, caller: Caller) -> bool:
+        return bool(self.on_shards and caller.split and caller.split.is_complete())
+
+    def why_xla(
         self,
-        platform: str | None,
-        ctx: mlir.LoweringRuleContext,
+        platform: str,
         operands: Any,
         caller: Caller,
         params: dict[str, Any],
-    ) -> bool:
-        platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
-        no_kernel = native.why_no_kernel(platform, self.dtype(operands))
-        no_kernel = no_kernel or self.why_no_kernel(operands, **params)
-        no_kernel = no_kernel or self.why_none_on(platform, operands, **params)
-        is_xla_better = _is_partitioned(ctx) or self.is_slower(operands, platform, **params)
-        # By default an export runs on every GPU, and on a CPU without `export_checks` or jaxops.
-        if ctx.module_context.lowering_parameters.for_export:
-            is_xla_better |= platform == "cpu" or self.needs_clusters(**params)
-        compiles = self.needs_compiler(**params)
-        return _uses_native(caller, platform, no_kernel, is_xla_better, compiles)
+        *,
+        is_partitioned: bool = False,
+        for_export: bool = False,
+    ) -> str | None:
+        """None for a call that takes the native kernel."""
+        if caller.implementation == "xla":
+            return "implementation is 'xla'"
+        no_kernel = (
+            native.why_no_kernel(platform, self.dtype(operands))
+            or self.why_no_kernel(operands, **params)
+            or self.why_none_on(platform, operands, **params)
+        )
+        reason = no_kernel or native.problem_on(platform, compiles=self.needs_compiler(**params))
+        if caller.implementation == "native":
+            if reason:
+                raise ValueError(
+                    f"{caller.op}: implementation='native' is not available: {reason}. "
+                    "Pass implementation=None to fall back to the XLA form."
+                )
+            return None
+        if reason:
+            if not no_kernel:  # Even if this call loses nothing, so that a small trial shows it.
+                native.warn_of_fallback(platform, reason)
+            return reason
+        if is_partitioned:
+            return "XLA cannot divide a kernel over Auto mesh axes"
+        if for_export and (platform == "cpu" or self.needs_clusters(**params)):
+            return "an export runs on every GPU, and on a CPU without jaxops"
+        return self.why_slower(operands, platform, **params)
 
     def _batch(
         self, axis: Any, leaves: Any, dims: Any, *, tree: Any, **params: Any

@@ -25,6 +25,16 @@ def mesh_of(tree: Any) -> jax.sharding.AbstractMesh:
     return next((mesh for mesh in (current, *meshes) if not mesh.empty), current)
 
 
+def is_divided(avals: Iterable[Any]) -> bool:
+    """Whether XLA may split a call on these among devices."""
+    current, meshes = jax.sharding.get_abstract_mesh(), [aval.sharding.mesh for aval in avals]
+    return any(
+        size > 1 and axis not in mesh.manual_axes
+        for mesh in (meshes if current.empty else [current])
+        for axis, size in mesh.shape.items()
+    )
+
+
 def axes_of(array: Any) -> list[Axes]:
     """The explicit ones, for each axis of `array`."""
     return _listed(jax.typeof(array).sharding.spec)

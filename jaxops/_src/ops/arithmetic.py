@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._src.core import validate
+from jaxops._src.core import notes, validate
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import Caller, vary_together
@@ -78,6 +78,7 @@ def _check_and_run(
 ) -> Array:
     caller = validate.make_caller(op := arithmetic.name.lower(), implementation)
     x, y = validate.as_data(op, "x", x), validate.as_data(op, "y", y)
+    notes.add(op, [x, y], notes.XLA, "its value is plain arithmetic")
     return _run(x, y, shapes=_aligned_shapes(op, x, y, axis), arithmetic=arithmetic, caller=caller)
 
 

@@ -147,7 +147,9 @@ def _step(
     caller: Caller,
 ) -> tuple[Array, OptimizerState]:
     count = jnp.minimum(state.steps, INT32_MAX - 1) + 1
-    settings = Settings(*(jnp.asarray(one, accumulation_dtype(table.dtype)) for one in settings))
+    settings = jax.tree.map(lambda one: jnp.asarray(one, accumulation_dtype(table.dtype)), settings)
+    if settings.decay is not None:
+        settings = settings._replace(decay=settings.decay * settings.gradient_rate)
     if rule is Rule.ADAM:
         settings = _bias_corrected(settings, count, nesterov)
     arrays = Arrays(table, state.means, state.squares)
@@ -169,16 +171,35 @@ def _scalar(op: str, name: str, value: Any, low: float = -math.inf, high: float 
 
 
 def _optimizer(
-    rule: Rule, learning_rate: LearningRate, implementation: Implementation, **fields: Any
+    rule: Rule,
+    learning_rate: LearningRate,
+    weight_decay: ArrayLike,
+    implementation: Implementation,
+    **fields: Any,
 ) -> Optimizer:
     caller = validate.make_caller(op := rule.name.lower(), implementation)
     rate = learning_rate if callable(learning_rate) else _scalar(op, "learning_rate", learning_rate)
+    decay = _scalar(op, "weight_decay", weight_decay, 0)
+    if not isinstance(decay, float) or decay != 0:
+        fields["_settings"] = fields.get("_settings", Settings())._replace(decay=decay)
     return Optimizer(rule, caller, rate, **fields)
 
 
-def sgd(learning_rate: LearningRate, *, implementation: Implementation = None) -> Optimizer:
-    """Plain gradient descent. `learning_rate` is a number, or a schedule of the step count."""
-    return _optimizer(Rule.SGD, learning_rate, implementation)
+def sgd(
+    learning_rate: LearningRate,
+    *,
+    weight_decay: ArrayLike = 0.0,
+    implementation: Implementation = None,
+) -> Optimizer:
+    """Plain gradient descent.
+
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        weight_decay: As in `optax.adamw`, a step also takes `learning_rate * weight_decay` times a
+            row off that row, but only where it has looked the row up.
+        implementation: `"native"`, `"xla"`, or `None` for the native kernels where there are any.
+    """
+    return _optimizer(Rule.SGD, learning_rate, weight_decay, implementation)
 
 
 def _adagrad_fields(op: str, initial: ArrayLike, eps: ArrayLike) -> dict[str, Any]:
@@ -193,11 +214,12 @@ def adagrad(
     initial_accumulator_value: ArrayLike = 0.1,
     eps: ArrayLike = 1e-7,
     *,
+    weight_decay: ArrayLike = 0.0,
     implementation: Implementation = None,
 ) -> Optimizer:
     """`optax.adagrad`, with the same results."""
     fields = _adagrad_fields("adagrad", initial_accumulator_value, eps)
-    return _optimizer(Rule.ADAGRAD, learning_rate, implementation, **fields)
+    return _optimizer(Rule.ADAGRAD, learning_rate, weight_decay, implementation, **fields)
 
 
 def rowwise_adagrad(
@@ -205,11 +227,12 @@ def rowwise_adagrad(
     initial_accumulator_value: ArrayLike = 0.1,
     eps: ArrayLike = 1e-7,
     *,
+    weight_decay: ArrayLike = 0.0,
     implementation: Implementation = None,
 ) -> Optimizer:
     """Adagrad with one accumulator a row, which sums the mean squares of its gradients."""
     fields = _adagrad_fields("rowwise_adagrad", initial_accumulator_value, eps)
-    return _optimizer(Rule.ROWWISE_ADAGRAD, learning_rate, implementation, **fields)
+    return _optimizer(Rule.ROWWISE_ADAGRAD, learning_rate, weight_decay, implementation, **fields)
 
 
 def adam(
@@ -221,6 +244,7 @@ def adam(
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
+    weight_decay: ArrayLike = 0.0,
     implementation: Implementation = None,
 ) -> Optimizer:
     """`torch.optim.SparseAdam`, with the keywords of `optax.adam`.
@@ -237,6 +261,7 @@ def adam(
     return _optimizer(
         Rule.ADAM,
         learning_rate,
+        weight_decay,
         implementation,
         _settings=settings,
         _nesterov=validate.static_flag(op, "nesterov", nesterov),

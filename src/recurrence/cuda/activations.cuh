@@ -21,7 +21,7 @@ struct CoarseActivations {
   __device__ static float Sigmoid(float x) { return fmaf(Tanh(0.5f * x), 0.5f, 0.5f); }
 };
 
-// For float16 and TF32: good to 18 bits.
+// For float16 and TF32: good to 17 bits.
 struct FineActivations {
   // 1 / (1 + 2^x)
   __device__ static float Logistic(float x) {
@@ -35,6 +35,16 @@ struct FineActivations {
     const float general = fmaf(Logistic(2.88539008f * x), -2, 1);
     return fabsf(x) < 0.05f ? series : general;
   }
+  __device__ static float Exp(float x) {
+    asm("mul.f32 %0, %0, 1.44269504;\n ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  __device__ static float Log1p(float x) {
+    const float series = fmaf(x * x, fmaf(x, fmaf(x, -0.25f, 1.f / 3), -0.5f), x);
+    float general = 1 + x;
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(general));
+    return fabsf(x) < 0.05f ? series : general * 0.693147181f;
+  }
 };
 
 struct ExactActivations {
@@ -42,6 +52,14 @@ struct ExactActivations {
   __device__ static float Tanh(float x) { return tanhf(x); }
   __device__ static double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
   __device__ static double Tanh(double x) { return tanh(x); }
+  template <typename Real>
+  __device__ static Real Exp(Real x) {
+    return exp(x);
+  }
+  template <typename Real>
+  __device__ static Real Log1p(Real x) {
+    return log1p(x);
+  }
 };
 
 template <typename Real, typename Activations>

@@ -2,6 +2,7 @@
 // and what it may call are frozen. It is a struct with
 //
 //   kGates, kStates, kParameters, kHasSums
+//   kOthers           how many states after the first it also gives at every step
 //   kSlopes, kLinks   how many values it saves in each of those arrays
 //   Forward(f, parameter, state, input, product, next, saved)
 //
@@ -52,25 +53,43 @@ class UserPass : public PassTypes<Cell, Math, kIsAligned, kTakesCuts> {
   using Activations = std::conditional_t<Math::kTensor, FineActivations, ExactActivations>;
   struct F : Functions<Real, Activations>,
              std::conditional_t<Cell::kHasSums, UnitSums, NoUnitSums> {};
+  // A load fills a register, where halves side by side would have to wait to be packed.
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  using Stored = std::conditional_t<sizeof(T) == 2, uint16_t, Bits>;
   using Slopes = cuda::Vector<Real, Max(Cell::kSlopes, 1), kIsAligned>;
   using Links = cuda::Vector<Real, Max(Cell::kLinks, 1), kIsAligned>;
   static constexpr int kSaved = Max(Cell::kSlopes + Cell::kLinks, 1);
 
-  // A unit's gates in an array of [steps, gates, hidden].
-  class SpreadGates {
-   public:
-    __device__ SpreadGates(const void* array, int unit, int gate_offset = 0)
-        : start_(cuda::Pinned(At<T>(array, gate_offset - unit * (Cell::kGates - 1)))) {}
+  static constexpr int kOthers = Max(Cell::kOthers, 1);
 
-    __device__ T* operator()(const Sweep& sweep, int64_t at, int gate) const {
-      T* place = start_ + at * Cell::kGates + gate * sweep.hidden;
+  // A unit's elements in an array of [steps, kCount, hidden].
+  template <int kCount>
+  class Spread {
+   public:
+    __device__ Spread(const void* array, int unit, int offset = 0) {
+      if constexpr (kCount > 0) start_ = cuda::Pinned(At<T>(array, offset - unit * (kCount - 1)));
+    }
+
+    __device__ T* operator()(const Sweep& sweep, int64_t at, int which) const {
+      T* place = start_ + at * kCount + which * sweep.hidden;
       __builtin_assume(__isGlobal(place));
       return place;
+    }
+
+    __device__ Bits Load(const Sweep& sweep, int64_t at, int which) const {
+      return *reinterpret_cast<const Stored*>((*this)(sweep, at, which));
+    }
+
+    __device__ void Store(const Sweep& sweep, int64_t at, const Real* values) const {
+      cuda::Each<kCount>(
+          [&](int i) { cuda::Vector<T, 1>::Filled(values[i]).Store((*this)(sweep, at, i)); });
     }
 
    private:
     T* start_;
   };
+
+  __device__ static Real FromBits(Bits bits) { return F::template BitsAs<T>(Stored(bits)); }
 
   F f_;
   bool is_real_;
@@ -79,9 +98,6 @@ class UserPass : public PassTypes<Cell, Math, kIsAligned, kTakesCuts> {
 template <typename Cell, typename Math, bool kIsAligned, bool kTakesCuts>
 class UserForward : public UserPass<Cell, Math, kIsAligned, kTakesCuts, Cell::kStates> {
   using Base = UserPass<Cell, Math, kIsAligned, kTakesCuts, Cell::kStates>;
-  // A load fills a register, where halves side by side would have to wait to be packed.
-  using Bits = std::conditional_t<sizeof(typename Base::T) == 8, uint64_t, uint32_t>;
-  using Stored = std::conditional_t<sizeof(typename Base::T) == 2, uint16_t, Bits>;
 
  public:
   using Real = typename Base::Real;
@@ -90,18 +106,19 @@ class UserForward : public UserPass<Cell, Math, kIsAligned, kTakesCuts, Cell::kS
   static constexpr int kRows = Cell::kGates;
   using Message = typename Base::One;
   struct Loaded {
-    Bits gates[kRows];
+    typename Base::Bits gates[kRows];
   };
   struct Inputs {
     Real gates[kRows];
   };
   struct Outputs {
     Message message;
-    Real saved[Base::kSaved];
+    Real saved[Base::kSaved], others[Base::kOthers];
   };
 
   __device__ UserForward(const Sweep& sweep, const Plan& plan, Seat seat)
       : Base(sweep, plan, seat),
+        others_(sweep.others, seat.unit),
         inputs_(sweep.inputs, seat.unit),
         // Eight neighbours share a sector, so each prefetches one gate.
         prefetched_(sweep.inputs, seat.unit, seat.unit % kUnitAlignment % kRows * sweep.hidden) {}
@@ -112,17 +129,13 @@ class UserForward : public UserPass<Cell, Math, kIsAligned, kTakesCuts, Cell::kS
 
   __device__ Loaded Load(const Sweep& sweep, int64_t at) const {
     Loaded loaded;
-    cuda::Each<kRows>([&](int gate) {
-      loaded.gates[gate] = *reinterpret_cast<const Stored*>(inputs_(sweep, at, gate));
-    });
+    cuda::Each<kRows>([&](int gate) { loaded.gates[gate] = inputs_.Load(sweep, at, gate); });
     return loaded;
   }
 
   __device__ Inputs Prepare(const Loaded& loaded, const State&) const {
     Inputs inputs;
-    cuda::Each<kRows>([&](int gate) {
-      inputs.gates[gate] = Base::F::template BitsAs<typename Base::T>(Stored(loaded.gates[gate]));
-    });
+    cuda::Each<kRows>([&](int gate) { inputs.gates[gate] = Base::FromBits(loaded.gates[gate]); });
     return inputs;
   }
 
@@ -134,14 +147,16 @@ class UserForward : public UserPass<Cell, Math, kIsAligned, kTakesCuts, Cell::kS
     Outputs outputs = {};
     Cell::Forward(this->f_, state.values + Cell::kStates, old, inputs.gates, own, state.values,
                   outputs.saved);
+    cuda::Each<Cell::kOthers>([&](int i) { outputs.others[i] = state.values[1 + i]; });
     // A unit of the padding may be NaN, which its weights of zero would pass on.
     outputs.message = Message::Filled(this->is_real_ ? state.values[0] : 0);
     return outputs;
   }
 
-  __device__ static void Store(const Sweep& sweep, int64_t at, const Outputs& outputs) {
+  __device__ void Store(const Sweep& sweep, int64_t at, const Outputs& outputs) const {
     using Slopes = typename Base::Slopes;
     using Links = typename Base::Links;
+    others_.Store(sweep, at, outputs.others);
     if constexpr (Cell::kSlopes > 0)
       Rounded<Slopes>(outputs.saved).Store(At<Slopes>(sweep.slopes, at));
     if constexpr (Cell::kLinks > 0)
@@ -149,7 +164,8 @@ class UserForward : public UserPass<Cell, Math, kIsAligned, kTakesCuts, Cell::kS
   }
 
  private:
-  typename Base::SpreadGates inputs_, prefetched_;
+  typename Base::template Spread<Cell::kOthers> others_;
+  typename Base::template Spread<Cell::kGates> inputs_, prefetched_;
 };
 
 template <typename Cell, typename Math, bool kIsAligned, bool kTakesCuts>
@@ -170,10 +186,10 @@ class UserBackward
   struct Loaded {
     Slopes slopes;
     Links links;
-    One dy;
+    typename Base::Bits dy[1 + Cell::kOthers];
   };
   struct Inputs {
-    Real kept[Max(Cell::kKept, 1)], dy;
+    Real kept[Max(Cell::kKept, 1)], dy[1 + Cell::kOthers];
   };
   struct Outputs {
     Message message;
@@ -181,24 +197,31 @@ class UserBackward
   };
 
   __device__ UserBackward(const Sweep& sweep, const Plan& plan, Seat seat)
-      : Base(sweep, plan, seat), input_gradients_(sweep.input_gradients, seat.unit) {}
+      : Base(sweep, plan, seat),
+        others_(sweep.others, seat.unit),
+        input_gradients_(sweep.input_gradients, seat.unit) {}
 
-  __device__ static void Prefetch(const Sweep& sweep, int64_t at) {
+  __device__ void Prefetch(const Sweep& sweep, int64_t at) const {
+    cuda::Each<Cell::kOthers>([&](int i) { cuda::Prefetch(others_(sweep, at, i)); });
     if constexpr (Cell::kSlopes > 0) cuda::Prefetch(At<Slopes>(sweep.slopes, at));
     if constexpr (Cell::kLinks > 0) cuda::Prefetch(At<Links>(sweep.links, at));
     cuda::Prefetch(At<One>(sweep.inputs, at));
   }
 
-  __device__ static Loaded Load(const Sweep& sweep, int64_t at) {
-    return {Cell::kSlopes > 0 ? *At<Slopes>(sweep.slopes, at) : Slopes{},
-            Cell::kLinks > 0 ? *At<Links>(sweep.links, at) : Links{}, *At<One>(sweep.inputs, at)};
+  __device__ Loaded Load(const Sweep& sweep, int64_t at) const {
+    Loaded loaded = {Cell::kSlopes > 0 ? *At<Slopes>(sweep.slopes, at) : Slopes{},
+                     Cell::kLinks > 0 ? *At<Links>(sweep.links, at) : Links{},
+                     {*At<typename Base::Stored>(sweep.inputs, at)}};
+    cuda::Each<Cell::kOthers>([&](int i) { loaded.dy[1 + i] = others_.Load(sweep, at, i); });
+    return loaded;
   }
 
   __device__ Inputs Prepare(const Loaded& loaded, const State& state) const {
     Real saved[Base::kSaved];
     cuda::Each<Cell::kSlopes>([&](int i) { saved[i] = loaded.slopes[i]; });
     cuda::Each<Cell::kLinks>([&](int i) { saved[Cell::kSlopes + i] = loaded.links[i]; });
-    Inputs inputs = {.dy = loaded.dy[0]};
+    Inputs inputs = {};
+    cuda::Each<1 + Cell::kOthers>([&](int i) { inputs.dy[i] = Base::FromBits(loaded.dy[i]); });
     Cell::Prepare(this->f_, state.values + kCarried, saved, inputs.kept);
     return inputs;
   }
@@ -207,7 +230,8 @@ class UserBackward
                           State& gradient) const {
     Real later[Cell::kStates], terms[Max(Cell::kParameters, 1)], d_product[Cell::kGates];
     cuda::Each<Cell::kStates>([&](int i) { later[i] = is_cut ? 0 : gradient.values[i]; });
-    later[0] = (later[0] + inputs.dy) + (is_cut ? 0 : product[0]);
+    cuda::Each<1 + Cell::kOthers>([&](int i) { later[i] += inputs.dy[i]; });
+    later[0] += is_cut ? 0 : product[0];
     Outputs outputs;
     Cell::Backward(this->f_, gradient.values + kCarried, inputs.kept, later, terms, gradient.values,
                    outputs.input_gradients, d_product);
@@ -217,13 +241,12 @@ class UserBackward
   }
 
   __device__ void Store(const Sweep& sweep, int64_t at, const Outputs& outputs) const {
-    cuda::Each<Cell::kGates>([&](int gate) {
-      One::Filled(outputs.input_gradients[gate]).Store(input_gradients_(sweep, at, gate));
-    });
+    input_gradients_.Store(sweep, at, outputs.input_gradients);
   }
 
  private:
-  typename Base::SpreadGates input_gradients_;
+  typename Base::template Spread<Cell::kOthers> others_;
+  typename Base::template Spread<Cell::kGates> input_gradients_;
 };
 
 }  // namespace jaxops::recurrence

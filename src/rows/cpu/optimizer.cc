@@ -43,8 +43,10 @@ static void UpdateRow(const StepArgs& args, int64_t row, int64_t place, Wide<T>*
     Changes<kAdam, Real>(settings, width, gradient, means + at, squares + at, 0);
   T* table = static_cast<T*>(args.table) + at;
   Real* values = gradient;
+  const Real* decay = static_cast<const Real*>(args.decay);
   ForVectors<T>(width, [&](int64_t i, auto n) {
-    Store<n>(values + i, Load<n>(table + i) - Load<n>(gradient + i));
+    const auto old = Load<n>(table + i), change = Load<n>(gradient + i);
+    Store<n>(values + i, old - (decay ? change + *decay * old : change));
   });
   if constexpr (sizeof(T) == 2) {
     if (args.noise_origin) {

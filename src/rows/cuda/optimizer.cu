@@ -84,8 +84,7 @@ __device__ void UpdateRow(const StepArgs& args, const SortedEntries& sorted, Gro
       for (int i = 0; i < kSize; ++i) {
         new_means[i] = old_means[i];
         new_squares[i] = known == Rule::kRowwiseAdagrad ? row_square : old_squares[i];
-        values[i] = static_cast<Real>(old[i]) -
-                    Change(known, own, sum.values[i], new_means[i], new_squares[i]);
+        values[i] = Change(known, own, sum.values[i], new_means[i], new_squares[i]);
       }
     };
     if (rule == Rule::kAdagrad) {
@@ -97,6 +96,11 @@ __device__ void UpdateRow(const StepArgs& args, const SortedEntries& sorted, Gro
     } else {
       update(Rule::kRowwiseAdagrad);
     }
+    if (args.decay) {
+      const Real decay = *static_cast<const Real*>(args.decay);
+      Each<kSize>([&](int i) { values[i] += decay * static_cast<Real>(old[i]); });
+    }
+    Each<kSize>([&](int i) { values[i] = static_cast<Real>(old[i]) - values[i]; });
     if (sizeof(T) == 2 && args.noise_origin) {
       const RoundingOf<T> at_random = rounding;
 #pragma unroll

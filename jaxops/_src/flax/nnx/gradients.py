@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 
 from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.flax.nnx.arguments import Arguments, with_changes
 from jaxops._src.sparse.extraction import pull_back_rows
 from jaxops._src.sparse.gradient import RowGradient, check_table
 
@@ -91,10 +92,6 @@ class Gradients:
         return self._map(RowGradient.to_dense, lambda array: array)
 
 
-def _is_node(value: Any) -> bool:
-    return isinstance(value, nnx.Pytree | nnx.Variable)
-
-
 def value_and_grad(
     f: Callable[..., Any], *, has_aux: bool = False, wrt: nnx.filterlib.Filter = nnx.Param
 ) -> Callable[..., tuple[Any, Gradients]]:
@@ -108,10 +105,8 @@ def value_and_grad(
 
     @functools.wraps(f)
     def wrapped(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
-        tree: Any
-        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_node)
-        # Split together, so that what the arguments share with the model stays shared.
-        nodes = (model, {i: leaf for i, leaf in enumerate(leaves) if _is_node(leaf)})
+        arguments = Arguments((args, kwargs))
+        nodes = (model, arguments.nodes)
         is_wanted = nnx.filterlib.to_predicate(wrt)
         in_model = nnx.All(lambda path, _: path[0] == 0, lambda path, v: is_wanted(path[1:], v))
         graph, *states = nnx.split(nodes, nnx.All(in_model, is_sparse), in_model, ...)
@@ -121,15 +116,13 @@ def value_and_grad(
 
         def pure(tables: Any, dense: Any) -> tuple[Array, Any]:
             own = nnx.merge(graph, tables, dense, rest, copy=True)
-            before = {path: _contents(v) for path, v in nnx.to_flat_state(nnx.state(own))}
-            args, kwargs = tree.unflatten(own[1].get(i, leaf) for i, leaf in enumerate(leaves))
-            out = f(own[0], *args, **kwargs)
+            args, kwargs = arguments.with_nodes(own[1])
+            out, changed = with_changes(lambda: f(own[0], *args, **kwargs), own)
             if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
                 raise TypeError(
                     f"value_and_grad: with has_aux, f must return a pair, got {out!r:.80}"
                 )
             loss, aux = out if has_aux else (out, None)
-            changed = nnx.state(own, lambda path, v: _has_changed(before.get(path), v))
             return loss, (aux, changed)
 
         loss, pull_back, (aux, changed) = jax.vjp(pure, tables, dense, has_aux=True)
@@ -139,17 +132,6 @@ def value_and_grad(
         return (loss, aux) if has_aux else loss, Gradients(state[0] if state else state)
 
     return wrapped
-
-
-def _contents(variable: Any) -> list[Any]:
-    """Flattened, since a variable may hold a dict that changes in place, as `nnx.capture`'s do."""
-    leaves, tree = jax.tree.flatten(variable)
-    return [tree, *leaves]
-
-
-def _has_changed(before: list[Any] | None, variable: Any) -> bool:
-    now = _contents(variable)
-    return not (before and before[0] == now[0] and all(map(operator.is_, before[1:], now[1:])))
 
 
 def _check_loss(loss: Any) -> None:

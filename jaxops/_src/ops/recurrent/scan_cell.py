@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core import validate
+from jaxops._src.core import notes, validate
 from jaxops._src.core.dtypes import accumulation_dtype, inexact_dtype
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import vary_together
@@ -89,6 +89,7 @@ def scan_cell(
             f"the cell has {by_unit}. Pass implementation=None to run it as a lax.scan."
         )
     else:
+        notes.add(_OP, [inputs, w_hh], notes.XLA, f"no kernel runs a cell that has {by_unit}")
         y, state = plain_scan(
             constants, *arrays, cell=traced, axis=axis, reverse=reverse, precision=precision
         )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -30,6 +31,7 @@ def unit_scan(
     caller: Caller,
     options: Options,
 ) -> tuple[Array, State]:
+    """`y` has the cell's outputs side by side."""
     wide, axis, hidden = accumulation_dtype(inputs.dtype), options.time_axis, len(w_hh)
     if lengths is not None:
         inputs, lengths, is_valid = checked_lengths(inputs, lengths, axis)
@@ -44,7 +46,7 @@ def unit_scan(
         layer = Layer(inputs, None, by_unit, None, None, state, Bounds(lengths, resets))
         y, state = run_layer(layer, options, caller)
     y, final = (
-        y[:, :, 0],
+        jax.lax.collapse(y, 2),
         [as_given(a, b[None], lengths) for a, b in zip(state, given, strict=False)],
     )
     if lengths is not None:

@@ -34,7 +34,7 @@ def why_no_kernel(operands: Operands, like: Pair) -> str | None:
     return None
 
 
-def is_slower(operands: Operands, like: Pair) -> bool:
+def _is_slower_on_gpu(operands: Operands, like: Pair) -> bool:
     """Inside an expression, where XLA would fuse the cotangent's arithmetic into its reductions.
 
     That outweighs all but XLA's slow sums down many short rows. The limits are from an H100.
@@ -50,10 +50,21 @@ def is_slower(operands: Operands, like: Pair) -> bool:
     return not (is_one_sided and is_long and is_awkward and is_large)
 
 
-def is_slower_on_cpu(operands: Operands, like: Pair) -> bool:
+def _is_slower_on_cpu(operands: Operands, like: Pair) -> bool:
     """The kernel wins on large sums, unless XLA has only float32 or float64 numbers to add up."""
     axes = _merged_axes(operands, like)
     terms = math.prod(axis.size for axis in axes)
     is_large = isinstance(terms, int) and terms >= 1 << 16
     only_adds = not jax.tree.leaves(operands.values) and operands.linear.dtype.itemsize > 2
     return only_adds or not is_large or not any(any(axis.is_summed) for axis in axes)
+
+
+def why_slower(operands: Operands, like: Pair, platform: str) -> str | None:
+    if platform == "cpu":
+        wins = "on sums of 65,536 terms or more, unless they only add float32 or float64 numbers"
+    else:
+        wins = (
+            "from 2^23 elements, in 1,024 or more rows whose length is 3 to 63 and no multiple of 4"
+        )
+    is_slower = (_is_slower_on_cpu if platform == "cpu" else _is_slower_on_gpu)(operands, like)
+    return f"the kernel wins only {wins}" if is_slower else None

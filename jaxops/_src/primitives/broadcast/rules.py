@@ -59,6 +59,7 @@ class _Linear(Primitive):
 
 class _Tangent(_Linear):
     name = "jaxops_broadcast_tangent"
+    why_plain = "its tangent is plain arithmetic"
     plain = staticmethod(xla_form.tangent)
 
     def transpose(
@@ -93,10 +94,8 @@ class _Gradients(_Linear):
     def why_no_kernel(self, operands: Operands, **params: Any) -> str | None:
         return choice.why_no_kernel(operands, params["like"])
 
-    def is_slower(self, operands: Operands, platform: str, **params: Any) -> bool:
-        return (choice.is_slower_on_cpu if platform == "cpu" else choice.is_slower)(
-            operands, params["like"]
-        )
+    def why_slower(self, operands: Operands, platform: str, **params: Any) -> str | None:
+        return choice.why_slower(operands, params["like"], platform)
 
     def compute(self, operands: Operands, *, native: bool, **params: Any) -> list[Array]:
         return (ffi if native else xla_form).gradients(operands, **params)

@@ -68,25 +68,34 @@ def is_one_plain_step(layer: Layer, options: Options) -> bool:
     return layer.x.shape[options.time_axis] == 1 and layer.bounds.lengths is None
 
 
-def is_slower(layer: Layer, options: Options, *, trains: bool) -> bool:
+def why_slower(layer: Layer, options: Options, *, trains: bool) -> str | None:
     """By estimates in microseconds, which are fitted to an H100 and an H200."""
     directions, _, hidden, gates = layer.w_hh.shape[-4:]
     time, sequences = layer.x.shape[options.time_axis - 3], _sequences(layer)
     weight_bytes = gates * hidden * hidden * (itemsize := layer.x.dtype.itemsize)
-    if itemsize not in _MOST_ON_CHIP or hidden > _MOST_ON_CHIP[itemsize][gates - 1]:
-        return True
+    if itemsize not in _MOST_ON_CHIP:
+        return f"the kernels cannot keep {layer.x.dtype} weights on chip"
+    if hidden > (most := _MOST_ON_CHIP[itemsize][gates - 1]):
+        return f"the weights of only {most} such units fit on chip"
     if not isinstance(time, int) or not isinstance(sequences, int):
-        return False
+        return None
     # The kernels pass over the weights for every 8 sequences, at times without tensor cores.
     has_tensor_cores = itemsize == 2 or allows_tf32(options.precision)
     native = max((7e-9 if has_tensor_cores else 14e-9) * sequences * weight_bytes, 1)
     # XLA has two launches a step, reads the weights, and passes over the gates several times.
     xla = 5 + weight_bytes / 2.5e6 + (7e-6 if trains else 4e-6) * sequences * gates * hidden
     packing = 10 + directions * weight_bytes / 2.6e5
-    return time < 6 or time * directions * (xla - native) < packing
+    if xla <= native:
+        return "with so many sequences and weights, XLA's one product for each step is faster"
+    if time < (least := max(math.ceil(packing / (directions * (xla - native))), 6)):
+        return f"laying out these weights pays from {least} steps on"
+    return None
 
 
-def is_slower_on_cpu(layer: Layer, options: Options) -> bool:
-    """Whether the weights are used too seldom to pay for packing them."""
+def why_slower_on_cpu(layer: Layer, options: Options) -> str | None:
     time, uses = layer.x.shape[options.time_axis - 3], math.prod(layer.x.shape[:-1])
-    return isinstance(uses, int) and (time <= 8 or uses < layer.w_hh.shape[-2] // 4)
+    if isinstance(uses, int) and (time <= 8 or uses < layer.hidden // 4):
+        return (
+            "packing the weights pays from 9 steps on, and a time x batch of a quarter of the units"
+        )
+    return None

@@ -164,7 +164,7 @@ class Layer(NamedTuple):
 class Saved(NamedTuple):
     """What a forward pass leaves for the backward pass. See cells.py and padding.py."""
 
-    y: Array  # [t, b, d, r]
+    y: Array  # [t, b, d, r]. A user's cell has its outputs in place of the directions.
     # A user's cell has other values than these two, in other numbers, and they are wide.
     slopes: Any  # [t, b, d, h, g]
     links: Array | None  # [t, b, d, h, 2]

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import ad, partial_eval
 
+from jaxops._src.core import notes
 from jaxops._src.core.primitive import Caller, Primitive, push_forward, shape_of
 from jaxops._src.core.sharding import Split, on_each_shard
 from jaxops._src.primitives.batching import (
@@ -34,8 +35,10 @@ from jaxops._src.primitives.recurrence.user_cell import choice as user_choice
 def run_layer(layer: Layer, options: Options, caller: Caller) -> tuple[Array, State]:
     """Returns y as [t, b, d, r], and the final state."""
     if jnp.iscomplexobj(layer.x) and caller.implementation != "native":
+        notes.add(caller.op, [layer.x], notes.XLA, "there are no kernels for complex numbers")
         y, *state = passes.differentiable(layer, options)  # The saved derivatives are real.
     elif caller.implementation is None and choice.is_one_plain_step(layer, options):
+        notes.add(caller.op, [layer.x], notes.XLA, "one step is the plain cell, which XLA fuses")
         y, *state = passes.plain_step(layer, options)
     else:
         y, *state = _forward(layer, caller=caller, options=options, save=False)
@@ -89,11 +92,11 @@ class _Recurrence(Primitive):
     def needs_clusters(self, **params: Any) -> bool:
         return self.needs_compiler(**params) and params["options"].cell.has_sums
 
-    def is_slower(self, operands: Any, platform: str, **params: Any) -> bool:
+    def why_slower(self, operands: Any, platform: str, **params: Any) -> str | None:
         layer, options = self.layer(operands), params["options"]
         if platform == "cpu":
-            return choice.is_slower_on_cpu(layer, options)
-        return choice.is_slower(layer, options, trains=params.get("save", True))
+            return choice.why_slower_on_cpu(layer, options)
+        return choice.why_slower(layer, options, trains=params.get("save", True))
 
     def compute(self, operands: Any, **params: Any) -> list[Array]:
         one = functools.partial(self.one, **params)
@@ -111,14 +114,19 @@ class _Recurrence(Primitive):
         ]
 
 
-def _saved_shapes(layer: Layer, options: Options) -> Saved:
+def _saved_shapes(layer: Layer, options: Options, save: bool = True) -> Saved:
     def steps(*sizes: int, dtype: Any = layer.x.dtype) -> Any:
         return ShapeDtypeStruct((*layer.x.shape[:-1], directions, *sizes), dtype)
 
     (directions, recurring), hidden = layer.w_hh.shape[-4:-2], aligned(layer.hidden)
     dtype = layer.x.dtype if isinstance(options.cell, Cell) else layer.wide
-    slopes, links = (steps(hidden, n, dtype=dtype) if n else None for n in options.cell.saved)
-    return Saved(steps(recurring), slopes, links, None if layer.w_hr is None else steps(hidden))
+    slopes, links = (
+        steps(hidden, n, dtype=dtype) if n else None
+        for n in (options.cell.saved if save else (0, 0))
+    )
+    outputs = directions if isinstance(options.cell, Cell) else 1 + options.cell.others
+    y: Any = ShapeDtypeStruct((*layer.x.shape[:-1], outputs, recurring), layer.x.dtype)
+    return Saved(y, slopes, links, None if layer.w_hr is None else steps(hidden))
 
 
 class _Forward(_Recurrence):
@@ -130,7 +138,7 @@ class _Forward(_Recurrence):
         return operands
 
     def results(self, layer: Layer, *, options: Options, save: bool) -> list[ShapeDtypeStruct]:
-        saved = _saved_shapes(layer, options)
+        saved = _saved_shapes(layer, options, save)
         return self.with_leading_axes(layer, [saved.y, layer.state, saved[1:] if save else None])
 
     def one(self, layer: Layer, *, options: Options, native: bool, save: bool) -> list[Array]:
@@ -199,6 +207,7 @@ class _Tangent(_Linear):
     """Gives the tangents of y and the final state."""
 
     name = "jaxops_recurrence_tangent"
+    why_plain = "forward mode differentiates a scan"
 
     def results(self, operands: _Linearized, *, options: Options) -> list[ShapeDtypeStruct]:
         return self.with_leading_axes(operands, [operands.saved.y, operands.layer.state])

@@ -8,7 +8,7 @@ from jaxops._src.primitives.rows.flatten import Shape, count_entries
 NARROW_SUM = 4  # as in src/rows/cpu/narrow.h
 
 
-def is_slower_on_cpu(operands: MapOperands, shape: Shape, operation: Operation) -> bool:
+def _is_slower_on_cpu(operands: MapOperands, shape: Shape, operation: Operation) -> bool:
     """On short rows, XLA's one loop is done before the kernels have arranged the entries."""
     x, entries, _, _ = operands
     source, target = entries.source, entries.target
@@ -29,8 +29,14 @@ def is_slower_on_cpu(operands: MapOperands, shape: Shape, operation: Operation) 
     return operation is not Operation.OVERWRITE and size <= 16 and is_short and not has_own_kernel
 
 
-def is_slower_on_gpu(operands: MapOperands, shape: Shape) -> bool:
-    """A small lookup takes the time of its launch, which XLA saves by fusing it into the next."""
+def why_slower(
+    operands: MapOperands, platform: str, shape: Shape, operation: Operation
+) -> str | None:
+    if platform == "cpu":
+        is_slower = _is_slower_on_cpu(operands, shape, operation)
+        return "on a CPU, XLA's one loop is faster for rows this short" if is_slower else None
     source, target = operands.entries.source, operands.entries.target
     is_lookup = target.addressing is Addressing.POSITION and source.has_ids
-    return is_lookup and isinstance(size := math.prod(shape), int) and size <= 2**20
+    if is_lookup and isinstance(size := math.prod(shape), int) and size <= 2**20:
+        return "a lookup of up to 2^20 elements is faster fused into XLA's next kernel"
+    return None

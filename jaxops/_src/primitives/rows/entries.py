@@ -57,6 +57,8 @@ class Side:
     # sorted have no `order`.
     order: Array | None = None  # [*batch, entries]: the entry at each place
     starts: Array | None = None  # [*batch, rows + 1]: each row's first place
+    # As in XLA's promise_in_bounds: a read takes the nearest row, and a write is absent.
+    clamps: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def has_ids(self) -> bool:
@@ -72,6 +74,14 @@ class Side:
 
     def ungrouped(self) -> "Side":
         return dataclasses.replace(self, order=None, starts=None)
+
+    def reading(self, array: Array) -> "Side":
+        """The side as it reads `array`."""
+        if not self.clamps:
+            return self
+        pairs = zip(self.index, array.shape[-2 - self.row_axes : -2], strict=True)
+        index = tuple(ids.clip(0, size - 1) for ids, size in pairs)
+        return dataclasses.replace(self, index=index, clamps=False)
 
     def with_index(self, *index: Array) -> "Side":
         return dataclasses.replace(self, index=index)

@@ -4,6 +4,7 @@ Workspace sizes are formulas, so that they work for symbolic shapes. An exported
 size it was given, so later kernels have to make do with what these formulas grant.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,13 @@ from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide
 from jaxops._src.primitives.rows.terms import Term
 
 _SLACK = 4096  # for rounding each piece up to the alignment
+SORT_SCOPE = "jaxops_sort"
+
+
+def _call(target: str, /, *arguments: Any, sorts: bool, **attributes: Any) -> list[Any]:
+    """A call that sorts is named so, for profilers and for `explain`."""
+    with jax.named_scope(SORT_SCOPE) if sorts else contextlib.nullcontext():
+        return custom_call.ffi_call(target, *arguments, **attributes)
 
 
 def _index(side: Side) -> Array | None:
@@ -140,11 +148,12 @@ def map_rows(
         ShapeDtypeStruct(shape, np.int32) if keep_winners else None,
         workspace(_map_workspace(entries, x.dtype, operation, keep_winners)),
     ]
-    out, winners, _ = custom_call.ffi_call(
+    out, winners, _ = _call(
         "jaxops_rows_map",
         operands,
         results,
         {} if base is None else {9: 0},
+        sorts=target.addressing is Addressing.INDICES and operation is not Operation.OVERWRITE,
         source=_attributes(source),
         target=_attributes(target, order is not None),
         operation=np.int32(operation),
@@ -171,7 +180,7 @@ def sort_ids(ids: Array, rows: int, *, wrap: bool) -> tuple[Array, Array]:
     listed = ShapeDtypeStruct(ids.shape, index_dtype(ids.size, rows))
     results = [listed, listed, workspace(_sort_bytes(ids.size, rows, lists=2))]
     with custom_call.shared():
-        found = custom_call.ffi_call("jaxops_rows_sort", [ids, _size(rows)], results, wrap=wrap)
+        found = _call("jaxops_rows_sort", [ids, _size(rows)], results, sorts=True, wrap=wrap)
     return found[0], found[1]
 
 
@@ -187,15 +196,17 @@ def describe_duplicates(side: FlatSide, count: int, dtype: np.dtype) -> Array:
     scratch = workspace(_sort_bytes(count, side.rows)) if order is None else None
     results = [ShapeDtypeStruct((count,), dtype), scratch]
     operands, attributes = [_index(side.side), _size(side.rows), order], _attributes(side.side)
-    return custom_call.ffi_call("jaxops_rows_duplicates", operands, results, side=attributes)[0]
+    sorts = side.side.addressing is Addressing.INDICES
+    return _call("jaxops_rows_duplicates", operands, results, sorts=sorts, side=attributes)[0]
 
 
 def step_rows(
     term: Term,
     settings: Array,
     arrays: Sequence[Array | None],
-    noise_origin: Array | None,
     rule: int,
+    noise_origin: Array | None = None,
+    decay: Array | None = None,
 ) -> list[Array]:
     """`arrays` are the table, the means and the squares, which it updates in place."""
     count, width, wide = term.ids.size, term.values.shape[1], settings.dtype.itemsize
@@ -211,14 +222,15 @@ def step_rows(
         settings,
         *arrays,
         noise_origin,
+        decay,
     ]
     results, aliases = (
         [*arrays, workspace(size)],
         {7 + i: i for i, a in enumerate(arrays) if a is not None},
     )
-    return custom_call.ffi_call(
-        "jaxops_rows_step", operands, results, aliases, rule=np.int32(rule)
-    )[:3]
+    return _call("jaxops_rows_step", operands, results, aliases, sorts=True, rule=np.int32(rule))[
+        :3
+    ]
 
 
 def sum_counts(counts: Array, entries: int) -> Array:

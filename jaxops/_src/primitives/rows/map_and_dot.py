@@ -136,6 +136,11 @@ class _Dot(Primitive):
     def dtype(self, operands: DotOperands) -> np.dtype:
         return operands.x.dtype
 
+    def settled(self, operands: DotOperands) -> DotOperands:
+        x, y, entries = operands
+        sides = entries._replace(source=entries.source.reading(x), target=entries.target.reading(y))
+        return DotOperands(x, y, sides)
+
     def compute(self, operands: DotOperands, *, native: bool) -> list[Array]:
         x, y, entries = operands
         batch = Batch(entries, x.shape, y.shape)

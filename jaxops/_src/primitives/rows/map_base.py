@@ -1,5 +1,6 @@
 """What sums and extrema share: both map the rows of `x` to a new array of `shape`."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -38,10 +39,15 @@ class RowMap(Primitive):
     def dtype(self, operands: MapOperands) -> np.dtype:
         return operands.x.dtype
 
-    def is_slower(self, operands: MapOperands, platform: str, **params: Any) -> bool:
-        if platform == "cpu":
-            return choice.is_slower_on_cpu(operands, params["shape"], params["operation"])
-        return choice.is_slower_on_gpu(operands, params["shape"])
+    def why_slower(self, operands: MapOperands, platform: str, **params: Any) -> str | None:
+        return choice.why_slower(operands, platform, params["shape"], params["operation"])
+
+    def settled(self, operands: MapOperands) -> MapOperands:
+        x, entries = operands[:2]
+        target = dataclasses.replace(entries.target, clamps=False)
+        return operands._replace(
+            entries=entries._replace(source=entries.source.reading(x), target=target)
+        )
 
     def on_shards(
         self, operands: MapOperands, split: Split, *, caller: Caller, **params: Any

@@ -44,6 +44,7 @@ class Settings(NamedTuple):
     square_share: Any = 0
     eps: Any = 0
     eps_root: Any = 0
+    decay: Any = None  # which is passed apart, and only if there is one
 
 
 class Arrays(NamedTuple):
@@ -57,6 +58,7 @@ class _Operands(NamedTuple):
     settings: Array
     arrays: Arrays
     noise_origin: Array | None  # see random_rounding.py
+    decay: Array | None
 
 
 def _bind(
@@ -64,10 +66,9 @@ def _bind(
 ) -> list[Array]:
     settings = settings if term.scale is None else settings._replace(scale=term.scale)
     wide = accumulation_dtype(term.values.dtype)
-    packed = jnp.stack([jnp.asarray(setting, wide) for setting in settings])
-    return _step(
-        _Operands(term._replace(scale=None), packed, arrays, origin), caller=caller, rule=rule
-    )
+    *numbers, decay = jax.tree.map(lambda setting: jnp.asarray(setting, wide), settings)
+    operands = _Operands(term._replace(scale=None), jnp.stack(numbers), arrays, origin, decay)
+    return _step(operands, caller=caller, rule=rule)
 
 
 def step_rows(
@@ -122,14 +123,17 @@ def _updated(
         else:
             squares += gradient**2
         change *= jnp.where(squares > 0, lax.rsqrt(squares + settings.eps_root), 0)
-    return Arrays(table.astype(change.dtype) - change, means, squares)
+    table = table.astype(change.dtype)
+    change = change if settings.decay is None else change + settings.decay * table
+    return Arrays(table - change, means, squares)
 
 
 def _composed(
     operands: _Operands, *, rule: Rule, caller: Caller, width_axes: Axes = ()
 ) -> list[Array]:
     """`width_axes` divide the columns, if this is one shard."""
-    settings, rows = Settings(*operands.settings), operands.arrays.table.shape[0]
+    settings = Settings(*operands.settings)._replace(decay=operands.decay)
+    rows = operands.arrays.table.shape[0]
     unique, gradient = coalesce(operands.term, rows, caller)
     gradient *= settings.scale
     if rule is Rule.SQUARE_NORM:
@@ -172,7 +176,7 @@ class _Step(Primitive):
         return operands.term.values.dtype
 
     def compute(self, operands: _Operands, *, native: bool, rule: Rule) -> list[Array]:
-        term, settings, arrays, origin = operands
+        term, settings, arrays, origin, decay = operands
         # The kernel counts in 32 bits, and needs room to step past the end of a row.
         sizes = term.ids.size, term.values.shape[0], 2 * term.values.shape[1], arrays.table.shape[0]
         if not native or any(isinstance(size, int) and size >= INT32_MAX for size in sizes):
@@ -180,12 +184,8 @@ class _Step(Primitive):
             return _composed(operands, rule=rule, caller=caller)
         if rule is Rule.SQUARE_NORM:
             by_entry = jnp.zeros(term.ids.size, settings.dtype)
-            return [
-                ffi.step_rows(term, settings, arrays._replace(squares=by_entry), None, rule)[
-                    2
-                ].sum()
-            ]
-        return jax.tree.leaves(ffi.step_rows(term, settings, arrays, origin, rule))
+            return [ffi.step_rows(term, settings, arrays._replace(squares=by_entry), rule)[2].sum()]
+        return jax.tree.leaves(ffi.step_rows(term, settings, arrays, rule, origin, decay))
 
     def on_shards(
         self, operands: _Operands, split: Split, *, caller: Caller, rule: Rule

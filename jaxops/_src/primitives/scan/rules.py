@@ -72,9 +72,9 @@ class _Scan(Primitive):
             f"the kernels take {ffi.MOST_AXES} axes, got {rank}" if rank > ffi.MOST_AXES else None
         )
 
-    def is_slower(self, operands: Any, platform: str, **params: Any) -> bool:
-        count = self.steps(operands).shape[params["time"].axis]
-        return isinstance(count, int) and count <= xla_form.FEW_STEPS
+    def why_slower(self, operands: Any, platform: str, **params: Any) -> str | None:
+        count, most = self.steps(operands).shape[params["time"].axis], xla_form.FEW_STEPS
+        return f"XLA fuses up to {most} steps" if isinstance(count, int) and count <= most else None
 
     def results(self, operands: Any, **_: Any) -> list[ShapeDtypeStruct]:
         return [_like(self.steps(operands))]

@@ -19,7 +19,7 @@ class UntranslatableError(Exception):
 
 _INTEGERS = {np.dtype(name): f"{name}_t" for name in ("int32", "uint32", "int64", "uint64")}
 _FUNCTIONS = (
-    "exp exp2 expm1 log log1p sqrt cbrt sin cos tan asin acos atan sinh cosh asinh acosh atanh "
+    "exp2 expm1 log sqrt cbrt sin cos tan asin acos atan sinh cosh asinh acosh atanh "
     "erf erfc floor ceil"
 )
 _OPERATORS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/"}
@@ -45,6 +45,8 @@ _TABLE: dict[str, str | Callable[[Mapping[str, Any]], str]] = {
     "one_minus_square": "(1 - {0}) * (1 + {0})",
     "fmuladd": "{0} * {1} + {2}",
     "rsqrt": "1 / sqrt({0})",
+    "exp": "f.Exp({0})",
+    "log1p": "f.Log1p({0})",
     "logistic": "f.Sigmoid({0})",
     "tanh": "f.Tanh({0})",
     "pow": "pow({0}, Real({1}))",
@@ -70,6 +72,9 @@ _FOR_INTEGERS = {
     "max": "{0} > {1} ? {0} : {1}",
     "min": "{0} < {1} ? {0} : {1}",
 }
+
+
+ELEMENTWISE = frozenset({*_TABLE, "polynomial"})
 
 
 def type_of(aval: Any, real: np.dtype) -> str:

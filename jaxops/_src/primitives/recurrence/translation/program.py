@@ -23,25 +23,21 @@ def trace_program(function: Callable[..., Any], counts: Sequence[int], real: np.
     """`function` takes tuples of so many arrays. Equal steps become one."""
     like = jax.ShapeDtypeStruct((2,), real)
     flat = jaxprs.flatten(jax.make_jaxpr(function)(*((like,) * n for n in counts)), _is_any_call)
-    steps, numbers = dict[Any, Step](), dict[Any, Atom]()
-
-    def number(atom: Atom) -> Atom:
-        value = np.asarray(atom.value, atom.aval.dtype)
-        return numbers.setdefault((value.dtype, value.tobytes()), atom)
+    steps = list[Step]()
 
     def add(step: Step, operands: list[Atom]) -> list[Atom]:
-        is_conversion = step.name == "convert_element_type"
-        is_same = is_conversion and operands[0].aval.dtype == step.results[0].aval.dtype
+        is_conversion, aval = step.name == "convert_element_type", step.results[0].aval
+        is_same = is_conversion and operands[0].aval.dtype == aval.dtype
         if is_same or step.name in ("broadcast_in_dim", "reshape", "reshard"):
             return operands[:1]
         if is_conversion and operands[0].value is not None:
-            aval = step.results[0].aval
-            return [number(Atom(aval, np.asarray(operands[0].value).astype(aval.dtype)))]
+            return [Atom(aval, np.asarray(operands[0].value).astype(aval.dtype))]
         step.operands = operands
-        return steps.setdefault((step.name, *step.params.items(), *operands), step).results
+        steps.append(step)
+        return step.results
 
-    results = jaxprs.run(flat, flat.arguments, add, number)
-    return jaxprs.between([*steps.values()], flat.arguments, results)
+    results = jaxprs.run(flat, flat.arguments, add, lambda atom: atom)
+    return jaxprs.without_repeats(Flat(flat.arguments, steps, results))
 
 
 def over_units(array: Array) -> Array:

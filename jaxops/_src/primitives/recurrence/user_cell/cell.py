@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 from jaxops._src.core import jaxprs
 from jaxops._src.core.jaxprs import Atom, Flat
 from jaxops._src.primitives.recurrence import translation
-from jaxops._src.primitives.recurrence.translation import UntranslatableError
+from jaxops._src.primitives.recurrence.translation import UntranslatableError, expressions
 from jaxops._src.primitives.recurrence.user_cell import residuals
 from jaxops._src.primitives.recurrence.user_cell.closure import hoisted
 from jaxops._src.primitives.recurrence.user_cell.tracing import Arrays, TracedCell
@@ -37,6 +37,12 @@ def _as_numbers(atoms: Sequence[Atom], varying: set[Atom]) -> list[Atom]:
     return [*numbers]
 
 
+class Derivative(NamedTuple):
+    forward: Flat  # the next state, and what is saved
+    prepare: Flat  # from that to what is kept: all that needs no cotangent
+    backward: Flat
+
+
 class UserCell:
     """Its parameters are what it computes from its closure, as [batch, hidden] arrays.
 
@@ -44,14 +50,14 @@ class UserCell:
     """
 
     def __init__(self, traced: TracedCell) -> None:
-        self.states, self.gates = traced.states, traced.gates
+        self.states, self.gates, self.others = traced.states, traced.gates, traced.others
         if self.gates > MOST_GATES or self.states > MOST_STATES:
             raise UntranslatableError(f"more than {MOST_GATES} gates or {MOST_STATES} states")
         flat, own = jaxprs.flatten(traced.jaxpr), self.states + 2 * self.gates
         like = flat.arguments[-1].aval
         if like.dtype.kind != "f":
             raise UntranslatableError(f"a state of {like.dtype}")
-        self._real, self._units = like.dtype, Units(like.shape[0], like.shape[1], like.dtype)
+        self._real, self._units = like.dtype, Units(like, widens=traced.widens)
         self._outer, self._inner = hoisted(flat, flat.arguments[:-own])
         self._pieces = [self._count_pieces(atom.aval, like) for atom in self._outer.results]
         self.parameters = sum(self._pieces)
@@ -60,20 +66,26 @@ class UserCell:
         self._counts = {"parameter": self.parameters, "state": self.states}
         self._counts |= {"input": self.gates, "product": self.gates}
         self._plain = translation.trace_program(self, [*self._counts.values()], self._real)
-        self._differentiate()
+        # Only a custom rule can bring what the cell itself does not have.
+        has_rules = any(step.name in jaxprs.CUSTOM_CALLS for step in self._inner.steps)
+        programs = (self._plain, *(self._derivative if has_rules else ()))
+        steps = [step for program in programs for step in program.steps]
+        self.has_sums = any(step.name == "reduce_sum" for step in steps)
+        for step in steps:
+            if step.name != "reduce_sum":
+                expressions.template(step, self._real)
 
     def __repr__(self) -> str:
         return f"UserCell(gates={self.gates}, states={self.states}, parameters={self.parameters})"
 
-    @staticmethod
-    def _count_pieces(aval: Any, like: Any) -> int:
+    def _count_pieces(self, aval: Any, like: Any) -> int:
         fits = aval.ndim < 2 or aval.shape[0] in (1, like.shape[0])
-        is_number = aval.dtype in (like.dtype, bool) or (aval.weak_type and aval.dtype.kind == "f")
-        if not fits or not is_number:
+        if not fits or self._units.dtype_of(aval) not in (like.dtype, bool):
             raise UntranslatableError(f"a closed-over {aval.dtype} array of shape {aval.shape}")
         return count_pieces(aval, like.shape[1])
 
-    def _differentiate(self) -> None:
+    @functools.cached_property
+    def _derivative(self) -> Derivative:
         def both(*arrays: Arrays) -> Any:
             new, pull_back = jax.vjp(self, *arrays[:-1])
             return new, pull_back(arrays[-1])
@@ -90,12 +102,22 @@ class UserCell:
         first = jaxprs.between(whole.steps, [], kept).steps
         saved = residuals.fewest_to_save(primals[self.parameters :], first, kept)
 
-        self.saved = _split_to_store(len(saved))
-        self._forward = jaxprs.between(whole.steps, primals, whole.results[: self.states] + saved)
-        self._prepare = jaxprs.between(whole.steps, parameters + saved, kept)
-        self._backward = jaxprs.between(whole.steps, parameters + kept + cotangents, gradients)
-        self.shares_gradients = gradients[-2 * self.gates : -self.gates] == gradients[-self.gates :]
-        self.has_sums = any(step.name == "reduce_sum" for step in whole.steps + self._plain.steps)
+        return Derivative(
+            jaxprs.between(whole.steps, primals, whole.results[: self.states] + saved),
+            jaxprs.between(whole.steps, parameters + saved, kept),
+            jaxprs.between(whole.steps, parameters + kept + cotangents, gradients),
+        )
+
+    @property
+    def saved(self) -> tuple[int, int]:
+        """How many slopes and links a unit has."""
+        return _split_to_store(len(self._derivative.forward.results) - self.states)
+
+    @property
+    def shares_gradients(self) -> bool:
+        """Whether the inputs' are the products'."""
+        gradients = self._derivative.backward.results
+        return gradients[-2 * self.gates : -self.gates] == gradients[-self.gates :]
 
     def parameters_from(self, closure: Sequence[Array]) -> list[Array]:
         """Each broadcasts to [batch, hidden]."""
@@ -109,7 +131,7 @@ class UserCell:
         """The next state, from the state, inputs and products. All arrays have one shape."""
         rest, atoms = iter(parameters), self._outer.results
         closure = [
-            [next(rest).astype(atom.aval.dtype) for _ in range(count)]
+            [next(rest).astype(self._units.dtype_of(atom.aval)) for _ in range(count)]
             for atom, count in zip(atoms, self._pieces, strict=True)
         ]
         own = [[array] for group in arrays for array in group]
@@ -117,39 +139,56 @@ class UserCell:
 
     def step_and_save(self, parameters: Arrays, *arrays: Arrays) -> tuple[Arrays, Arrays]:
         """Also gives the slopes, and after them the links."""
-        results = translation.evaluate(self._forward, sum(arrays, parameters), arrays[0][0])
+        results = translation.evaluate(
+            self._derivative.forward, sum(arrays, parameters), arrays[0][0]
+        )
         saved = [array.astype(self._real) for array in results[self.states :]]
         return tuple(results[: self.states]), (*saved, *saved[-1:] * (sum(self.saved) - len(saved)))
 
     def step_back(self, parameters: Arrays, saved: Arrays, later: Arrays) -> list[Arrays]:
         """The gradients of the parameters, state, inputs and products."""
-        atoms = self._prepare.arguments[self.parameters :]
+        atoms = self._derivative.prepare.arguments[self.parameters :]
         saved = tuple(a.astype(atom.aval.dtype) for a, atom in zip(saved, atoms, strict=False))
-        kept = translation.evaluate(self._prepare, parameters + saved, later[0])
-        rest = iter(translation.evaluate(self._backward, [*parameters, *kept, *later], later[0]))
+        kept = translation.evaluate(self._derivative.prepare, parameters + saved, later[0])
+        rest = iter(
+            translation.evaluate(self._derivative.backward, [*parameters, *kept, *later], later[0])
+        )
         return [tuple(next(rest) for _ in range(count)) for count in self._counts.values()]
 
     def _source(self, saved: tuple[int, int], *functions: Any, **constants: int) -> str:
         constants |= {"Gates": self.gates, "States": self.states, "Parameters": self.parameters}
-        constants |= {"HasSums": self.has_sums, "Slopes": saved[0], "Links": saved[1]}
+        constants |= {
+            "HasSums": self.has_sums,
+            "Others": self.others,
+            "Slopes": saved[0],
+            "Links": saved[1],
+        }
         sources = (translation.function_source(*own, real=self._real) for own in functions)
         return translation.struct_source("UserCell", constants, *sources)
 
     def forward_source(self, *, save: bool) -> str:
         """This and the next are as src/recurrence/cuda/user_passes.cuh takes them."""
-        program: Flat = self._forward if save else self._plain
+        program: Flat = self._derivative.forward if save else self._plain
         outputs = {"next": self.states, "saved": len(program.results) - self.states}
         saved = self.saved if save else (0, 0)
         return self._source(saved, ("Forward", program, self._counts, outputs))
 
     def backward_source(self) -> str:
-        parameters, kept = {"parameter": self.parameters}, {"kept": len(self._prepare.results)}
-        saved = {"saved": len(self._prepare.arguments) - self.parameters}
+        parameters, kept = (
+            {"parameter": self.parameters},
+            {"kept": len(self._derivative.prepare.results)},
+        )
+        saved = {"saved": len(self._derivative.prepare.arguments) - self.parameters}
         gradients = {f"d_{name}": count for name, count in self._counts.items()}
         return self._source(
             self.saved,
-            ("Prepare", self._prepare, parameters | saved, kept),
-            ("Backward", self._backward, parameters | kept | {"d_next": self.states}, gradients),
+            ("Prepare", self._derivative.prepare, parameters | saved, kept),
+            (
+                "Backward",
+                self._derivative.backward,
+                parameters | kept | {"d_next": self.states},
+                gradients,
+            ),
             Kept=kept["kept"],
         )
 
@@ -158,8 +197,6 @@ class UserCell:
 def translated(traced: TracedCell) -> UserCell | str:
     """Or what is in the way. One trace gives one cell, so that `jit` finds what it has compiled."""
     try:
-        cell = UserCell(traced)
-        cell.forward_source(save=True), cell.backward_source()
+        return UserCell(traced)
     except UntranslatableError as error:
         return str(error)
-    return cell

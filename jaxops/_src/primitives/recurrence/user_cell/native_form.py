@@ -33,10 +33,11 @@ def sweep_forward(
     def call(weights: Array, x: Array, state: State, lengths: Any, cuts: Any) -> tuple[Any, State]:
         units, first = (*x.shape[:3], 1, layer.hidden), state[0].astype(x.dtype)
         saved = [
-            ShapeDtypeStruct((*units, n), layer.wide) if n and save else None for n in cell.saved
+            ShapeDtypeStruct((*units, n), layer.wide) if n else None
+            for n in (cell.saved if save else (0, 0))
         ]
         initial, parameters = _planes(state[: cell.states]), state[cell.states :]
-        *steps, final, _ = _call(
+        y, slopes, links, final, _, others = _call(
             "jaxops_cell_forward",
             cell.forward_source(save=save),
             [x, weights, _planes(parameters), lengths, first, initial, cuts],
@@ -45,10 +46,14 @@ def sweep_forward(
                 *saved,
                 initial,
                 room_to_align(weights, first, options),
+                ShapeDtypeStruct((*units[:3], cell.others, layer.hidden), x.dtype)
+                if cell.others
+                else None,
             ],
             options,
         )
-        return steps, (*jnp.unstack(final), *parameters)
+        y = y if others is None else jnp.concatenate([y, others], 3)
+        return (y, slopes, links), (*jnp.unstack(final), *parameters)
 
     bounds = layer.bounds.lengths, Timeline(layer, options).packed_cuts()
     weights = jnp.moveaxis(layer.w_hh, 1, 3)
@@ -69,11 +74,12 @@ def sweep_backward(
             _planes(state[:count]),
             state[count:],
         )
+        y, others = steps[0][:, :, :, :1], steps[0][:, :, :, 1:] if cell.others else None
         shapes = (*rows, cell.gates * hidden), (*rows, 1, hidden, cell.gates)
         *gradients, earlier, _ = _call(
             "jaxops_cell_backward",
             cell.backward_source(),
-            [*steps, weights, _planes(parameters), lengths, later, cuts],
+            [y, *steps[1:], weights, _planes(parameters), lengths, later, cuts, others],
             [
                 *(ShapeDtypeStruct(s, dy.dtype) for s in shapes),
                 later,

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from jaxops._src.core import jaxprs
+
 Arrays = tuple[Array, ...]
 # JAX traces a function once. So must this, for an eager call to find what it has compiled.
 _OPEN = weakref.WeakKeyDictionary[Any, Any]()
@@ -18,6 +20,10 @@ class TracedCell(NamedTuple):
     jaxpr: Any
     states: int
     gates: int
+    others: int = 0  # how many states after the first are outputs too
+    widens: bool = (
+        False  # whether it may compute in the state's dtype what it has in a narrower one
+    )
 
     def __call__(
         self, constants: Sequence[Array], state: Arrays, inputs: Arrays, products: Arrays
@@ -59,5 +65,5 @@ def trace_cell(
         if array.dtype != like.dtype:
             raise TypeError(f"{op}: the cell's state {i} must be {like.dtype}, got {array.dtype}")
     if (jaxpr := closed.jaxpr) not in _OPEN:
-        _OPEN[jaxpr] = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        _OPEN[jaxpr] = jaxprs.opened(jaxpr)
     return TracedCell(_OPEN[jaxpr], states, gates), list(closed.consts)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._src.core import jaxprs
-from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.core.dtypes import NATIVE_DTYPES, is_inexact
 from jaxops._src.core.jaxprs import Atom, Flat, Step
 from jaxops._src.primitives.recurrence.translation import UntranslatableError, expressions, program
 
@@ -39,7 +39,7 @@ def _inexact(values: Sequence[Any], atoms: Sequence[Atom]) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _rule(step: Step) -> Flat:
+def rule_of(step: Step) -> Flat:
     """Takes the operands and then the tangents, or for a custom VJP the results' cotangents.
 
     Gives the derivatives, and then the results as the rule has them.
@@ -66,8 +66,26 @@ def _rule(step: Step) -> Flat:
 
 
 class Units:
-    def __init__(self, batch: Any, hidden: int, real: np.dtype) -> None:
-        self.batch, self.hidden, self.real = batch, hidden, real
+    def __init__(self, like: Any, *, widens: bool) -> None:
+        (self.batch, self.hidden), self.real, self.widens = like.shape, like.dtype, widens
+
+    def dtype_of(self, aval: Any) -> np.dtype:
+        is_narrow = aval.dtype in NATIVE_DTYPES and aval.dtype.itemsize < self.real.itemsize
+        is_free = aval.weak_type or (self.widens and is_narrow)
+        return (
+            self.real
+            if is_free and is_inexact(aval.dtype) and aval.dtype.kind != "c"
+            else aval.dtype
+        )
+
+    def _widened(self, step: Step) -> Step:
+        def atoms(old: list[Atom]) -> list[Atom]:
+            return [Atom(atom.aval.update(dtype=self.dtype_of(atom.aval))) for atom in old]
+
+        equation, results = step.equation, atoms(step.results)
+        if step.name == "convert_element_type":
+            equation = equation.replace(params={**step.params, "new_dtype": results[0].aval.dtype})
+        return Step(equation, atoms(step.operands), results)
 
     def run(self, flat: Flat, arguments: Sequence[Pieces]) -> list[Pieces]:
         like = next(pieces[0] for pieces in arguments if pieces)
@@ -77,8 +95,9 @@ class Units:
         def constant(atom: Atom) -> Pieces:
             if isinstance(atom.value, jax.core.Tracer) or atom.aval.size != 1:
                 raise UntranslatableError("an array that a function inside the cell closes over")
-            expressions.type_of(atom.aval, self.real)
-            return [program.filled(like, atom)]
+            number = Atom(atom.aval.update(dtype=self.dtype_of(atom.aval)), atom.value)
+            expressions.type_of(number.aval, self.real)
+            return [program.filled(like, number)]
 
         def axes(atom: Atom) -> dict[int, int]:
             """Those that matter. 0 means the sequences, and 1 the units."""
@@ -99,11 +118,11 @@ class Units:
             elif step.name in ("concatenate", "split", "slice", "reduce_sum"):
                 results = self._across_gates(step, operands)
             else:
-                expressions.template(step, self.real)
+                expressions.template(wide := self._widened(step), self.real)
                 if len({axes(a).get(0) for a in step.operands if a.aval.ndim == 1} - {None}) > 1:
                     raise UntranslatableError("a vector of sequences beside one of units")
                 spread = (_spread(pieces, max(map(len, operands))) for pieces in operands)
-                results = [[program.bind_anywhere(step, own) for own in zip(*spread, strict=True)]]
+                results = [[program.bind_anywhere(wide, own) for own in zip(*spread, strict=True)]]
             labels = {label for atom in step.operands for label in axes(atom).values()}
             if not labels:
                 uniform.update(step.results if len(results[0]) == 1 else ())
@@ -153,19 +172,19 @@ class Units:
             ]
 
         def push_forward(primals: Any, tangents: Any) -> Any:
-            both = self.run(_rule(step), [*primals, *_inexact(tangents, step.operands)])
+            both = self.run(rule_of(step), [*primals, *_inexact(tangents, step.operands)])
             results = both[-len(step.results) :]
             zeros = jax.tree.map(lambda array: np.zeros(array.shape, jax.dtypes.float0), results)
             return results, with_zeros(both, step.results, zeros.__getitem__)
 
         def forward(*primals: Pieces) -> Any:
-            (arguments, steps, results), count = _rule(step), len(step.results)
+            (arguments, steps, results), count = rule_of(step), len(step.results)
             own = jaxprs.between(steps, arguments[: len(primals)], results[-count:])
             return self.run(own, primals), primals
 
         def pull_back(primals: Any, cotangents: Any) -> Any:
             # A piece's cotangent is one term of a broadcast value's, and a rule may not be linear.
-            rule = _rule(step)
+            rule = rule_of(step)
             moving = jaxprs.reached_from(rule.arguments, rule.steps)
             for atom in (*step.results, *filter(moving.__contains__, rule.results)):
                 if atom.aval.shape != (
@@ -173,7 +192,7 @@ class Units:
                     count_pieces(atom.aval, self.hidden) * self.hidden,
                 ):
                     raise UntranslatableError(f"a custom_vjp on shape {atom.aval.shape}")
-            floats = self.run(_rule(step), [*primals, *_inexact(cotangents, step.results)])
+            floats = self.run(rule_of(step), [*primals, *_inexact(cotangents, step.results)])
             return tuple(with_zeros(floats, step.operands, lambda _: None))
 
         function: Any

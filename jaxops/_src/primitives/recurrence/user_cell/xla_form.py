@@ -38,12 +38,15 @@ def sweep_forward(
         if is_active is not None:  # The cell may be NaN in the padding, and so its derivatives.
             arguments = jax.tree.map(lambda a: jnp.where(is_active[:, None], a, 0), arguments)
         new, saved = cell.step_and_save(*arguments) if save else (cell(*arguments), ())
-        slopes, links = saved[: cell.saved[0]], saved[cell.saved[0] :]
-        return new, Saved(new[0].astype(layer.x.dtype), stacked(slopes), stacked(links), None)
+        count = cell.saved[0] if save else 0
+        slopes, links = saved[:count], saved[count:]
+        y = jnp.stack(new[: 1 + cell.others], 1).astype(layer.x.dtype)
+        return new, Saved(y, stacked(slopes), stacked(links), None)
 
     is_active = None if layer.bounds.lengths is None else Timeline(layer, options).is_active()
     steps = jax.tree.map(lambda array: array[:, :, None], (layer.x, is_active))
     state, saved = sweep(step, layer, layer.state[: cell.states], steps, options, backward=False)
+    saved = saved._replace(y=saved.y[:, :, 0])
     return saved.y, state + layer.state[cell.states :], saved if save else None
 
 
@@ -54,16 +57,17 @@ def sweep_backward(
 
     def step(_: int, later: State, now: Any) -> tuple[State, Any]:
         dy, slopes, links = now
-        own = (later[0] + dy.astype(layer.wide), *later[1 : cell.states])
+        own = map(jnp.add, later, jnp.unstack(dy.astype(layer.wide), axis=1))
+        d_next = (*own, *later[1 + cell.others : cell.states])
         terms, direct, *gates = cell.step_back(
-            parameters, unstacked(slopes) + unstacked(links), own
+            parameters, unstacked(slopes) + unstacked(links), d_next
         )
         d_inputs, d_products = (lax.concatenate(arrays, 1).astype(dtype) for arrays in gates)
         dh = direct[0] + options.einsum("bk,rk->br", d_products, w_hh, layer.wide)
         totals = map(jnp.add, later[cell.states :], terms)
         return (dh, *direct[1:], *totals), (d_inputs, None if cell.shares_gradients else d_products)
 
-    steps = dy, saved.slopes, saved.links
+    steps = dy[:, :, None], saved.slopes, saved.links
     state, (inputs, products) = sweep(step, layer, d_state, steps, options, backward=True)
     products = inputs if products is None else products
     by_unit = products.reshape(*products.shape[:3], cell.gates, layer.hidden).mT

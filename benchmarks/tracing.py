@@ -1,0 +1,67 @@
+"""Times tracing with and without `accelerate`: `python -m benchmarks.tracing`. It needs no GPU.
+
+Each time is of a new process's first trace, in the median of three.
+"""
+
+import itertools
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen
+from jax import Array
+
+import jaxops
+
+
+class Model(linen.Module):
+    kind: str
+    layers: int
+
+    @linen.compact
+    def __call__(self, ids: Array) -> Array:
+        x = linen.Embed(1000, 64, param_dtype=jnp.bfloat16, dtype=jnp.bfloat16)(ids)
+        for _ in range(self.layers):
+            if self.kind == "transformer":
+                x += linen.SelfAttention(4)(linen.LayerNorm()(x))
+                x += linen.Dense(64)(linen.gelu(linen.Dense(256)(linen.LayerNorm()(x))))
+            elif self.kind == "graph":
+                h = linen.Dense(64, dtype=jnp.bfloat16)(x.reshape(-1, 64))
+                x += linen.relu(jax.ops.segment_sum(h[ids[0]], ids[1], len(h))).reshape(x.shape)
+            else:
+                x = linen.RNN(linen.OptimizedLSTMCell(64))(x)
+        return jnp.mean(x.astype(np.float32) ** 2)
+
+
+def _seconds(kind: str, layers: str, form: str) -> float:
+    model, ids = Model(kind, int(layers)), jax.ShapeDtypeStruct((2, 128), np.int32)
+    variables = jax.eval_shape(model.init, jax.random.key(0), ids)
+    loss: Any = jaxops.accelerate(model.apply) if "accelerate" in form else model.apply
+    start = time.perf_counter()
+    jax.jit(jax.grad(loss) if "grad" in form else loss).trace(variables, ids)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    if sys.argv[1:]:
+        print(_seconds(*sys.argv[1:]))
+        return
+    print("| Model | Layers | Traced | Plain, s | `accelerate`, s | Ratio |\n" + "|---" * 6 + "|")
+    for *model, form in itertools.product(
+        ["transformer", "graph", "LSTM"], ["1", "50"], ["loss", "grad"]
+    ):
+        command = [sys.executable, "-m", "benchmarks.tracing", *model]
+        plain, ours = (
+            statistics.median(float(subprocess.check_output([*command, own])) for _ in range(3))
+            for own in (form, f"{form} accelerate")
+        )
+        print("", *model, form, *(f"{n:.2f}" for n in (plain, ours, ours / plain)), "", sep=" | ")
+
+
+if __name__ == "__main__":
+    main()
