@@ -14,6 +14,7 @@ import jax
 from benchmarks import (
     arithmetic,
     cells,
+    frameworks,
     graphs,
     indexing,
     linear_scans,
@@ -51,6 +52,7 @@ def main() -> None:
         arithmetic,
         sparse,
         training,
+        frameworks,
         graphs,
         linear_scans,
         policies,

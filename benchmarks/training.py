@@ -31,6 +31,13 @@ def _layers(sizes: tuple[int, ...], linear: Function, relu: Any) -> list[Any]:
     return [one for pair in itertools.pairwise(sizes) for one in (linear(*pair), relu)][:-1]
 
 
+def click_loss(bottom: Array, bags: Array, top: Function, labels: Array) -> Array:
+    vectors = jnp.concatenate([bottom[:, None], bags], 1)
+    products = jnp.einsum("bif,bjf->bij", vectors, vectors)[:, *PAIRS]
+    logits = top(jnp.concatenate([bottom, products], 1))[:, 0]
+    return optax.sigmoid_binary_cross_entropy(logits, labels).mean()
+
+
 class Dlrm(nnx.Module):
     def __init__(self, is_ours: bool) -> None:
         linear = partial(nnx.Linear, rngs=_rngs())
@@ -52,11 +59,7 @@ class Dlrm(nnx.Module):
             bags = jnp.stack([table(ids[:, i]).sum(1) for i, table in enumerate(self.tables)], 1)
         else:
             bags = self.tables(ids)
-        bottom = self.bottom(dense)
-        vectors = jnp.concatenate([bottom[:, None], bags], 1)
-        products = jnp.einsum("bif,bjf->bij", vectors, vectors)[:, *PAIRS]
-        logits = self.top(jnp.concatenate([bottom, products], 1))[:, 0]
-        return optax.sigmoid_binary_cross_entropy(logits, labels).mean()
+        return click_loss(self.bottom(dense), bags, self.top, labels)
 
 
 def _torch_dlrm(dense: Any, ids: Any, labels: Any) -> Callable[[], Any]:
@@ -129,7 +132,7 @@ def _torch_language_model(text: Any) -> Callable[[], Any]:
     return torch_graph(step)
 
 
-def _contender(make: Function, tx: Any, is_ours: bool) -> tuple[Function, Any]:
+def nnx_contender(make: Function, tx: Any, is_ours: bool) -> tuple[Function, Any]:
     """A step as a pure function, so that NNX's work on the host is not timed, and its state."""
 
     def initial() -> Any:
@@ -152,7 +155,9 @@ def _contender(make: Function, tx: Any, is_ours: bool) -> tuple[Function, Any]:
 
 
 def _training(make: Function, tx: Any, batch: list[Array], torch_step: Any) -> Call:
-    (ours, our_state), (stock, stock_state) = (_contender(make, tx, own) for own in (True, False))
+    (ours, our_state), (stock, stock_state) = (
+        nnx_contender(make, tx, own) for own in (True, False)
+    )
     return Call(
         [our_state, *batch],
         ours,
@@ -165,11 +170,14 @@ def _training(make: Function, tx: Any, batch: list[Array], torch_step: Any) -> C
     )
 
 
-def dlrm() -> Call:
+def dlrm_batch() -> list[Array]:
     ids = np.stack([draw_ids(BATCH, rows, "zipf", seed) for seed, rows in enumerate(TABLES)], 1)
     labels = (normal((BATCH,), seed=1) > 0).astype(np.float32)
-    batch = [normal((BATCH, DENSE_FEATURES)), jnp.asarray(ids[..., None]), labels]
-    return _training(Dlrm, optax.adagrad(0.01), batch, _torch_dlrm)
+    return [normal((BATCH, DENSE_FEATURES)), jnp.asarray(ids[..., None]), labels]
+
+
+def dlrm() -> Call:
+    return _training(Dlrm, optax.adagrad(0.01), dlrm_batch(), _torch_dlrm)
 
 
 def language_model() -> Call:

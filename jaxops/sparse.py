@@ -1,5 +1,6 @@
 """Row-sparse gradients and optimizers: a step costs what its ids do, whatever the table's size."""
 
+from jaxops._src.sparse.combined import CombinedState, combine
 from jaxops._src.sparse.gradient import RowGradient
 from jaxops._src.sparse.lookups import embedding_bag_grad, embedding_grad
 from jaxops._src.sparse.optimizers import (
@@ -10,15 +11,20 @@ from jaxops._src.sparse.optimizers import (
     rowwise_adagrad,
     sgd,
 )
+from jaxops._src.sparse.trees import grad, value_and_grad
 
 __all__ = [
+    "CombinedState",
     "Optimizer",
     "OptimizerState",
     "RowGradient",
     "adagrad",
     "adam",
+    "combine",
     "embedding_bag_grad",
     "embedding_grad",
+    "grad",
     "rowwise_adagrad",
     "sgd",
+    "value_and_grad",
 ]

@@ -116,7 +116,7 @@ def test_the_dense_optimizer_keeps_no_state_for_a_table():
         (
             {"tx": optax.MultiSteps(optax.sgd(1), 2)},
             ValueError,
-            "MultiSteps .*Add up the Gradients",
+            "MultiSteps .*Add up the gradients",
         ),
         ({"tx": optax.chain(optax.MultiSteps(optax.sgd(1), 2))}, ValueError, "MultiSteps"),
         ({"sparse": optax.sgd(1)}, TypeError, "sparse must be an optimizer of jaxops.sparse"),

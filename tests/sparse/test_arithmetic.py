@@ -140,6 +140,6 @@ def test_ids_are_never_taken_for_gradients(misuse):
     # Users have the standard promotion, which would let integers through.
     with (
         jax.numpy_dtype_promotion("standard"),
-        pytest.raises((TypeError, ValueError), match="key<"),
+        pytest.raises((TypeError, ValueError), match="a RowGradient holds ids"),
     ):
         jax.eval_shape(misuse, gradient)

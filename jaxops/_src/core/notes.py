@@ -51,7 +51,7 @@ def taking() -> Iterator[Notes]:
         yield notes
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     return "-packages/" in file or file.startswith(
         (OWN_FOLDER, JAX_FOLDER, sysconfig.get_path("stdlib"), "<frozen")
     )
@@ -64,7 +64,7 @@ def source_of(equation: Any = None) -> str:
     else:
         known = equation.source_info.traceback
         frames = [(frame.file_name, frame.line_num) for frame in (known.frames if known else ())]
-    return next((f"{Path(file).name}:{line}" for file, line in frames if not _is_library(file)), "")
+    return next((f"{Path(file).name}:{line}" for file, line in frames if not is_library(file)), "")
 
 
 def shapes_of(arrays: Iterable[Any]) -> str:

@@ -77,7 +77,9 @@ class Access(NamedTuple):
 
     def side(self, ids: Array) -> Side:
         """A promise of sorted ids is not passed on, since XLA forgives a false one."""
-        ids = ids.transpose(self.id_order).reshape(*self.batch(shared=True), self.entries, -1)
+        ids = ids.transpose(self.id_order).reshape(
+            *self.batch(shared=True), self.entries, ids.shape[-1]
+        )
         ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
         index = tuple(lax.index_in_dim(ids, k, -1, keepdims=False) for k in self.coordinates)
         if self.mode is Mode.CLIP:
@@ -100,8 +102,6 @@ def access_of(step: Step) -> Access:
         values, windows = step.operands[2].aval, numbers.update_window_dims
         indexed, hidden = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
         of_ids = numbers.scatter_indices_batching_dims
-    if not all(isinstance(size, int) for size in (*table.shape, *values.shape)):
-        raise LeftAloneError("its sizes are symbolic")
     if 0 in (table.size, values.size) or not indexed:
         raise LeftAloneError("it has no entries")
     if step.params["mode"] not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
@@ -129,7 +129,8 @@ def access_of(step: Step) -> Access:
         tuple(by_ids[axis] for axis in entries),
         tuple(in_values[axis] for axis in shown if axis not in outer),
     )
-    if max(grouped.size(examples + grouped.rows), ids.size) >= INT32_MAX:
+    counts = grouped.size(examples + grouped.rows), ids.size
+    if any(isinstance(size, int) and size >= INT32_MAX for size in counts):
         raise LeftAloneError("it has 2^31 rows or ids")
     coordinates = tuple(map(named.index, dict.fromkeys([*grouped.rows, *named])))
     return Access(

@@ -32,7 +32,8 @@ def chain_of(atom: Atom, target: Access) -> Chain | None:
             source = access_of(step)
         except LeftAloneError:
             return None
-        return Chain(step, source) if source.values == values else None
+        is_static = isinstance(step.operands[0].aval.size, int)
+        return Chain(step, source) if source.values == values and is_static else None
     if step.name == "convert_element_type":
         old = step.operands[0].aval.dtype
         is_exact = old.kind != "i" and (

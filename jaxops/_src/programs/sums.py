@@ -139,6 +139,8 @@ def _summed(arrays: _Arrays, *, plan: _Sum, caller: Caller) -> Array:
 
 def _checked_access(step: Step, settings: Settings) -> Access:
     access, dtype = access_of(step), step.operands[0].aval.dtype
+    if not all(isinstance(atom.aval.size, int) for atom in (*step.operands, *step.results)):
+        raise LeftAloneError("its sizes are symbolic")
     if dtype not in _FLOATS:
         raise LeftAloneError(f"its dtype is {dtype}")
     if step.params["unique_indices"] or access.entries == 1:

@@ -18,6 +18,7 @@ from jaxops._src.core.sharding import axes_of, spec_of
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives.rows import optimizer, sum_rows, terms
 from jaxops._src.primitives.rows.terms import Term
+from jaxops._src.sparse import misuse
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +26,7 @@ class RowGradient:
     """The gradient of a table, as the cotangents and ids of its lookups.
 
     It is a pytree, so it passes through `jit`. Its leaves hold ids, so arithmetic by `jax.tree.map`
-    or Optax raises. Use `a + b`, `scalar * a` and `a / scalar` instead.
+    or Optax raises. Use `a + b`, `a - b`, `scalar * a` and `a / scalar` instead.
     """
 
     _terms: tuple[Term, ...]
@@ -53,15 +54,24 @@ class RowGradient:
         if isinstance(other, int) and other == 0:  # as `sum` starts
             return self
         if not isinstance(other, RowGradient):
-            raise TypeError(
-                f"a RowGradient can be added only to another, got {type(other).__name__}. "
-                "To add a dense array, call to_dense first."
-            )
+            raise misuse.error(f"be added to a {type(other).__name__}, but only to another")
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             raise ValueError(f"RowGradients must be of one table to be added, got {self}, {other}")
         return dataclasses.replace(self, _terms=self._terms + other._terms)
 
     __radd__ = __add__
+
+    def __neg__(self) -> "RowGradient":
+        return self * -1
+
+    def __sub__(self, other: Any) -> "RowGradient":
+        return self + -other
+
+    def __rsub__(self, other: Any) -> "RowGradient":
+        return -self + other
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        raise misuse.error("be used as an array")
 
     def __mul__(self, scalar: Any) -> "RowGradient":
         scalar = validate.as_data("RowGradient", "a factor", scalar)
@@ -79,8 +89,13 @@ class RowGradient:
     def __truediv__(self, scalar: Any) -> "RowGradient":
         return self * (1 / scalar)
 
-    def sum(self) -> "RowGradient":
-        """Adds up the gradients that `vmap` or `scan` stacked."""
+    def sum(self, axis: int | None = None) -> "RowGradient":
+        """Adds up the gradients that `vmap` or `scan` stacked. As for an array, `axis=0` does that
+        for a stack with one axis."""
+        if axis is not None and (axis != 0 or len(self.shape) != 3):
+            raise ValueError(
+                f"RowGradient: sum takes only axis 0 of a stack, got {axis} for {self}"
+            )
         return self if len(self.shape) == 2 else _sum(self)
 
     def to_dense(self, *, implementation: Implementation = None) -> Array:
@@ -100,7 +115,19 @@ class RowGradient:
         return _norm(self, caller=validate.make_caller("norm", implementation))
 
 
-jax.tree_util.register_dataclass(RowGradient)
+def _flatten(gradient: RowGradient) -> tuple[tuple[Any, ...], tuple[()]]:
+    misuse.check_caller(gradient._guard)
+    return (gradient._terms, gradient._like, gradient._guard), ()
+
+
+def _flatten_with_keys(gradient: RowGradient) -> tuple[list[Any], tuple[()]]:
+    names = (field.name for field in dataclasses.fields(gradient))
+    return [(jax.tree_util.GetAttrKey(name), getattr(gradient, name)) for name in names], ()
+
+
+jax.tree_util.register_pytree_with_keys(
+    RowGradient, _flatten_with_keys, lambda _, children: RowGradient(*children), _flatten
+)
 jax.export.register_pytree_node_serialization(
     RowGradient,
     serialized_name="jaxops.sparse.RowGradient",

@@ -40,7 +40,8 @@ jax.export.register_namedtuple_serialization(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Optimizer:
-    """What `sgd`, `adagrad`, `rowwise_adagrad` and `adam` return."""
+    """What `sgd`, `adagrad`, `rowwise_adagrad` and `adam` return. That of `combine` takes a pytree
+    of parameters in place of the table."""
 
     _rule: Rule
     _caller: Caller

@@ -7,13 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.flax.nnx.arguments import Arguments, with_changes
-from jaxops._src.sparse.extraction import pull_back_rows
+from jaxops._src.sparse import trees
 from jaxops._src.sparse.gradient import RowGradient, check_table
 
 
@@ -24,10 +22,6 @@ def is_sparse(path: Any, variable: Any) -> bool:
 
 def name_of(path: Any) -> str:
     return "/".join(map(str, path))
-
-
-def _is_rows(value: Any) -> bool:
-    return isinstance(value, RowGradient)
 
 
 @jax.tree_util.register_dataclass
@@ -45,9 +39,9 @@ class Gradients:
 
     def _map(self, of_rows: Callable[..., Any], of_array: Callable[..., Any], *others: Any) -> Any:
         def apply(first: Any, *rest: Any) -> Any:
-            return (of_rows if _is_rows(first) else of_array)(first, *rest)
+            return (of_rows if trees.is_rows(first) else of_array)(first, *rest)
 
-        return jax.tree.map(apply, self.state, *others, is_leaf=_is_rows)
+        return jax.tree.map(apply, self.state, *others, is_leaf=trees.is_rows)
 
     def __getitem__(self, name: Any) -> Any:
         return self.state[name]
@@ -62,11 +56,7 @@ class Gradients:
     __radd__ = __add__
 
     def __mul__(self, scalar: Any) -> "Gradients":
-        def scaled(array: Array) -> Array:
-            wide = accumulation_dtype(array.dtype)
-            return (array.astype(wide) * jnp.asarray(scalar, wide)).astype(array.dtype)
-
-        return Gradients(self._map(lambda rows: rows * scalar, scaled))
+        return Gradients(trees.scaled(self.state, scalar))
 
     __rmul__ = __mul__
 
@@ -79,13 +69,7 @@ class Gradients:
 
     def norm(self) -> Array:
         """The global norm, in float32 or wider."""
-
-        def square(array: Array) -> Array:
-            return jnp.sum(jnp.abs(array.astype(accumulation_dtype(array.dtype))) ** 2)
-
-        squares = jax.tree.leaves(self._map(lambda rows: rows.norm() ** 2, square))
-        with jax.numpy_dtype_promotion("standard"):
-            return jnp.sqrt(sum(squares, 0.0))
+        return trees.global_norm(self.state)
 
     def to_dense(self) -> nnx.State[Any, Any]:
         """What `nnx.grad` gives."""
@@ -114,45 +98,25 @@ def value_and_grad(
         for path, table in nnx.to_flat_state(tables):
             check_table(f"value_and_grad, at {name_of(path[1:])}", table[...])
 
-        def pure(tables: Any, dense: Any) -> tuple[Array, Any]:
-            own = nnx.merge(graph, tables, dense, rest, copy=True)
+        def pure(params: Any) -> tuple[Array, Any]:
+            own = nnx.merge(graph, *params, rest, copy=True)
             args, kwargs = arguments.with_nodes(own[1])
             out, changed = with_changes(lambda: f(own[0], *args, **kwargs), own)
-            if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
-                raise TypeError(
-                    f"value_and_grad: with has_aux, f must return a pair, got {out!r:.80}"
-                )
-            loss, aux = out if has_aux else (out, None)
+            loss, aux = trees.loss_and_aux(out, has_aux)
             return loss, (aux, changed)
 
-        loss, pull_back, (aux, changed) = jax.vjp(pure, tables, dense, has_aux=True)
-        _check_loss(loss)
+        (loss, (aux, changed)), gradients = trees.value_and_grad(pure, (True, False), has_aux=True)(
+            (tables, dense)
+        )
         nnx.update(nodes, changed)
-        state = nnx.merge_state(*pull_back_rows(pull_back, jnp.ones_like(loss)))
+        state = nnx.merge_state(*gradients)
         return (loss, aux) if has_aux else loss, Gradients(state[0] if state else state)
 
     return wrapped
-
-
-def _check_loss(loss: Any) -> None:
-    if not (
-        isinstance(loss, Array) and loss.shape == () and jnp.issubdtype(loss.dtype, jnp.floating)
-    ):
-        got = jax.tree.map(lambda array: jax.typeof(array).str_short(), loss)
-        raise TypeError(
-            f"value_and_grad: f must return a real scalar, or with has_aux=True a pair, got {got}"
-        )
 
 
 def grad(
     f: Callable[..., Any], *, has_aux: bool = False, wrt: nnx.filterlib.Filter = nnx.Param
 ) -> Callable[..., Any]:
     """As `value_and_grad`, but returns the `Gradients`, or with `has_aux` those and the rest."""
-    both = value_and_grad(f, has_aux=has_aux, wrt=wrt)
-
-    @functools.wraps(f)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        out, gradients = both(*args, **kwargs)
-        return (gradients, out[1]) if has_aux else gradients
-
-    return wrapped
+    return trees.without_value(value_and_grad(f, has_aux=has_aux, wrt=wrt), has_aux)

@@ -1,0 +1,195 @@
+"""What `accelerate` takes and returns, and what `explain` reports."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxops
+from jaxops._src.core import native
+from jaxops._src.programs.rewriting import Rewriter
+from jaxops._src.programs.sites import Settings
+from tests.cases import Ops
+from tests.cells import cells
+from tests.graphs import test_sorts
+from tests.programs.helpers import sites
+from tests.tolerance import assert_close
+
+pytestmark = pytest.mark.every_jax
+IDS, S = np.int32([2, 0, 2]), jax.ShapeDtypeStruct
+
+
+def total(x, ids):
+    return jax.ops.segment_sum(x, ids, 3)
+
+
+@pytest.mark.quick
+def test_static_arguments_and_results_pass_through():
+    def function(x, mode, *, count, marker):
+        """Its words."""
+        return {
+            "sum": total(x, IDS)[:count] if mode == "sum" else x,
+            "marker": marker,
+            "n": 3,
+            "k": None,
+        }
+
+    accelerated, marker = jaxops.accelerate(function), object()
+    out = accelerated(jnp.ones((3, 2), jnp.bfloat16), "sum", count=1, marker=marker)
+    assert (out["sum"].tolist(), out["marker"], out["n"], out["k"]) == ([[1, 1]], marker, 3, None)
+    assert (accelerated.__name__, accelerated.__doc__) == ("function", "Its words.")
+    with pytest.raises(TypeError, match="accelerate: fn must be a function"):
+        jaxops.accelerate(3)
+
+
+def test_a_jit_inside_keeps_its_donation_and_is_compiled_once():
+    step = jaxops.accelerate(jax.jit(lambda x: x.at[IDS].add(1), donate_argnums=0))
+    new = step(old := jnp.zeros((3, 2), jnp.bfloat16))
+    assert old.is_deleted()
+    programs = [jax.make_jaxpr(lambda x: step(x))(new).eqns[0].params["jaxpr"] for _ in range(2)]
+    assert programs[0] is programs[1]
+    assert step(new)[:, 0].tolist() == [2, 0, 4]
+
+
+def test_effects_keep_their_place():
+    seen = []
+
+    @jax.jit
+    @jaxops.accelerate
+    def function(x):
+        jax.debug.callback(lambda y: seen.append(y.tolist()), total(x, IDS), ordered=True)
+        jax.debug.callback(lambda: seen.append("after"), ordered=True)
+
+    function(jnp.ones(3, jnp.bfloat16))
+    jax.effects_barrier()
+    assert seen == [[1, 0, 2], "after"]
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.embed, self.norm = nnx.Embed(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+        self.dropout, self.rnn = nnx.Dropout(0.5, rngs=rngs), nnx.RNN(nnx.GRUCell(4, 4, rngs=rngs))
+
+    def __call__(self, ids):
+        return (self.rnn(self.dropout(self.norm(self.embed(ids[None])))) ** 2).sum()
+
+
+@pytest.mark.parametrize("where", ["loss", "step", "module", "method"])
+def test_what_it_changes_in_nnx_objects_is_kept(where):
+    def trained(wrap):
+        def loss(model):
+            own = {"module": wrap(model), "method": wrap(model.__call__)}.get(where, model)
+            return own(IDS)
+
+        def step(model, optimizer):
+            optimizer.update(model, nnx.grad(wrap(loss) if where == "loss" else loss)(model))
+
+        optimizer = nnx.Optimizer(model := Model(), optax.sgd(0.1), wrt=nnx.Param)
+        nnx.jit(wrap(step) if where == "step" else step)(model, optimizer)
+        return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngKey)))
+
+    accelerated = functools.partial(jaxops.accelerate, reproducible=True)
+    jax.tree.map(assert_close, trained(accelerated), trained(lambda f: f))
+
+
+def test_equal_layers_are_rewritten_once_and_unequal_ones_apart():
+    def layer(slope, w, x):
+        @jax.custom_jvp
+        def step(x):
+            return jnp.tanh(x)
+
+        step.defjvps(lambda tangent, *_: slope * tangent)
+        return jax.lax.scan(lambda h, x: ((h := step(x + h @ w)), h), jnp.zeros((1, 2)), x)[1]
+
+    def network(w, x):
+        return sum(layer(slope, w, x).sum() for slope in (0.5, 0.5, 2.0))
+
+    arguments = np.eye(2, dtype=np.float32), np.ones((3, 1, 2), np.float32)
+    calls = [
+        e
+        for e in jax.make_jaxpr(jaxops.accelerate(network))(*arguments).eqns
+        if e.primitive.name == "jit"
+    ]
+    first, second, third = (call.params["jaxpr"] for call in calls)
+    assert first is second is not third
+    assert_close(*(jax.grad(f)(*arguments) for f in (jaxops.accelerate(network), network)))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("edges", "width", "dtype", "is_taken"),
+    [
+        (13_000, 64, np.float32, False),
+        (13_000, 64, jnp.bfloat16, True),
+        (2_500_000, 128, np.float32, True),
+        (2_500_000, 1, np.float32, False),
+    ],
+)
+def test_only_what_gains_is_taken(platform, edges, width, dtype, is_taken, monkeypatch):
+    monkeypatch.setattr(native, "problem_on", lambda _: None)
+    arguments = S((edges // 15, width), dtype), S((edges,), np.int32), S((edges,), np.int32)
+    jaxpr = jax.make_jaxpr(lambda x, s, t: jax.ops.segment_sum(x[s], t, len(x)))(*arguments)
+    assert (Rewriter(Settings(platform, reproducible=False))(jaxpr) is not jaxpr) == is_taken
+
+
+@pytest.mark.quick
+def test_a_report_names_lines_shapes_forms_and_reasons():
+    def loss(table, ids, x, params):
+        bags = jaxops.embedding_bag(table, ids, implementation="native")
+        y, _ = jaxops.gru(x, params)
+        return bags.sum() + y.sum() + total(table, ids[0]).sum()
+
+    params = jaxops.init_rnn(jax.random.key(0), "gru", 2, 8)
+    arguments = (
+        S((3, 64), jnp.bfloat16),
+        S((5, 3), np.int32),
+        np.ones((1, 3, 2), np.float32),
+        params,
+    )
+    first = loss.__code__.co_firstlineno
+    report = jaxops.explain(jax.jit(loss), *arguments)
+    site, bags, gru = report.rows
+    assert bags == (
+        f"test_calls.py:{first + 1}",
+        "embedding_bag",
+        "bfloat16[3,64] int32[5,3]",
+        "kernel",
+        "",
+    )
+    assert (gru.source, gru.form) == (
+        f"test_calls.py:{first + 2}",
+        "XLA form",
+    ) and "steps" in gru.reason
+    assert (site.source, site.form) == (
+        f"test_calls.py:{total.__code__.co_firstlineno + 1}",
+        "would take",
+    )
+    assert str(report).splitlines()[0].split() == ["source", "op", "shapes", "form", "reason"]
+    assert sites(jax.jit(jaxops.accelerate(loss)), *arguments)[0].startswith(
+        "taken: as segment_sum"
+    )
+    assert "embedding_bag gradient" in str(jaxops.explain(jax.grad(loss), *arguments))
+
+
+def test_ops_that_bind_no_primitive_are_reported():
+    def run(x, w):
+        jaxops.scan_cell(functools.partial(cells.mixing, [w[0]]), x, w, (x[:, 0],))
+        return jaxops.rnn(x[:, :1], [[jaxops.RNNWeights(w, w)]]), jaxops.add(x, x)
+
+    rows = jaxops.explain(run, S((1, 9, 2), np.float32), S((2, 2), np.float32)).rows
+    reasons = {row.op: row.reason for row in rows if row.form == "XLA form"}
+    assert set(reasons) == {"scan_cell", "rnn", "add"} and "reduce_max" in reasons["scan_cell"]
+
+
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_it_counts_the_sorts_that_xla_leaves(is_grouped, rng):
+    ids = rng.integers(0, test_sorts.NODES, (2, test_sorts.EDGES), np.int32)
+    ends = [jaxops.group(own, test_sorts.NODES) if is_grouped else own for own in ids]
+    function, x = test_sorts.network(Ops("native")), np.ones((test_sorts.NODES, 2, 8), np.float32)
+    expected = test_sorts.count_sorts(function, x, *ends)
+    assert jaxops.explain(function, x, *ends).sorts == expected == 2 * (not is_grouped)
