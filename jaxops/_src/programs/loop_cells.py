@@ -109,6 +109,17 @@ class LoopCell:
             self.counts[kind] += gates
         return self._known[key]
 
+    def _unsplit(self, atom: Atom, shape: tuple[int, ...], axis: int) -> Atom | None:
+        """An input that is split into gates stays whole, as XLA would copy to join them."""
+        split, loop = atom.step, self.loop
+        if split is None or split.name != "split" or atom not in loop.varying:
+            return None
+        read = {
+            own for step in loop.steps if step.results[0] in loop.recurring for own in step.operands
+        }
+        is_whole = all(own in read and own.aval.shape == shape for own in split.results)
+        return split.operands[0] if is_whole and split.params["axis"] == axis else None
+
     def _operand(self, atom: Atom, shape: tuple[int, ...], axis: int, step: Step) -> Reader:
         """Of a step whose result has `shape`."""
         loop, dtype, gates = self.loop, atom.aval.dtype, self._gates(shape[axis], step)
@@ -120,6 +131,13 @@ class LoopCell:
             return lambda scope: _joined(
                 [jnp.full_like(scope.products[0], number, dtype)] * gates, dtype
             )
+        if (whole := self._unsplit(atom, shape, axis)) is not None:
+            assert atom.step is not None
+            start = sum(
+                one.aval.shape[axis] for one in atom.step.results[: atom.step.results.index(atom)]
+            )
+            read = self._operand(whole, whole.aval.shape, axis, step)
+            return lambda scope: lax.slice_in_dim(read(scope), start, start + shape[axis], axis=1)
         # What is the same for all units takes one gate.
         own = gates if axis in jaxprs.varying_axes(atom) else 1
 

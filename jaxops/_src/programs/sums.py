@@ -14,7 +14,7 @@ from jaxops._src.core import jaxprs, native
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.jaxprs import Step
 from jaxops._src.core.primitive import Caller
-from jaxops._src.core.sharding import axes_of, merged
+from jaxops._src.core.sharding import axes_of, is_divided, merged
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Entries
@@ -59,7 +59,8 @@ def _split(access: Access, table: Any, ids: Array) -> dict[str, Any]:
 
 
 def _layout_of_sum(arrays: _Arrays, *, plan: _Sum, **_: Any) -> Layout:
-    split = _split(plan.target, plan.result, arrays.target_ids)
+    like = jax.ShapeDtypeStruct(plan.result.shape, plan.result.dtype, sharding=plan.result.sharding)
+    split = _split(plan.target, like, arrays.target_ids)
     return plan.result.sharding.spec, split if plan.source is None else {
         **split,
         "rows": (),
@@ -154,7 +155,11 @@ def _checked_access(step: Step, settings: Settings) -> Access:
 
 def _caller(op: str, settings: Settings, step: Step) -> Caller:
     """Nothing but the kernels is reproducible on a GPU."""
-    is_forced = settings.reproducible and settings.platform == "cuda" and not costs.is_divided(step)
+    is_forced = (
+        settings.reproducible
+        and settings.platform == "cuda"
+        and not is_divided(a.aval for a in step.operands)
+    )
     return Caller(op, "native" if is_forced else None)
 
 
