@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -32,19 +33,21 @@ def _seconds(name: str) -> tuple[float, float]:
     return tracing, timed(run)[1] - timed(run)[1]
 
 
+def _line(name: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "benchmarks.compiling", name]
+        own = os.environ | {"JAXOPS_CACHE_DIR": folder, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        new, cached = (subprocess.check_output(command, env=own).split() for _ in range(2))
+    return f"| {name} | {' | '.join(f'{float(time):.2f}' for time in (*new, cached[1]))} |"
+
+
 def main() -> None:
     if sys.argv[1:]:
         print(*_seconds(sys.argv[1]))
         return
     print("| Row | Tracing | Kernels, new | Kernels, from the cache |\n|---|---|---|---|")
-    for name in cells.ROWS:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "benchmarks.compiling", name]
-            variables = os.environ | {"JAXOPS_CACHE_DIR": folder}
-            new, cached = (
-                subprocess.check_output(command, env=variables).split() for _ in range(2)
-            )
-        print("|", name, *(f"| {float(time):.2f}" for time in (*new, cached[1])), "|")
+    with ThreadPoolExecutor() as pool:
+        print(*pool.map(_line, cells.ROWS), sep="\n")
 
 
 if __name__ == "__main__":

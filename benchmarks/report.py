@@ -4,6 +4,7 @@
 for. It needs matplotlib, and no GPU.
 """
 
+import itertools
 import json
 import math
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 Row = dict[str, Any]
 DOCS = Path(__file__).parents[1] / "docs"
 _UPPER_LIMITS = ("extra", "flat", "plain")
+_TARGETS = ("Must", "Goal", "Met", "At most")
 
 
 def score(row: Row) -> float:
@@ -154,7 +156,7 @@ def tables(section: str, results: dict[str, Any]) -> str:
         return "\n\n".join([machine, *parts])
     if section == "training":
         header = f"Row | Step | jaxops | XLA or Flax | PyTorch | {verdict} XLA"
-        scaling = "Adagrad step | jaxops† | Its twin† | Ratio | At most | Met | Temp. MB"
+        scaling = "Step | jaxops† | Its twin† | Ratio | At most | Met | Temp. MB"
         steps = table(header, lambda *line: _large_line(*line)[:-1], "ratio", "xla")
         sizes = table(scaling, lambda *line: _small_line(*line)[:-1], "flat")
         return f"{machine}\n\n{steps}\n\n{sizes}"
@@ -173,6 +175,16 @@ def tables(section: str, results: dict[str, Any]) -> str:
         table(f"Batched call | `vmap`† | One flat call† | Ratio | {small}", _small_line, "flat"),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def without_targets(page: str) -> str:
+    """The manual shows figures. What a row must reach is printed by a run."""
+    lines, kept = [], list[bool]()
+    for line in page.split("\n"):
+        cells = line.split("|")[1:-1] if line.startswith("|") else []
+        kept = (kept or [not cell.strip().startswith(_TARGETS) for cell in cells]) if cells else []
+        lines.append("|".join(["", *itertools.compress(cells, kept), ""]) if cells else line)
+    return "\n".join(lines)
 
 
 def draw_chart(section: str, results: dict[str, Any]) -> None:
@@ -200,7 +212,9 @@ def main() -> None:
     for section, results in sections(json.loads(Path(sys.argv[1]).read_text())).items():
         before, rest = page.read_text("utf-8").split(start := f"<!-- {section} -->\n")
         _, after = rest.split(end := f"\n<!-- end of {section} -->")
-        page.write_text(before + start + tables(section, results) + end + after, "utf-8")
+        page.write_text(
+            before + start + without_targets(tables(section, results)) + end + after, "utf-8"
+        )
         if section not in ("cpu", "scaling", "policies", "scans", "cells", "programs"):
             draw_chart(section, results)
 

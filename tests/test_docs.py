@@ -1,15 +1,12 @@
 """The docs' code runs, and they name every argument."""
 
 import doctest
-import functools
 import inspect
-import operator
 import re
 from pathlib import Path
 
 import jax
 import pytest
-from flax import nnx
 
 import jaxops
 import jaxops.linen
@@ -18,7 +15,11 @@ import jaxops.nnx
 pytestmark = pytest.mark.every_jax
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
+    ROOT / "benchmarks/README.md",
+]
 MODULES = ["Embed", "EmbeddingBag", "EmbeddingBagCollection", "LSTM", "GRU", "RNN", "SLSTM"]
 
 
@@ -28,7 +29,9 @@ def blocks(page, language):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # its own use of JAX
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "pycon")], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if blocks(page, "pycon")],
+    ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_examples_print_what_the_page_shows(page):
     test = doctest.DocTestParser().get_doctest(
@@ -39,21 +42,13 @@ def test_examples_print_what_the_page_shows(page):
         assert runner.run(test).failed == 0
 
 
-def test_the_reference_has_each_signature():
-    reference = " ".join(" ".join(text for page in PAGES for text in blocks(page, "text")).split())
-    names = set(jaxops.__all__) - {"__version__", "convert", "sparse"}
-    names |= {f"convert.{name}" for name in jaxops.convert.__all__}
-    names |= {f"sparse.{name}" for name in jaxops.sparse.__all__}
-    names -= {"sparse.Optimizer", "sparse.RowGradient"}  # Only our functions make these.
-    for name in names | {"nnx.grad", "nnx.value_and_grad", "nnx.Optimizer"}:
-        function = operator.attrgetter(name)(jaxops)
-        if function is jaxops.nnx.Optimizer:  # NNX's metaclass hides a class's signature.
-            function = functools.partial(function.__init__, None)
-        parameters = inspect.signature(function).parameters.values()
-        shown = [p.replace(annotation=p.empty) for p in parameters if p.name != "implementation"]
-        signature = str(inspect.Signature(shown)).replace(repr(jax.numpy.float32), "jnp.float32")
-        signature = signature.replace(repr(nnx.Param), "nnx.Param")
-        assert f"{name}{signature}".replace("'", '"') in reference
+def test_the_reference_has_each_public_name():
+    shown = re.findall(r"(?m)^::: (\S+)", "".join(page.read_text("utf-8") for page in PAGES))
+    modules = jaxops, jaxops.convert, jaxops.sparse, jaxops.nnx
+    names = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert sorted(shown) == sorted(
+        names - {"jaxops.__version__", "jaxops.convert", "jaxops.sparse"}
+    )
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -68,12 +63,12 @@ def test_the_flax_page_names_each_option(api, name):
         for parameter in inspect.signature(cls.__init__).parameters.values()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     } - {"self", "name", "parent"}  # The last two are Linen's own.
-    page = (ROOT / "docs/flax.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/flax.md").read_text("utf-8")
     assert "param_dtype" in options
     assert [option for option in options if f"`{option}`" not in page] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []

@@ -26,7 +26,7 @@ LearningRate = ArrayLike | Callable[[Any], ArrayLike]
 
 
 class OptimizerState(NamedTuple):
-    """The arrays are float32 or wider, and None where an optimizer has no use for them."""
+    """The step count, and averages in float32 or wider. Those that an optimizer lacks are None."""
 
     steps: Array  # so far
     means: Array | None = None  # [rows, width]

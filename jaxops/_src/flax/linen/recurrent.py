@@ -99,7 +99,7 @@ class _Recurrent(linen.Module):
 
 
 class LSTM(_Recurrent):
-    """`jaxops.lstm` on its own parameters. The options are listed in docs/flax.md."""
+    """`jaxops.lstm` on its own parameters."""
 
     cell, cell_options = "lstm", ("cell_clip", "clip_nan")
 
@@ -109,13 +109,13 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """`jaxops.gru` on its own parameters. The options are listed in docs/flax.md."""
+    """`jaxops.gru` on its own parameters."""
 
     cell = "gru"
 
 
 class RNN(_Recurrent):
-    """`jaxops.rnn` on its own parameters. The options are listed in docs/flax.md."""
+    """`jaxops.rnn` on its own parameters."""
 
     cell, cell_options = "rnn", ("nonlinearity",)
 

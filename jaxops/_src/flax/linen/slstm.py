@@ -15,7 +15,7 @@ from jaxops._src.flax import recurrent, slstm
 
 
 class SLSTM(linen.Module):
-    """One sLSTM layer, with block-diagonal heads. The options are listed in docs/flax.md."""
+    """One sLSTM layer, with block-diagonal heads."""
 
     hidden_features: int
     _: dataclasses.KW_ONLY

@@ -127,7 +127,7 @@ def _load(target: Any, op: str, table: Any, options: dict[str, Any]) -> Any:
 
 
 class Embed(_Table):
-    """`jaxops.embedding` on the parameter `embedding`. docs/flax.md lists the options."""
+    """`jaxops.embedding` on the parameter `embedding`."""
 
     def __call__(self, indices: Input, **options: Any) -> Array:
         caller, options = self._options(options)
@@ -142,7 +142,7 @@ class Embed(_Table):
 
 
 class EmbeddingBag(_Table):
-    """`jaxops.embedding_bag` on the parameter `embedding`. docs/flax.md lists the options."""
+    """`jaxops.embedding_bag` on the parameter `embedding`."""
 
     def __init__(
         self,
@@ -173,7 +173,7 @@ class EmbeddingBagCollection(_Lookups):
     """Bags of many tables, with one launch and one parameter `embedding[str(width)]` a width.
 
     `num_embeddings` is a list or a dict of each table's rows. `features` is one width, or one for
-    each. The other options are listed in docs/flax.md.
+    each.
     """
 
     def __init__(

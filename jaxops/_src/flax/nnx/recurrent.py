@@ -154,7 +154,7 @@ def _load(target: Any, op: str, params: Params, found: dict[str, Any], options: 
 
 
 class LSTM(_Recurrent):
-    """`jaxops.lstm` on its own parameters. The options are listed in docs/flax.md."""
+    """`jaxops.lstm` on its own parameters."""
 
     cell, cell_options = "lstm", ("cell_clip", "clip_nan")
 
@@ -172,13 +172,13 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """`jaxops.gru` on its own parameters. The options are listed in docs/flax.md."""
+    """`jaxops.gru` on its own parameters."""
 
     cell = "gru"
 
 
 class RNN(_Recurrent):
-    """`jaxops.rnn` on its own parameters. The options are listed in docs/flax.md."""
+    """`jaxops.rnn` on its own parameters."""
 
     cell, cell_options = "rnn", ("nonlinearity",)
 

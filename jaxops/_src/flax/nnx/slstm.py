@@ -14,7 +14,7 @@ from jaxops._src.flax import recurrent, slstm
 
 
 class SLSTM(nnx.Module):
-    """One sLSTM layer, with block-diagonal heads. The options are listed in docs/flax.md."""
+    """One sLSTM layer, with block-diagonal heads."""
 
     def __init__(
         self,

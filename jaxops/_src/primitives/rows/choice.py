@@ -23,10 +23,10 @@ def _is_slower_on_cpu(operands: MapOperands, shape: Shape, operation: Operation)
         return False
     if operation >= Operation.MAX:
         return size <= 8
-    has_own_kernel = size <= NARROW_SUM and rows <= count
-    # Long sums stay with the kernels, which block them.
-    is_short = count <= 64 * rows
-    return operation is not Operation.OVERWRITE and size <= 16 and is_short and not has_own_kernel
+    # The XLA form counts each row's terms, to block long sums. The kernels' sort costs more only
+    # where XLA's arrays stay in the cache.
+    is_cached = 2**15 <= count <= min(2**18, 64 * rows)
+    return operation is not Operation.OVERWRITE and NARROW_SUM < size <= 8 and is_cached
 
 
 def why_slower(
