@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core import jaxprs
+from jaxops._src.core.dtypes import has_x64
 from jaxops._src.core.jaxprs import Atom, Flat
 from jaxops._src.primitives.recurrence import translation
 from jaxops._src.primitives.recurrence.translation import UntranslatableError, expressions
@@ -58,6 +59,7 @@ class UserCell:
         if like.dtype.kind != "f":
             raise UntranslatableError(f"a state of {like.dtype}")
         self._real, self._units = like.dtype, Units(like, widens=traced.widens)
+        self._has_x64 = has_x64()
         self._outer, self._inner = hoisted(flat, flat.arguments[:-own])
         self._pieces = [self._count_pieces(atom.aval, like) for atom in self._outer.results]
         self.parameters = sum(self._pieces)
@@ -90,7 +92,9 @@ class UserCell:
             new, pull_back = jax.vjp(self, *arrays[:-1])
             return new, pull_back(arrays[-1])
 
-        whole = translation.trace_program(both, [*self._counts.values(), self.states], self._real)
+        counts = [*self._counts.values(), self.states]
+        with jax.enable_x64(self._has_x64):  # the first use may be outside the caller's setting
+            whole = translation.trace_program(both, counts, self._real)
         primals, cotangents = whole.arguments[: -self.states], whole.arguments[-self.states :]
         parameters, gradients = primals[: self.parameters], whole.results[self.states :]
         linear = jaxprs.reached_from(cotangents, whole.steps)
