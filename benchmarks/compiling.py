@@ -37,6 +37,7 @@ def _line(name: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "benchmarks.compiling", name]
         own = os.environ | {"JAXOPS_CACHE_DIR": folder, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        own["CUDA_CACHE_PATH"] = folder  # NVRTC may keep a cache of its own there
         new, cached = (subprocess.check_output(command, env=own).split() for _ in range(2))
     return f"| {name} | {' | '.join(f'{float(time):.2f}' for time in (*new, cached[1]))} |"
 
