@@ -36,6 +36,9 @@ def case(path, cell, precision, hidden, batch, *, sanitize=False, **options):
         case(Path.CLUSTER, "lstm", "float16", 250, 70, directions=2, sanitize=True),
         case(Path.CLUSTER, "gru", "tf32", 111, 989),
         case(Path.CLUSTER, "tanh", "bfloat16", 19, 2500, time_major=True),
+        # A group of one block, which is launched with an idle companion.
+        case(Path.CLUSTER, "lstm", "bfloat16", 16, 11, directions=2, sanitize=True),
+        case(Path.CLUSTER, "gru", "float32", 7, 2500),
         # Two tiles, with the second full and then partly empty.
         case(Path.CLUSTER, "lstm", "bfloat16", 512, 70),
         case(Path.CLUSTER, "gru", "tf32", 250, 75, directions=2, sanitize=True),

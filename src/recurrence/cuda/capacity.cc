@@ -22,7 +22,7 @@ Status CountClusters(const void* kernel, int shared_bytes, unsigned most_blocks,
   JAXOPS_TRY(AllowSharedBytes(kernel, shared_bytes));
   JAXOPS_TRY(
       Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)));
-  for (unsigned blocks = 1; blocks <= most_blocks; ++blocks) {
+  for (unsigned blocks = 2; blocks <= most_blocks; ++blocks) {
     cudaLaunchAttribute size = {.id = cudaLaunchAttributeClusterDimension};
     size.val.clusterDim = {blocks, 1, 1};
     const cudaLaunchConfig_t config = {.gridDim = dim3(blocks),

@@ -14,17 +14,16 @@ namespace jaxops::recurrence {
 namespace {
 
 Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument, cudaStream_t stream) {
-  if (groups * plan.blocks > INT32_MAX) {
+  const unsigned blocks = plan.path == Path::kCluster ? ClusterBlocks(plan) : plan.blocks;
+  if (groups * blocks > INT32_MAX) {
     return Status::Error("the call needs more than 2^31 CUDA blocks");
   }
   cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeCooperative},
                                       {.id = cudaLaunchAttributeClusterDimension}};
-  const unsigned cluster_blocks = plan.path == Path::kCluster ? plan.blocks
-                                  : plan.is_paired            ? 2
-                                                              : 0;
+  const unsigned cluster_blocks = plan.path == Path::kCluster ? blocks : plan.is_paired ? 2 : 0;
   attributes[0].val.cooperative = plan.path == Path::kGrid;
   attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
-  const cudaLaunchConfig_t config = {.gridDim = dim3(groups * plan.blocks),
+  const cudaLaunchConfig_t config = {.gridDim = dim3(groups * blocks),
                                      .blockDim = dim3(kThreads),
                                      .dynamicSmemBytes = static_cast<size_t>(plan.shared_bytes),
                                      .stream = stream,

@@ -21,9 +21,11 @@ struct Cursor {
 
 class Group {
  public:
-  __device__ Group(const Sweep& sweep, const Plan& plan, int first_group) : sweep_(sweep) {
-    const int group = first_group + blockIdx.x / plan.blocks;
-    first_unit = blockIdx.x % plan.blocks * plan.units;
+  __device__ Group(const Sweep& sweep, const Plan& plan, int first_group,
+                   unsigned block = blockIdx.x)
+      : sweep_(sweep) {
+    const int group = first_group + block / plan.blocks;
+    first_unit = block % plan.blocks * plan.units;
     layer = group / plan.parts;
     first_sequence_ = group % plan.parts * plan.tiles * plan.sequences;
     is_reversed_ = (layer % sweep.directions == 1) != (sweep.reverse != sweep.backward);

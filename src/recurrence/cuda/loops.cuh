@@ -16,7 +16,9 @@ using ClusterLoop = std::conditional_t<Pass::kIsBackward, ClusterBackward<Pass, 
 template <typename Pass, Path kPath, ClusterKind kKind, bool kIsPaired, int kTiles = 0>
 __device__ void RunLoop(const Sweep& sweep, const Plan& plan, int argument) {
   if constexpr (kPath == Path::kCluster) {
-    const Group group(sweep, plan, 0);
+    const bool has_companion = plan.blocks < ClusterBlocks(plan);
+    if (has_companion && blockIdx.x % 2) return;
+    const Group group(sweep, plan, 0, blockIdx.x >> has_companion);
     ClusterLoop<Pass, kKind>(sweep, plan, group).Run(sweep, plan, group);
   } else if constexpr (kPath == Path::kGrid) {
     const Group group(sweep, plan, argument);

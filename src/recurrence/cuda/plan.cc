@@ -42,7 +42,7 @@ void AddClusterPlans(const Sweep& sweep, const Kernels& kernels, const Capacity&
                    .blocks = static_cast<int>(CeilDiv(sweep.hidden, units)),
                    .shared_bytes = ClusterSharedBytes(kernels, capacity, kind)};
       if (plan.blocks > kMaxClusterBlocks) continue;
-      plan.resident_groups = capacity.clusters[kind][plan.blocks];
+      plan.resident_groups = capacity.clusters[kind][ClusterBlocks(plan)];
       for (plan.tiles = 1; plan.tiles <= Tiles(kind); ++plan.tiles)
         AddWithTiles(sweep, plan, plans);
     }

@@ -111,6 +111,9 @@ struct Plan {
   int other_sums, outbox, inbox, weights;
 };
 
+// A cluster of one block may not use st.async, so a lone block gets a companion that exits at once.
+JAXOPS_HOST_DEVICE constexpr int ClusterBlocks(const Plan& plan) { return Max(plan.blocks, 2); }
+
 // The quickest layout that fits `capacity`, on `sweep.path` unless that is kAuto.
 Status ChoosePlan(const Sweep& sweep, const Kernels& kernels, const Capacity& capacity, Plan& plan);
 
