@@ -1,8 +1,9 @@
 """Checks our result for each row, and times it beside the peers."""
 
+import gc
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +15,15 @@ from benchmarks.workload import Call, Workload
 
 Row = dict[str, Any]
 Prepared = tuple[Call, JaxContender, list[JaxContender]]
+# How many rows of a section fit in memory together, if not four.
+_TOGETHER = {
+    "recurrent": 16,
+    "policies": 24,
+    "cells": 16,
+    "programs": 11,
+    "scans": 5,
+    "training": 1,
+}
 
 
 def describe_machine(*, with_torch: bool) -> dict[str, Any]:
@@ -29,22 +39,8 @@ def describe_machine(*, with_torch: bool) -> dict[str, Any]:
 
 
 def _groups(workloads: list[Workload]) -> Iterator[list[Workload]]:
-    """As many rows as fit in memory together."""
     for section, same in itertools.groupby(workloads, lambda workload: workload.section):
-        while group := list(
-            itertools.islice(
-                same,
-                {
-                    "recurrent": 16,
-                    "policies": 24,
-                    "cells": 16,
-                    "programs": 11,
-                    "scans": 5,
-                    "training": 1,
-                    "graphs": 4,
-                }.get(section, 4),
-            )
-        ):
+        while group := list(itertools.islice(same, _TOGETHER.get(section, 4))):
             yield group
 
 
@@ -63,20 +59,22 @@ def _compile(calls: list[Call], pool: ThreadPoolExecutor) -> list[list[JaxConten
     return list(pool.map(one_row, calls))
 
 
-def _prepared(workloads: list[Workload]) -> Iterator[tuple[Workload, Prepared]]:
+def _for_each(workloads: list[Workload], measure: Callable[[Workload, Prepared], None]) -> None:
     """Compiling takes longer than timing, so it is done in parallel, while nothing is timed."""
-    with ThreadPoolExecutor() as pool:
-        for group in _groups(workloads):
-            print("Compiling", ", ".join(w.name for w in group), file=sys.stderr, flush=True)
+
+    def one_group(group: list[Workload]) -> None:
+        print("Compiling", ", ".join(w.name for w in group), file=sys.stderr, flush=True)
+        with ThreadPoolExecutor() as pool:
             calls = list(pool.map(lambda workload: workload.build(), group))
-            for workload, call, (ours, *others) in zip(
-                group, calls, _compile(calls, pool), strict=True
-            ):
-                reference = others[0] if call.reference is None else others.pop()
-                timing.check(
-                    workload.name, call.observe(ours), call.observe(reference), call.tolerance
-                )
-                yield workload, (call, ours, others)
+            compiled = _compile(calls, pool)
+        for workload, call, (ours, *others) in zip(group, calls, compiled, strict=True):
+            reference = others[0] if call.reference is None else others.pop()
+            timing.check(workload.name, call.observe(ours), call.observe(reference), call.tolerance)
+            measure(workload, (call, ours, others))
+
+    for group in _groups(workloads):
+        one_group(group)
+        gc.collect()  # The next group needs the memory.
 
 
 def _time_on_host(workload: Workload, prepared: Prepared, with_torch: bool) -> Row:
@@ -100,7 +98,8 @@ def _time_on_host(workload: Workload, prepared: Prepared, with_torch: bool) -> R
 
 def measure_all(workloads: list[Workload], *, with_torch: bool, with_kernels: bool) -> list[Row]:
     rows: dict[str, Row] = {}
-    for workload, prepared in _prepared(workloads):
+
+    def on_host(workload: Workload, prepared: Prepared) -> None:
         row = rows[workload.name] = _time_on_host(workload, prepared, with_torch)
         times = [f"{who} {row[who]:.0f}" for who in ("ours", "xla", "torch") if who in row]
         print(
@@ -113,10 +112,8 @@ def measure_all(workloads: list[Workload], *, with_torch: bool, with_kernels: bo
             or min(rows[workload.name][who] for who in ("ours", "xla")) < timing.HOST_BOUND
         )
 
-    # The profiler slows every later launch, so it comes after all wall times.
-    for workload, (_, ours, peers) in _prepared(
-        [w for w in workloads if with_kernels or is_short(w)]
-    ):
+    def on_device(workload: Workload, prepared: Prepared) -> None:
+        _, ours, peers = prepared
         if with_kernels:
             print(
                 workload.name, *(f"{us:9.1f}  {name[:90]}" for name, us in ours.kernels()), sep="\n"
@@ -124,6 +121,10 @@ def measure_all(workloads: list[Workload], *, with_torch: bool, with_kernels: bo
         if is_short(workload):
             xla = min(peer.device_time() for peer in peers)
             rows[workload.name] |= {"clock": "device", "ours": ours.device_time(), "xla": xla}
+
+    _for_each(workloads, on_host)
+    # The profiler slows every later launch, so it comes after all wall times.
+    _for_each([w for w in workloads if with_kernels or is_short(w)], on_device)
     return [
         {key: round(value, 2) if isinstance(value, float) else value for key, value in row.items()}
         for row in rows.values()
