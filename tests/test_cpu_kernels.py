@@ -50,6 +50,12 @@ def test_every_number_of_vectors_and_a_last_one_that_overlaps(width, rng):
 
 
 @pytest.mark.usefixtures("level")
+@pytest.mark.parametrize("width", [3, 7, 19, 32])
+def test_short_rows_without_a_sort(width, rng):
+    check_messages(NATIVE, rng, "plain", "float32", (width,), 700, 20, weight=())
+
+
+@pytest.mark.usefixtures("level")
 def test_messages_at_each_level(rng):
     check_messages(NATIVE, rng, "groups", "bfloat16", (37,), 700, 20, weight=(37,))
     check_edges(NATIVE, rng, "plain", "float16", 2, (37, 21), draw_edges(rng, 700, 20), 20)
@@ -97,7 +103,7 @@ def test_broadcast_and_step_at_each_level(rng):
     ("width", "count", "rows"),
     [
         *[(4, 300, 300), (4, 300, 301), (5, 300, 20), (1, 140_000, 99), (3, 140_000, 17_000)],
-        *[(2049, 70, 3), (8, 270_000, 1)],
+        *[(2049, 70, 3), (33, 270_000, 1), (8, 270_000, 1), (32, 9000, 9000), (9, 300, 301)],
     ],
 )
 def test_both_sides_of_the_narrow_sum_and_of_each_block(width, count, rows, rng):
@@ -193,11 +199,7 @@ def _lstm(hidden):
         (lambda x: jaxops.embedding(x, [1, 0]), [(2, 17)], True),
         (_by_ids(jaxops.segment_max, 3), [(3, 8)], False),
         (_by_ids(jaxops.segment_max, 3), [(3, 9)], True),
-        (_by_ids(jaxops.segment_sum, 512), [(2**15, 4)], True),
-        (_by_ids(jaxops.segment_sum, 512), [(2**15, 8)], False),
-        (_by_ids(jaxops.segment_sum, 512), [(2**15, 9)], True),
-        (_by_ids(jaxops.segment_sum, 511), [(2**15, 8)], True),
-        (_by_ids(jaxops.segment_sum, 512), [(2**15 - 1, 8)], True),
+        (_by_ids(jaxops.segment_sum, 512), [(2**15, 8)], True),
         (_lstm(8), [(8, 2)], False),
         (_lstm(8), [(9, 2)], True),
         (_lstm(264), [(65, 2)], False),

@@ -1,6 +1,7 @@
 // Chooses a map's route. Compiled once for each instruction set.
 #include "rows/cpu/copy.h"
 #include "rows/cpu/narrow.h"
+#include "rows/cpu/scatter.h"
 
 namespace jaxops::rows {
 
@@ -17,10 +18,12 @@ Status RunAt<kLevel>(const MapArgs& args, Workspace workspace, const cpu::Thread
   return DispatchDType(args.dtype, [&]<typename T>(T) {
     if (args.target.addressing == Addressing::kPosition || overwrites) {
       Copy<T>(args, threads);
-    } else if (args.shape.entries == 0 || !IsNarrowSum(args)) {
+    } else if (args.shape.entries > 0 && IsNarrowSum(args)) {
+      if constexpr (!std::is_same_v<T, double>) SumNarrowRows<T>(args, threads);
+    } else if (IsScatteredSum(args)) {
+      SumScattered(args, threads);
+    } else {
       return Reduce<T>(args, workspace, threads);
-    } else if constexpr (!std::is_same_v<T, double>) {
-      SumNarrowRows<T>(args, threads);
     }
     return Status::Ok();
   });

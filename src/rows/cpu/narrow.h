@@ -2,15 +2,10 @@
 // sum. They add up in float64, which needs no blocking.
 #pragma once
 
-#include <cmath>
-#include <memory>
-
 #include "rows/cpu/reduce.h"
+#include "rows/cpu/totals.h"
 
 namespace jaxops::rows::JAXOPS_LEVEL {
-
-template <typename T>
-using Exact = std::conditional_t<kIsFloat<T>, double, T>;
 
 inline bool IsNarrowSum(const MapArgs& args) {
   const bool is_sum = args.operation == Operation::kSum || args.operation == Operation::kAddTo;
@@ -91,7 +86,6 @@ template <typename T, int kWidth, typename Index>
 void AddEntries(const Side target, const T* x, int64_t begin, int64_t end, Exact<T>* totals) {
   const auto* ids = static_cast<const Index*>(target.index.data);
   const int64_t plain_rows = target.skips ? 0 : target.rows;
-  std::fill_n(totals, target.rows * kWidth, 0);
   for (int64_t entry = begin; entry < end; ++entry) {
     int64_t row = ids[entry];
     if (!InRange(row, plain_rows)) [[unlikely]] {
@@ -101,57 +95,14 @@ void AddEntries(const Side target, const T* x, int64_t begin, int64_t end, Exact
   }
 }
 
-// `totals` is [parts, rows, kWidth]. Adding a total of zero leaves the base's bits alone.
-template <typename T, int kWidth>
-void WriteTotals(const MapArgs args, Exact<T>* totals, int64_t parts, int64_t begin, int64_t end,
-                 T* out) {
-  const Side& target = args.target;
-  const auto* divisors = static_cast<const Wide<T>*>(target.divisors);
-  const bool adds = args.operation == Operation::kAddTo;
-  // Rows are consecutive, unless they belong to different examples or have a divisor each.
-  const int64_t run = divisors || target.example_gap != 0 ? 1 : end - begin;
-  for (int64_t row = begin; row < end; row += run) {
-    T* to = out + target.Locate(row);
-    ForVectors<T>(run * kWidth, [&](int64_t i, auto n) {
-      const Exact<T>* from = totals + row * kWidth + i;
-      auto total = Load<n>(from);
-      for (int64_t part = 1; part < parts; ++part)
-        total += Load<n>(from + part * target.rows * kWidth);
-      auto sum = __builtin_convertvector(total, Vector<Wide<T>, n>);
-      if (divisors) sum = sum == 0 ? sum : sum / divisors[row];
-      if (adds) sum = sum == 0 ? Load<n>(to + i) : sum + Load<n>(to + i);
-      Store<n>(to + i, sum);
-    });
-  }
-}
-
 template <typename T, int kWidth>
 void SumByIds(const MapArgs& args, const cpu::Threads& threads) {
-  constexpr int64_t kLeastEntries = 1 << 15, kRowsToWrite = 1 << 14;
-  const int64_t entries = args.shape.entries, rows = args.target.rows, outer = args.shape.outer;
   auto* add =
       args.target.index.is_64_bit ? AddEntries<T, kWidth, int64_t> : AddEntries<T, kWidth, int32_t>;
-  // One long slice is summed in parts, whose number depends on the shapes alone. Each costs a
-  // pass over all totals, so it grows as the root of the entries to a row.
-  const int64_t most = Min<int64_t>(std::sqrt(entries / (2 * rows)), entries / kLeastEntries);
-  const int64_t parts = outer > 1 ? 1 : std::bit_floor<uint64_t>(Clamp(most, 1, 16));
-  const int64_t part = CeilDiv(entries, parts), group = CeilDiv(kLeastEntries, entries);
-  const Slices slices(args);
-  threads.ForEach(CeilDiv(outer, group), [&](int64_t task) {
-    const std::unique_ptr<Exact<T>[]> totals(new Exact<T>[parts * rows * kWidth]);
-    for (int64_t i = task * group; i < Min((task + 1) * group, outer); ++i) {
-      const Slice slice = slices[i];
-      threads.ForEach(parts, [&](int64_t p) {
-        add(args.target, static_cast<const T*>(args.x) + slice.source_offset, p * part,
-            Min((p + 1) * part, entries), &totals[p * rows * kWidth]);
+  SumInTotals<T, Exact<T>>(
+      args, threads, [&](Slice slice, int64_t begin, int64_t end, Exact<T>* totals) {
+        add(args.target, static_cast<const T*>(args.x) + slice.source_offset, begin, end, totals);
       });
-      threads.ForEach(CeilDiv(rows, kRowsToWrite), [&](int64_t r) {
-        WriteTotals<T, kWidth>(args, totals.get(), parts, r * kRowsToWrite,
-                               Min((r + 1) * kRowsToWrite, rows),
-                               static_cast<T*>(args.out) + slice.target_offset);
-      });
-    }
-  });
 }
 
 template <typename T, int kWidth = 4>

@@ -3,30 +3,22 @@
 import math
 
 from jaxops._src.primitives.rows.entries import Addressing, MapOperands, Operation
-from jaxops._src.primitives.rows.flatten import Shape, count_entries
-
-NARROW_SUM = 4  # as in src/rows/cpu/narrow.h
+from jaxops._src.primitives.rows.flatten import Shape
 
 
 def _is_slower_on_cpu(operands: MapOperands, shape: Shape, operation: Operation) -> bool:
     """On short rows, XLA's one loop is done before the kernels have arranged the entries."""
     x, entries, _, _ = operands
     source, target = entries.source, entries.target
-    size, rows = math.prod(shape[-2:]), math.prod(shape[-2 - target.row_axes : -2])
-    count = count_entries(entries, x.shape, shape)
     # XLA converts a whole array of half precision before it reads any row.
-    if x.dtype.itemsize < 4 or not all(isinstance(one, int) for one in (size, rows, count)):
+    if x.dtype.itemsize < 4 or not isinstance(size := math.prod(shape[-2:]), int):
         return False
     if target.addressing is Addressing.POSITION:
         return source.has_ids and size <= 16
-    if target.addressing is not Addressing.INDICES or source.addressing is not Addressing.POSITION:
-        return False
-    if operation >= Operation.MAX:
-        return size <= 8
-    # The XLA form counts each row's terms, to block long sums. The kernels' sort costs more only
-    # where XLA's arrays stay in the cache.
-    is_cached = 2**15 <= count <= min(2**18, 64 * rows)
-    return operation is not Operation.OVERWRITE and NARROW_SUM < size <= 8 and is_cached
+    is_scatter = (
+        target.addressing is Addressing.INDICES and source.addressing is Addressing.POSITION
+    )
+    return is_scatter and operation >= Operation.MAX and size <= 8
 
 
 def why_slower(

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._src.core import custom_call
-from jaxops._src.primitives.rows import choice, ffi
+from jaxops._src.primitives.rows import ffi
 from jaxops._src.primitives.rows.entries import Addressing, Operation, Side
 from jaxops._src.primitives.rows.flatten import SKIPPED, FlatEntries, FlatSide, rows_of_entries
 
@@ -21,6 +21,7 @@ from jaxops._src.primitives.rows.flatten import SKIPPED, FlatEntries, FlatSide, 
 _SMALL_CALL, _LEAST_LANES = 2**21, 8
 # Past this many, 4-byte values outgrow the GPU's cache, and are slow to read through an order.
 _MOST_CACHED_VALUES = 2**24
+_NARROW_SUM, _SCATTERED_SUM = 4, 32  # the longest rows
 
 
 def _is_at_most(size: int, limit: int) -> bool:
@@ -84,18 +85,29 @@ def _listed(entries: FlatEntries) -> FlatEntries:
     )
 
 
-def _is_narrow_on_cpu(entries: FlatEntries, dtype: np.dtype, operation: Operation) -> bool:
-    """As in src/rows/cpu/narrow.h, whose sums keep a total for each row and need no order."""
+def _needs_no_order_on_cpu(entries: FlatEntries, dtype: np.dtype, operation: Operation) -> bool:
+    """As in narrow.h and scatter.h of src/rows/cpu, whose sums keep a total for each row."""
     source, target = entries.source.side, entries.target
-    extras = (entries.weights, entries.fill, source.divisors, source.winners, target.side.winners)
-    return (
-        custom_call.is_for_cpu()
-        and operation in (Operation.SUM, Operation.ADD_TO)
-        and source.addressing is Addressing.POSITION
-        and all(extra is None for extra in extras)
+    heads, width = target.shape[-2:]
+    is_sum = operation in (Operation.SUM, Operation.ADD_TO)
+    is_plain = all(one is None for one in (entries.fill, source.winners, target.side.winners))
+    if not (
+        custom_call.is_for_cpu() and is_sum and is_plain and _is_at_most(target.rows, entries.count)
+    ):
+        return False
+    is_narrow = (
+        source.addressing is Addressing.POSITION
+        and entries.weights is None
+        and source.divisors is None
         and dtype != np.float64
-        and _is_at_most(target.rows, entries.count)
-        and _is_at_most(math.prod(target.shape[-2:]), choice.NARROW_SUM)
+        and _is_at_most(heads * width, _NARROW_SUM)
+    )
+    return is_narrow or (
+        target.side.addressing is Addressing.INDICES
+        and not target.side.is_grouped
+        and (entries.weights is None or heads == 1)
+        and dtype == np.float32
+        and _is_at_most(heads * width, _SCATTERED_SUM)
     )
 
 
@@ -121,7 +133,9 @@ def for_reduction(
     source, target, count = entries.source.side, entries.target, entries.count
     if not target.side.has_ids:
         return entries
-    if _is_narrow_on_cpu(entries, dtype, operation) or _sorts_for_itself(entries, dtype, has_bags):
+    if _needs_no_order_on_cpu(entries, dtype, operation) or _sorts_for_itself(
+        entries, dtype, has_bags
+    ):
         unordered = dataclasses.replace(target, side=target.side.ungrouped())
         return dataclasses.replace(entries, target=unordered)
     _, outer, _, heads, width = target.shape
