@@ -178,6 +178,16 @@ RUN = functools.partial(
 )
 
 
+def test_a_cell_that_is_an_object_is_read_at_each_call():
+    class Cell:
+        def __call__(self, state, inputs, products):
+            return (self.gain * inputs[0],)
+
+    cell = Cell()
+    for cell.gain in (2, 3):
+        assert RUN(cell)[0].tolist() == np.full((2, 3, 2), cell.gain).tolist()
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("cell", "options", "error", "message"),
@@ -198,6 +208,8 @@ RUN = functools.partial(
         ),
         (lambda s, x, p: s if s[0].sum() > 0 else x, {}, TypeError, "the cell needs the value"),
         (lambda s, x, p: (np.tanh(s[0]),), {}, TypeError, "the cell needs the value"),
+        (lambda s, x, p: (x[0][x[0] > 0],), {}, TypeError, "the cell needs the value"),
+        (lambda s, x, p: range(x[0].argmax()), {}, TypeError, "the cell needs the value"),
         (lambda s, x, p: (x[2],), {}, ValueError, "the cell failed .* 1 states and 2 gates"),
         (None, {}, TypeError, "cell must be a function"),
         (lstm_cell, {"initial_state": np.ones((2, 2))}, TypeError, "initial_state must be a tuple"),

@@ -59,6 +59,15 @@ def test_the_twins_agree_and_stream(rng):
     assert_close(module(x[3:], module(x[:3])[1])[0], y[3:])
 
 
+def test_padding_reaches_no_gradient(rng):
+    module, x = jaxops.nnx.SLSTM(3, 4, rngs=nnx.Rngs(0)), normal(rng, (1, 3, 3))
+    x[:, 2] = np.nan
+    gradients = nnx.jit(nnx.grad(lambda module, x, lengths: module(x, lengths=lengths)[0].sum()))
+    jax.tree.map(
+        assert_close, gradients(module, x, np.int32([2])), gradients(module, x[:, :2], None)
+    )
+
+
 def test_bad_input():
     with pytest.raises(
         ValueError, match="SLSTM: num_heads must divide hidden_features, got 3 and 8"

@@ -9,6 +9,8 @@ from jax import Array
 
 from jaxops._src.core import validate
 from jaxops._src.core.dtypes import accumulation_dtype, inexact_dtype
+from jaxops._src.ops.recurrent.arguments import check_lengths
+from jaxops._src.ops.recurrent.bounds import checked_lengths
 from jaxops._src.ops.recurrent.scan_cell import scan_cell
 from jaxops._src.primitives.recurrence import State
 
@@ -56,6 +58,10 @@ def run(
     validate.check_shape(_OP, "x", x, (*x.shape[:2], len(params["w_ih"])), "as w_ih has rows")
     with jax.numpy_dtype_promotion("standard"):
         dtype = module.dtype or inexact_dtype(jnp.result_type(x, *params.values()))
+    if bounds.get("lengths") is not None:  # Else a NaN in the padding would reach w_ih's gradient.
+        time, batch = (x.shape[axes.index(name)] for name in ("time", "batch"))
+        lengths = check_lengths(_OP, bounds["lengths"], time, (batch,))
+        x, _, _ = checked_lengths(x, jnp.asarray(lengths), axes.index("time"))
     inputs = jnp.dot(x.astype(dtype), params["w_ih"].astype(dtype), precision=module.precision)
     if "bias" in params:
         inputs += params["bias"].astype(dtype)[None, None]

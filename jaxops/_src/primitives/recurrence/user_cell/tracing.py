@@ -1,5 +1,7 @@
 """Traces a user's cell, and checks what it returns."""
 
+import functools
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +10,17 @@ import jax
 from jax import Array
 
 from jaxops._src.core import jaxprs
+from jaxops._src.core.picking import as_arguments
 
 Arrays = tuple[Array, ...]
 # JAX traces a function once. So must this, for an eager call to find what it has compiled.
 _OPEN = weakref.WeakKeyDictionary[Any, Any]()
+_NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 class TracedCell(NamedTuple):
@@ -31,15 +40,26 @@ class TracedCell(NamedTuple):
         return tuple(jax.core.eval_jaxpr(self.jaxpr, (), *constants, *state, *inputs, *products))
 
 
+def _may_change(cell: Callable[..., Any]) -> bool:
+    """As a module does, or a function that is bound to one."""
+    function, args, kwargs = as_arguments(cell, (), {})
+    is_fixed = (
+        isinstance(own, int | float | str | Array | None) for own in (*args, *kwargs.values())
+    )
+    return not (inspect.isfunction(function) and all(is_fixed))
+
+
 def trace_cell(
     op: str, cell: Callable[..., Any], like: Any, states: int, gates: int
 ) -> tuple[TracedCell, list[Array]]:
     """`like` is the type of each array. Also returns what the cell closes over."""
+    if _may_change(cell):
+        cell = functools.partial(cell)  # which JAX has not traced yet
     try:
         closed, result = jax.make_jaxpr(cell, return_shape=True)(
             (like,) * states, (like,) * gates, (like,) * gates
         )
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+    except _NEEDS_A_VALUE as error:
         raise TypeError(
             f"{op}: the cell needs the value of an array, but it is traced. Use jax.numpy, and "
             "jnp.where in place of a Python `if`."
