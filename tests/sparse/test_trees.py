@@ -78,6 +78,8 @@ SPARSE = {
     ),
     "cast": lambda table, ids: table.astype(jnp.bfloat16)[ids].astype(table.dtype),
     "scaled": lambda table, ids: (2 * table)[ids],
+    "divided": lambda table, ids: (table / 4)[ids],
+    "fixed rows": scanned(lambda table, ids: table[ids] + table[3] * table[1:4]),
     "one by one": lambda table, ids: jax.vmap(jax.vmap(lambda i: table[i]))(ids),
     "one at a time": lambda table, ids: lax.map(lambda i: table[i], ids.ravel()),
     "scan": scanned(take),
@@ -138,7 +140,7 @@ def test_lookups_stay_sparse(name, params):
         # A cast or a factor is the program's own pass over the table, if XLA does not fuse it.
         assert (
             memory.output_size_in_bytes
-            + memory.temp_size_in_bytes * (name not in ("cast", "scaled"))
+            + memory.temp_size_in_bytes * (name not in ("cast", "scaled", "divided"))
             < 1 << 18
         )
 
@@ -326,6 +328,18 @@ def test_a_step_elsewhere(kind, params):
     jax.tree.map(assert_close, actual, train_densely(plain, params, optax.sgd(0.25), [IDS]))
 
 
+def test_gradients_of_several_devices_are_gathered(params):
+    def total(params, ids):
+        own = sparse.grad(loss_of(take), TABLES)(lax.pcast(params, "data", to="varying"), ids)
+        return lax.all_gather(own["table"], "data", to="invarying").sum().to_dense()
+
+    specs = jax.P(), jax.P("data")
+    with jax.set_mesh(make_mesh("explicit")):
+        function = jax.jit(jax.shard_map(total, in_specs=specs, out_specs=jax.P()))
+        actual = function(*jax.device_put((params, IDS), specs))
+    assert_equal(actual, in_float64(jax.grad(loss_of(take)), params, IDS)["table"])
+
+
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
 @pytest.mark.parametrize(
     "misuse",
@@ -336,6 +350,11 @@ def test_a_step_elsewhere(kind, params):
         lambda p, g: jax.tree.map(lambda g, p: p - 0.1 * g, g, p),
         lambda p, g: jax.tree.map(jnp.square, g),
         lambda p, g: jax.tree.map(jnp.add, g, g),
+        lambda p, g: jax.tree.map(lambda a: a / 4 if eqx.is_inexact_array(a) else a, g),
+        lambda p, g: jax.tree.map_with_path(lambda _, a: 2 * a, g),
+        lambda p, g: eqx.apply_updates(p, g),
+        lambda p, g: jax.vmap(lambda: lax.psum(g, "i"), axis_size=2, axis_name="i")(),
+        lambda p, g: jax.vmap(lambda: lax.pmean(g, "i"), axis_size=2, axis_name="i")(),
     ],
 )
 def test_optax_and_arithmetic_on_leaves_get_our_error(misuse, jit, params):

@@ -88,8 +88,10 @@ def _change_of_terms(
     if step.name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating):
         return lambda term: _converted(term, dtype)
     factors = [operand for operand in operands if not isinstance(operand, Held)]
-    if step.name == "mul" and len(factors) == 1 and jnp.ndim(factors[0]) == 0:
+    is_scaled = step.name == "mul" or (step.name == "div" and isinstance(operands[0], Held))
+    if is_scaled and len(factors) == 1 and jnp.ndim(factors[0]) == 0:
         scale = jnp.asarray(factors[0], accumulation_dtype(dtype))
+        scale = 1 / scale if step.name == "div" else scale
         return lambda term: term._replace(scale=scale if term.scale is None else term.scale * scale)
     return None
 

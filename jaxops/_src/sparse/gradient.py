@@ -116,11 +116,12 @@ class RowGradient:
 
 
 def _flatten(gradient: RowGradient) -> tuple[tuple[Any, ...], tuple[()]]:
-    misuse.check_caller(gradient._guard)
+    misuse.check_caller(gradient._like, gradient._guard)
     return (gradient._terms, gradient._like, gradient._guard), ()
 
 
 def _flatten_with_keys(gradient: RowGradient) -> tuple[list[Any], tuple[()]]:
+    misuse.check_caller(gradient._like, gradient._guard)
     names = (field.name for field in dataclasses.fields(gradient))
     return [(jax.tree_util.GetAttrKey(name), getattr(gradient, name)) for name in names], ()
 

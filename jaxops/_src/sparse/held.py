@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._src.core import jaxprs
@@ -79,7 +80,7 @@ def written_table(equation: Any) -> Table | None:
     """The shape of the table whose rows `equation` may add to."""
     if equation.primitive is map_rows.primitive:
         return _table_of_map(equation)
-    is_write = equation.primitive.name in ("scatter-add", "dynamic_update_slice")
+    is_write = equation.primitive.name in ("scatter-add", "dynamic_update_slice", "pad")
     return equation.outvars[0].aval.shape if is_write else None
 
 
@@ -96,6 +97,18 @@ def _term_of_scatter(step: Step, ids: Array, values: Array) -> Term | None:
     return Term(access.as_values(values)[:, 0], ids)
 
 
+def _parts_of_rows(step: Step, values: Array, table: Table) -> tuple[Part, ...] | None:
+    """As `table[3]` or `table[:8]` gives."""
+    (before, after, between), columns = step.params["padding_config"]
+    if not all(isinstance(size, int | np.integer) for size in (before, after, *table)):
+        return None
+    if any(columns) or min(before, after) < 0 or jaxprs.number_of(step.operands[1]) != 0:
+        return None
+    return (
+        Term(values, before + (between + 1) * jnp.arange(len(values), dtype=index_dtype(table[0]))),
+    )
+
+
 def written_parts(step: Step, operands: Sequence[Any], table: Table) -> tuple[Part, ...] | None:
     """Those of the result of a step that has a `written_table`. None if it is no sum by rows."""
     base, cause = operands[0], step.operands[0].step
@@ -107,6 +120,8 @@ def written_parts(step: Step, operands: Sequence[Any], table: Table) -> tuple[Pa
             return parts_of(base, table, cause)
         term = _term_of_scatter(step, *map(dense, operands[1:]))
         return term and (*parts_of(base, table, cause), term)
+    if step.name == "pad":
+        return _parts_of_rows(step, dense(base), table)
     # As `table[i]` gives for one traced number. Its start is clamped.
     (count, width), is_first = step.operands[1].aval.shape, jaxprs.number_of(step.operands[0]) == 0
     if not is_first or width != table[1] or jax.export.is_symbolic_dim(table[0]):
