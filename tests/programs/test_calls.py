@@ -1,5 +1,6 @@
 """What `accelerate` takes and returns, and what `explain` reports."""
 
+import enum
 import functools
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 from flax import nnx
 
 import jaxops
+import jaxops.nnx
 from jaxops._src.core import native
 from jaxops._src.programs.rewriting import Rewriter
 from jaxops._src.programs.sites import Settings
@@ -55,6 +57,31 @@ def test_a_jit_inside_keeps_its_donation_and_is_compiled_once():
     assert step(new)[:, 0].tolist() == [2, 0, 4]
 
 
+def test_a_table_may_be_donated_between_its_lookup_and_its_sum():
+    def function(x):
+        rows, new = x[IDS], jax.jit(jnp.negative, donate_argnums=0)(x)
+        return total(rows, IDS) + new
+
+    assert jaxops.accelerate(function)(jnp.ones((3, 1), jnp.bfloat16)).tolist() == [[0], [-1], [1]]
+
+
+def test_without_jit_it_calls_the_function():
+    with jax.disable_jit():
+        function = jaxops.accelerate(lambda x: total(x, IDS) if x[0] else x)
+        assert function(jnp.ones(3, jnp.bfloat16)).tolist() == [1, 0, 2]
+
+
+def test_dicts_keep_their_order_and_need_no_sortable_keys():
+    def function(model, parts, **named):
+        return dict(zip(named, parts.values(), strict=True))
+
+    kinds = enum.Enum("Kind", "a b")
+    arguments = nnx.Rngs(0), {kinds.b: jnp.int32(1), kinds.a: jnp.int32(2)}
+    out = jaxops.accelerate(function)(*arguments, z=0, y=0)
+    assert [*out.items()] == [("z", 1), ("y", 2)]
+    assert jaxops.explain(function, *arguments, z=0, y=np.array(["text"])).rows == ()
+
+
 def test_effects_keep_their_place():
     seen = []
 
@@ -79,12 +106,13 @@ class Model(nnx.Module):
         return (self.rnn(self.dropout(self.norm(self.embed(ids[None])))) ** 2).sum()
 
 
-@pytest.mark.parametrize("where", ["loss", "step", "module", "method"])
+@pytest.mark.parametrize("where", ["loss", "step", "module", "method", "partial"])
 def test_what_it_changes_in_nnx_objects_is_kept(where):
     def trained(wrap):
         def loss(model):
-            own = {"module": wrap(model), "method": wrap(model.__call__)}.get(where, model)
-            return own(IDS)
+            bound = functools.partial(Model.__call__, model)
+            own = {"module": model, "method": model.__call__, "partial": bound}
+            return (wrap(own[where]) if where in own else model)(IDS)
 
         def step(model, optimizer):
             optimizer.update(model, nnx.grad(wrap(loss) if where == "loss" else loss)(model))
@@ -95,6 +123,42 @@ def test_what_it_changes_in_nnx_objects_is_kept(where):
 
     accelerated = functools.partial(jaxops.accelerate, reproducible=True)
     jax.tree.map(assert_close, trained(accelerated), trained(lambda f: f))
+
+
+def with_rows(function):
+    def loss(model):
+        return model.embed(IDS).sum(), function(model)
+
+    return lambda model: jaxops.nnx.grad(loss, has_aux=True)(model)[1]
+
+
+@pytest.mark.parametrize("wrap", [jaxops.accelerate, with_rows])
+def test_changes_to_the_structure_of_nnx_objects_are_kept(wrap):
+    def change(model):
+        model.eval()
+        model.extra, model.norm.mean[...] = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), jnp.ones(4)
+        del model.rnn
+        return {"own": model.embed, "number": 3}
+
+    model = Model()
+    norm, out = model.norm, wrap(change)(model)
+    assert model.dropout.deterministic and not hasattr(model, "rnn") and model.norm is norm
+    assert model.extra.bias[...].tolist() == [0] and norm.mean[...].tolist() == [1] * 4
+    assert out["own"] is model.embed and out["number"] == 3
+    assert wrap(lambda model: model)(model) is model
+
+
+def test_a_module_that_it_makes_can_be_changed_afterwards():
+    norm = jaxops.accelerate(lambda: nnx.BatchNorm(1, momentum=0, rngs=nnx.Rngs(0)))()
+    nnx.jit(lambda norm: norm(jnp.ones((2, 1))))(norm)
+    assert norm.mean[...].tolist() == [1]
+
+
+def test_explain_changes_no_module_and_reads_refs():
+    model, table = Model(), jax.new_ref(jnp.ones(3))
+    assert [row.op for row in jaxops.explain(model, IDS).rows].count("scan") == 1
+    assert model.dropout.rngs.count[...] == 0
+    assert jaxops.explain(lambda: total(table[...], IDS)).rows[0].op == "scatter-add"
 
 
 def test_equal_layers_are_rewritten_once_and_unequal_ones_apart():

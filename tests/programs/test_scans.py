@@ -241,7 +241,48 @@ def feeding_back(p, carry, x, _):
     return with_y(lstm(p, carry, x + jnp.tanh(carry[0] @ p["w_ih"][:, :4])))
 
 
+@jax.custom_vjp
+def clipping(*arrays):
+    """The identity, whose gradient is no linear function of the cotangent."""
+    return arrays
+
+
+clipping.defvjp(lambda *arrays: (arrays, None), lambda _, g: tuple(a.clip(-0.1, 0.1) for a in g))
+
+
+@jax.custom_jvp
+def on_the_host(x):
+    return jax.pure_callback(np.tanh, jax.typeof(x), x)
+
+
+on_the_host.defjvps(lambda tangent, y, _: tangent * (1 - y**2))
+
+
+@jax.custom_jvp
+def without_derivative(x):
+    return jnp.tanh(x)
+
+
+without_derivative.defjvp(lambda *_: 1 / 0)
+
+
+def wider_output(p, carry, x, _):
+    p, h, x = jax.tree.map(lambda array: array.astype(jnp.float16), (p, carry[0], x))
+    h = lstm(p, (h, h), x)[0].astype(np.float32)
+    return (h, carry[1] + h), carry[1] + h
+
+
 LEFT = {
+    "VJP on a weight": (
+        lambda p, c, x, _: with_y(lstm(p | {"w_hh": clipping(p["w_hh"])[0]}, c, x)),
+        "custom VJP",
+    ),
+    "VJP on an input": (lambda p, c, x, _: with_y(lstm(p, c, *clipping(x))), "custom VJP"),
+    "VJP on two states": (lambda p, c, x, _: with_y(clipping(*lstm(p, c, x))), "custom VJP"),
+    "callback": (lambda p, c, x, _: with_y(lstm(p, c, on_the_host(x))), "pure_callback"),
+    "no derivative": (changed(lambda h, _: without_derivative(h)), "cannot be traced"),
+    "wider output": (wider_output, "wider than its products"),
+    "empty slice": (changed(lambda h, _: jnp.concatenate([h[:, :0], h], 1)), "mixes units"),
     "softmax": (changed(lambda h, _: nn.softmax(h)), "mixes units"),
     "layer norm": (changed(lambda h, _: nn.standardize(h)), "mixes units"),
     "batch norm": (changed(lambda h, _: h - h.mean(0)), "mixes units"),
@@ -273,7 +314,20 @@ def test_near_misses_are_left_alone(name, rng):
     programs = [
         jax.jit(f).lower(*arguments) for f in (scan_of(step), jaxops.accelerate(scan_of(step)))
     ]
-    assert "effects" in reason or programs[0].as_text() == programs[1].as_text()
+    assert name in ("print", "callback") or programs[0].as_text() == programs[1].as_text()
+
+
+def test_two_calls_of_a_custom_vjp_keep_their_cotangents_apart(rng):
+    clipped = jax.jit(lambda h: clipping(h)[0])
+    step = changed(lambda h, _: (clipped(h) + clipped(h)) / 2)
+    assert_taken(check(scan_of(step), *draw(rng)))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_discarded_first_state_reaches_no_gradient(reverse, rng):
+    p, carry, x, flags = draw(rng)
+    flags[-reverse, :2], carry[0][:2] = True, np.nan
+    assert_taken(check(scan_of(TAKEN["learned start"], reverse), p, carry, x, flags))
 
 
 def test_around_a_gradient_it_says_to_go_inside(rng):

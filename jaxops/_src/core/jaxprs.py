@@ -128,7 +128,9 @@ def without_repeats(flat: Flat) -> Flat:
 
     def add(step: Step, operands: list[Atom]) -> list[Atom]:
         step.operands = operands
-        key = step if step.equation.effects else (step.name, *step.params.items(), *operands)
+        # A custom VJP need not be linear, so two calls' cotangents must stay apart.
+        is_unique = step.equation.effects or step.name == "custom_vjp_call"
+        key = step if is_unique else (step.name, *step.params.items(), *operands)
         return steps.setdefault(key, step).results
 
     results = run(flat, flat.arguments, add, number)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._src.core import native, notes, validate
+from jaxops._src.core.picking import pick
 from jaxops._src.programs.rewriting import Rewriter
 from jaxops._src.programs.sites import Settings
 
@@ -23,7 +24,7 @@ def accelerate(fn: Function, *, reproducible: bool = False) -> Function:
 
     Args:
         fn: Any function that could run under `jit`. Its arguments that are no arrays stay as they
-            are, and what it changes in NNX arguments is kept.
+            are, and what it changes in NNX arguments is kept. Pass it the modules that it changes.
         reproducible: Takes every sum that it can, even if XLA's atomics would be faster.
     """
     if not callable(fn):
@@ -32,6 +33,8 @@ def accelerate(fn: Function, *, reproducible: bool = False) -> Function:
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return fn(*args, **kwargs)
         run = functools.partial(_run, settings=Settings(native.default_platform(), reproducible))
         if "flax.nnx" not in sys.modules:
             return run(lambda: fn(*args, **kwargs))
@@ -44,17 +47,14 @@ def accelerate(fn: Function, *, reproducible: bool = False) -> Function:
 
 def _run(function: Callable[[], Any], settings: Settings) -> Any:
     """`function` closes over its arguments, so that what is static stays so."""
-    found: list[Any] = []
+    rebuilds = []
 
     def arrays() -> list[jax.Array]:
-        leaves, tree = jax.tree.flatten(function())
-        found[:] = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves], tree
-        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        leaves, rebuild = pick(function(), lambda value: isinstance(value, jax.Array))
+        rebuilds.append(rebuild)
+        return leaves
 
     traced = Rewriter(settings)(jax.make_jaxpr(arrays)())
     if own := notes.current():
         own.has_accelerated = True
-    results = iter(jax.core.eval_jaxpr(traced.jaxpr, traced.consts))
-    return found[1].unflatten(
-        jnp.asarray(next(results)) if leaf is None else leaf for leaf in found[0]
-    )
+    return rebuilds[0](map(jnp.asarray, jax.core.eval_jaxpr(traced.jaxpr, traced.consts)))

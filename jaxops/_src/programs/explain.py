@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxops._src.core import jaxprs, native, notes
 from jaxops._src.core.notes import Row
+from jaxops._src.core.picking import as_arguments, pick
 from jaxops._src.core.primitive import PRIMITIVES
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.programs.rewriting import Rewriter
@@ -74,6 +75,11 @@ def _op_rows(jaxpr: Any, platform: str, path: list[Any]) -> Iterator[Row]:
             yield _row_of(equation, platform, [*path, equation])
 
 
+def _is_traced(value: Any) -> bool:
+    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind not in "OSUMmT"
+    return is_numbers or isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Traces `fn(*args, **kwargs)` for the default device, and runs nothing.
 
@@ -82,18 +88,15 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be a function, got {type(fn).__name__}")
-    tree: Any
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+    arrays, rebuild = pick(as_arguments(fn, args, kwargs), _is_traced)
 
-    def call(arrays: dict[int, Any]) -> list[jax.Array]:
-        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
-        results = fn(*args, **kwargs), args, kwargs  # It may have changed them.
-        return [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
+    def call(arrays: list[Any]) -> list[jax.Array]:
+        fn, args, kwargs = own = rebuild(iter(arrays))
+        # It may have changed its arguments.
+        return pick((fn(*args, **kwargs), own), lambda value: isinstance(value, jax.Array))[0]
 
     platform = native.default_platform()
-    with notes.taking() as taken:
+    with notes.taking() as taken, jax.disable_jit(False):
         traced = jax.make_jaxpr(call)(arrays)
         if not taken.has_accelerated:
             Rewriter(Settings(platform, reproducible=False), notes.WOULD_TAKE)(traced)

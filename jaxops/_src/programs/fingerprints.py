@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxops._src.core import jaxprs
 from jaxops._src.core.jaxprs import Atom, Flat, Step
-from jaxops._src.primitives.recurrence.user_cell.units import rule_of
+from jaxops._src.programs.loops import traced_rule
 
 
 class _Same:
@@ -35,7 +35,7 @@ def fingerprint(flat: Flat, orders: int = 2) -> Hashable:
         params: Any = tuple(step.params.items())
         if step.name in jaxprs.CUSTOM_CALLS:
             body = fingerprint(jaxprs.flatten(jaxprs.body_of(step.equation)), 0)
-            params = body, orders and fingerprint(rule_of(step), orders - 1)
+            params = body, orders and fingerprint(traced_rule(step), orders - 1)
         parts.append((step.equation.primitive, params, *operands))
         return [(len(parts), i) for i in range(len(step.results))]
 

@@ -187,7 +187,7 @@ class LoopCell:
         if name == "concatenate" and params["dimension"] == axis:
             readers = [self._operand(atom, atom.aval.shape, axis, step) for atom in step.operands]
             return axis, lambda scope: jnp.concatenate([r(scope) for r in readers], 1)
-        if name in ("split", "slice") and math.prod(shape) // shape[axis] == self.sequences:
+        if name in ("split", "slice") and math.prod(shape) == shape[axis] * self.sequences:
             if name == "slice":
                 start = params["start_indices"][axis] if set(params["strides"] or [1]) == {1} else 1
             else:

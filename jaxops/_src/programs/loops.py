@@ -8,6 +8,7 @@ import jax
 from jaxops._src.core import jaxprs
 from jaxops._src.core.jaxprs import Atom, Flat, Step
 from jaxops._src.primitives.recurrence.translation.expressions import ELEMENTWISE
+from jaxops._src.primitives.recurrence.user_cell.units import rule_of
 from jaxops._src.programs.sites import LeftAloneError
 
 # What is known to run for all steps at once as it does for one.
@@ -30,6 +31,22 @@ _HOISTED = (
         *("reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and", "argmax", "argmin"),
     }
 )
+
+
+def traced_rule(step: Step) -> Flat:
+    try:
+        return rule_of(step)
+    except Exception as error:  # It is the user's code, which the program itself may never run.
+        raise LeftAloneError("a custom derivative in its step cannot be traced") from error
+
+
+def _check_operation(step: Step, *, with_rule: bool = True) -> None:
+    if step.name not in _HOISTED:
+        raise LeftAloneError(f"its step has the operation {step.name}")
+    if step.name in jaxprs.CUSTOM_CALLS:
+        body = jaxprs.flatten(jaxprs.body_of(step.equation)).steps
+        for inner in body + (traced_rule(step).steps if with_rule else []):
+            _check_operation(inner, with_rule=False)
 
 
 def counts_of(scan: Step) -> tuple[int, int]:
@@ -84,12 +101,21 @@ class Loop:
         zeros = [when for when in (False, True) if self.number_of(cases[when]) == 0]
         return (Reset(flag, zeros[0]), cases[not zeros[0]]) if zeros else None
 
+    def first_value(self, carry: Atom, values: dict[Atom, Any], first: int) -> Any:
+        """Without what the step at `first` discards: a weight's gradient would meet a NaN in it."""
+        users = [step for step in self.steps if carry in step.operands]
+        if len(users) != 1 or users[0].name != "select_n" or carry in self.next + self.outputs:
+            return values[carry]
+        if self.recurring.intersection(users[0].operands) != {carry}:
+            return values[carry]
+        now = values | {atom: values[atom][first] for atom in self.slices}
+        return self.evaluate(users[0].results, now)[0]
+
     def check_hoisting(self, results: Sequence[Atom], given: Sequence[Atom], most: int) -> None:
         """`most` is the size of the largest array that may be held for every step."""
         for step in jaxprs.between(self.steps, given, results).steps:
             if step.results[0] in self.varying or step.results[0] in self.recurring:
-                if step.name not in _HOISTED:
-                    raise LeftAloneError(f"its step has the operation {step.name}")
+                _check_operation(step)
                 if max(atom.aval.size for atom in step.results) > most:
                     raise LeftAloneError("an array in its step is too large to hold for all steps")
 

@@ -38,6 +38,16 @@ def _has_sites(jaxpr: Any) -> bool:
     )
 
 
+def _without_donating(step: Step, needed: set[Atom]) -> Step:
+    """A sum that took in an earlier gather now reads the table later."""
+    donated = step.params.get("donated_invars", ())
+    if not any(donated):
+        return step
+    flags = tuple(flag and a not in needed for flag, a in zip(donated, step.operands, strict=True))
+    equation = step.equation.replace(params=step.params | {"donated_invars": flags})
+    return Step(equation, step.operands, step.results)
+
+
 def _in_manual_mesh(step: Step, function: Callable[[], Any]) -> Any:
     """Calls it as if from the body of this `shard_map`, where its axes have names."""
     params, results = step.params, []
@@ -68,7 +78,7 @@ class Rewriter:
                 continue
             new = self._changed(step, needed)
             has_changed |= new is not None
-            kept.append(new or step)
+            kept.append(_without_donating(new or step, needed))
             needed.update(kept[-1].operands)
         return jaxprs.rebuilt(jaxpr, Flat(arguments, kept[::-1], results)) if has_changed else None
 

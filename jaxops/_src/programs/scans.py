@@ -49,6 +49,13 @@ def _check(scan: Step, loop: Loop) -> None:
         raise LeftAloneError("its step has effects")
     if any(step.name.startswith(("random_", "threefry", "rng_")) for step in loop.steps):
         raise LeftAloneError("its step draws random numbers")
+    # A custom VJP need not be linear, so it must run once a step, on its whole cotangent.
+    for step in loop.steps:
+        is_once = len(step.results) == 1 and step.results[0] in loop.recurring
+        if step.name == "custom_vjp_call" and not is_once:
+            raise LeftAloneError(
+                "its step has a custom VJP on an input, a weight or several states"
+            )
     if not all(isinstance(size, int) for aval in avals for size in aval.shape) or not isinstance(
         loop.time, int
     ):
@@ -107,6 +114,12 @@ class _Recurrence:
         if (gates := max(cell.counts.values())) > MOST_GATES:
             raise LeftAloneError(f"its step has {gates} gates, and the kernels take {MOST_GATES}")
         self.gates, self.dtype, self.precision = gates, self._dtype(), self._precision()
+        # Outputs have the products' dtype, to which the state that is multiplied is rounded anyway.
+        if any(
+            key != first and a.aval.dtype.itemsize > self.dtype.itemsize
+            for a, key in self.slot_of.items()
+        ):
+            raise LeftAloneError("an output is wider than its products")
         resets = [reset.flag for reset in (self.before, self.after) if reset]
         largest = max(
             gates * cell.sequences * cell.hidden, *(a.aval.size for a in loop.slices + loop.outputs)
@@ -215,7 +228,11 @@ class _Recurrence:
             functools.partial(self._flags, reset), constants, slices
         )
         resets = jnp.pad(flags[:-1], [(1, 0), (0, 0)]) if self.after else flags
-        initial = {i: by_sequence(values[atom], axis) for i, atom in enumerate(loop.carries)}
+        starts = (
+            values[a] if self.before else loop.first_value(a, values, -reverse)
+            for a in loop.carries
+        )
+        initial = {i: by_sequence(array, axis) for i, array in enumerate(starts)}
         wide = accumulation_dtype(self.dtype)
         state = [initial.get(key, jnp.zeros_like(initial[0])).astype(wide) for key in self.order]
         inputs, w_hh, *state = vary_together(

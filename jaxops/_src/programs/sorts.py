@@ -67,7 +67,7 @@ class _Counter:
     def _constant(atom: Atom) -> Any:
         return (
             id(atom.value)
-            if isinstance(atom.value, jax.Array)
+            if isinstance(atom.value, jax.Array | jax.Ref)
             else (atom.aval.dtype, np.asarray(atom.value).tobytes())
         )
 

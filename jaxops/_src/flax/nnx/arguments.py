@@ -1,16 +1,19 @@
 """Takes the NNX objects among a call's arguments into another trace, and their changes back."""
 
-import inspect
+import contextlib
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from flax import nnx
 
+from jaxops._src.core.picking import Rebuild, as_arguments, pick
 
-def _is_node(value: Any) -> bool:
-    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+def pick_nodes(tree: Any) -> tuple[list[Any], Rebuild]:
+    return pick(tree, lambda own: isinstance(own, nnx.Pytree | nnx.Variable), keeps_the_rest=True)
 
 
 def _contents(variable: Any) -> list[Any]:
@@ -19,42 +22,66 @@ def _contents(variable: Any) -> list[Any]:
     return [tree, *leaves]
 
 
-def _has_changed(before: list[Any] | None, variable: Any) -> bool:
+def _has_changed(before: list[Any], variable: Any) -> bool:
     now = _contents(variable)
-    return not (before and before[0] == now[0] and all(map(operator.is_, before[1:], now[1:])))
+    return before[0] != now[0] or not all(map(operator.is_, before[1:], now[1:]))
 
 
-class Arguments:
+@jax.tree_util.register_static
+class _Returned:
+    """Stands for a node in a result, while that travels with the arguments' changes."""
+
+
+class Crossing:
     """`nodes` are split together, so that what they share stays shared."""
 
-    def __init__(self, arguments: Any) -> None:
-        self._tree: Any
-        self._leaves, self._tree = jax.tree.flatten(arguments, is_leaf=_is_node)
-        self.nodes = {i: leaf for i, leaf in enumerate(self._leaves) if _is_node(leaf)}
+    def __init__(self, nodes: Any, *filters: Any) -> None:
+        self._nodes, self._filters = nodes, filters
 
-    def with_nodes(self, nodes: dict[int, Any]) -> Any:
-        return self._tree.unflatten(nodes.get(i, leaf) for i, leaf in enumerate(self._leaves))
+    @contextlib.contextmanager
+    def states(self) -> Iterator[list[Any]]:
+        """One for each filter. `call` and then `finish` belong inside it."""
+        with nnx.update_context(self):
+            with nnx.split_context(self) as context:
+                self._graph, *states = context.split(self._nodes, *self._filters)
+            yield states
 
+    def call(self, function: Callable[[Any], Any], *states: Any) -> tuple[Any, Any]:
+        """In the other trace, on copies of the nodes. Also returns what it changed in them."""
+        with nnx.merge_context(self, True) as context:
+            own = context.merge(self._graph, *states)
+        graph, state = nnx.split(own)
+        before = {path: _contents(variable) for path, variable in nnx.to_flat_state(state)}
+        out = function(own)
+        now, state = nnx.split(own)
+        returned, rebuild = pick(out, lambda value: isinstance(value, nnx.Pytree))
+        known = {id(node) for _, node in nnx.iter_graph(own)} if returned else set()
+        self._is_whole = now != graph or not known.isdisjoint(map(id, returned))
+        if self._is_whole:
+            with nnx.split_context(self) as context:
+                return rebuild(itertools.repeat(_Returned())), context.split((own, returned))
+        # The others are not written back, since they may belong to a trace further out.
+        return out, nnx.filter_state(state, lambda path, v: _has_changed(before[path], v))
 
-def with_changes(function: Callable[[], Any], nodes: Any) -> tuple[Any, Any]:
-    """Its result, and the state of the variables in `nodes` that it changed."""
-    before = {path: _contents(v) for path, v in nnx.to_flat_state(nnx.state(nodes))}
-    return function(), nnx.state(nodes, lambda path, v: _has_changed(before.get(path), v))
+    def finish(self, out: Any, changes: Any) -> Any:
+        """Takes what `call` returned, back in the first trace."""
+        if not self._is_whole:
+            nnx.update(self._nodes, changes)
+            return out
+        with nnx.merge_context(self, False) as context:
+            _, returned = context.merge(*changes)
+        return pick(out, lambda value: isinstance(value, _Returned))[1](iter(returned))
 
 
 def call_in_own_trace(run: Callable[..., Any], fn: Any, args: Any, kwargs: Any) -> Any:
     """Calls `fn` within `run`, which traces the function that it is given."""
-    if inspect.ismethod(fn):
-        args, fn = (fn.__self__, *args), fn.__func__
-    arguments = Arguments((fn, args, kwargs))
-    if not arguments.nodes:
+    nodes, rebuild = pick_nodes(as_arguments(fn, args, kwargs))
+    if not nodes:
         return run(lambda: fn(*args, **kwargs))
-    graph, state = nnx.split(arguments.nodes)
 
-    def pure() -> Any:
-        fn, args, kwargs = arguments.with_nodes(own := nnx.merge(graph, state, copy=True))
-        return with_changes(lambda: fn(*args, **kwargs), own)
+    def on_copies(own: Any) -> Any:
+        fn, args, kwargs = rebuild(iter(own))
+        return fn(*args, **kwargs)
 
-    out, changed = run(pure)
-    nnx.update(arguments.nodes, changed)
-    return out
+    with (crossing := Crossing(nodes)).states() as states:
+        return crossing.finish(*run(lambda: crossing.call(on_copies, *states)))

@@ -10,7 +10,7 @@ import jax
 from flax import nnx
 from jax import Array
 
-from jaxops._src.flax.nnx.arguments import Arguments, with_changes
+from jaxops._src.flax.nnx.arguments import Crossing, pick_nodes
 from jaxops._src.sparse import trees
 from jaxops._src.sparse.gradient import RowGradient, check_table
 
@@ -89,26 +89,27 @@ def value_and_grad(
 
     @functools.wraps(f)
     def wrapped(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
-        arguments = Arguments((args, kwargs))
-        nodes = (model, arguments.nodes)
+        nodes, rebuild = pick_nodes((args, kwargs))
         is_wanted = nnx.filterlib.to_predicate(wrt)
         in_model = nnx.All(lambda path, _: path[0] == 0, lambda path, v: is_wanted(path[1:], v))
-        graph, *states = nnx.split(nodes, nnx.All(in_model, is_sparse), in_model, ...)
-        tables, dense, rest = states
-        for path, table in nnx.to_flat_state(tables):
-            check_table(f"value_and_grad, at {name_of(path[1:])}", table[...])
+        crossing = Crossing((model, nodes), nnx.All(in_model, is_sparse), in_model, ...)
 
-        def pure(params: Any) -> tuple[Array, Any]:
-            own = nnx.merge(graph, *params, rest, copy=True)
-            args, kwargs = arguments.with_nodes(own[1])
-            out, changed = with_changes(lambda: f(own[0], *args, **kwargs), own)
+        def on_copies(own: Any) -> Any:
+            args, kwargs = rebuild(iter(own[1]))
+            return f(own[0], *args, **kwargs)
+
+        def pure(params: Any, rest: Any) -> tuple[Array, Any]:
+            out, changes = crossing.call(on_copies, *params, rest)
             loss, aux = trees.loss_and_aux(out, has_aux)
-            return loss, (aux, changed)
+            return loss, (aux, changes)
 
-        (loss, (aux, changed)), gradients = trees.value_and_grad(pure, (True, False), has_aux=True)(
-            (tables, dense)
-        )
-        nnx.update(nodes, changed)
+        with crossing.states() as (tables, dense, rest):
+            for path, table in nnx.to_flat_state(tables):
+                check_table(f"value_and_grad, at {name_of(path[1:])}", table[...])
+            (loss, (aux, changes)), gradients = trees.value_and_grad(
+                pure, (True, False), has_aux=True
+            )((tables, dense), rest)
+            aux = crossing.finish(aux, changes)
         state = nnx.merge_state(*gradients)
         return (loss, aux) if has_aux else loss, Gradients(state[0] if state else state)
 
