@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -138,6 +139,12 @@ def _summed(arrays: _Arrays, *, plan: _Sum, caller: Caller) -> Array:
     return target.table.restored(out)
 
 
+@functools.lru_cache(maxsize=64)
+def _sum_of_leaves(tree: Any, plan: _Sum, caller: Caller) -> Callable[..., list[Array]]:
+    """One function for a model's equal sums, so that JAX traces it once."""
+    return lambda *leaves: [_summed(tree.unflatten(leaves), plan=plan, caller=caller)]
+
+
 def _checked_access(step: Step, settings: Settings) -> Access:
     access, dtype = access_of(step), step.operands[0].aval.dtype
     if not all(isinstance(atom.aval.size, int) for atom in (*step.operands, *step.results)):
@@ -199,12 +206,8 @@ def replace_scatter_add(step: Step, settings: Settings) -> Replacement:
             "gather_reduce",
         )
     reason = costs.why_taken(step, target, chain if plan.source else None, settings)
-    tree: Any
     operands, tree = jax.tree.flatten(arrays)
-
-    def function(*leaves: Array) -> list[Array]:
-        return [_summed(tree.unflatten(leaves), plan=plan, caller=_caller(op, settings, step))]
-
+    function = _sum_of_leaves(tree, plan, _caller(op, settings, step))
     return Replacement(function, operands, f"as {op}: {reason}")
 
 
