@@ -1,10 +1,9 @@
 """Times tracing with and without `accelerate`: `python -m benchmarks.tracing`. It needs no GPU.
 
-Each time is of a new process's first trace, in the median of three.
+Each time is of a new process's first trace, in the best of five that take turns.
 """
 
 import itertools
-import statistics
 import subprocess
 import sys
 import time
@@ -51,16 +50,16 @@ def main() -> None:
     if sys.argv[1:]:
         print(_seconds(*sys.argv[1:]))
         return
-    print("| Model | Layers | Traced | Plain, s | `accelerate`, s | Ratio |\n" + "|---" * 6 + "|")
+    print("| Model | Layers | Traced | Plain, ms | `accelerate`, ms | Ratio |\n" + "|---" * 6 + "|")
     for *model, form in itertools.product(
         ["transformer", "graph", "LSTM"], ["1", "50"], ["loss", "grad"]
     ):
         command = [sys.executable, "-m", "benchmarks.tracing", *model]
-        plain, ours = (
-            statistics.median(float(subprocess.check_output([*command, own])) for _ in range(3))
-            for own in (form, f"{form} accelerate")
-        )
-        print("", *model, form, *(f"{n:.2f}" for n in (plain, ours, ours / plain)), "", sep=" | ")
+        forms = (form, f"{form} accelerate")
+        turns = [[float(subprocess.check_output([*command, f])) for f in forms] for _ in range(5)]
+        plain, ours = np.min(turns, axis=0)
+        cells = *model, form, f"{plain * 1e3:,.0f}", f"{ours * 1e3:,.0f}", f"{ours / plain:.2f}"
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

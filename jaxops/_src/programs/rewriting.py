@@ -1,5 +1,6 @@
 """Swaps a jaxpr's sites for calls of the same types, at any depth."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -58,9 +59,15 @@ def _in_manual_mesh(step: Step, function: Callable[[], Any]) -> Any:
     return results[0]
 
 
+def _traced(function: Callable[..., Any], context: Any, *avals: Any) -> Any:
+    with context.manager:
+        return jax.make_jaxpr(function)(*avals)
+
+
 class Rewriter:
     def __init__(self, settings: Settings, taken: str = notes.TAKEN) -> None:
         self.settings, self.taken = settings, taken
+        self._traced = functools.cache(_traced)  # for a model's equal layers
 
     def __call__(self, jaxpr: Any) -> Any:
         """It is returned as it is if no site is taken."""
@@ -123,7 +130,8 @@ class Rewriter:
         return (step.name == "scan" and self._with_new_bodies(new)) or new
 
     def _spliced(self, site: Step, replacement: Replacement) -> Step:
-        traced = jax.make_jaxpr(replacement.function)(*(a.aval for a in replacement.operands))
+        avals = (atom.aval for atom in replacement.operands)
+        traced = self._traced(replacement.function, site.equation.ctx, *avals)
         if traced.consts or traced.out_avals != [atom.aval for atom in site.results]:
             raise LeftAloneError("its result would not keep its type")
         flat, atoms = (
