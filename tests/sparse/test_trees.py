@@ -331,13 +331,13 @@ def test_a_step_elsewhere(kind, params):
 def test_gradients_of_several_devices_are_gathered(params):
     def total(params, ids):
         own = sparse.grad(loss_of(take), TABLES)(lax.pcast(params, "data", to="varying"), ids)
-        return lax.all_gather(own["table"], "data", to="invarying").sum().to_dense()
+        return lax.all_gather(own["table"] / 4, "data", to="invarying").sum().to_dense()
 
     specs = jax.P(), jax.P("data")
     with jax.set_mesh(make_mesh("explicit")):
         function = jax.jit(jax.shard_map(total, in_specs=specs, out_specs=jax.P()))
         actual = function(*jax.device_put((params, IDS), specs))
-    assert_equal(actual, in_float64(jax.grad(loss_of(take)), params, IDS)["table"])
+    assert_equal(actual, in_float64(jax.grad(loss_of(take)), params, IDS)["table"] / 4)
 
 
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])

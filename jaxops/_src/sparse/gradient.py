@@ -13,7 +13,7 @@ from jax import Array
 from jaxops._src.core import validate
 from jaxops._src.core.dtypes import accumulation_dtype, check_countable
 from jaxops._src.core.native import Implementation
-from jaxops._src.core.primitive import Caller
+from jaxops._src.core.primitive import Caller, vary_together
 from jaxops._src.core.sharding import axes_of, spec_of
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives.rows import optimizer, sum_rows, terms
@@ -57,7 +57,7 @@ class RowGradient:
             raise misuse.error(f"be added to a {type(other).__name__}, but only to another")
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             raise ValueError(f"RowGradients must be of one table to be added, got {self}, {other}")
-        return dataclasses.replace(self, _terms=self._terms + other._terms)
+        return _with_terms(self, self._terms + other._terms)
 
     __radd__ = __add__
 
@@ -82,7 +82,7 @@ class RowGradient:
         scaled = (
             t._replace(scale=scale if t.scale is None else t.scale * scale) for t in self._terms
         )
-        return dataclasses.replace(self, _terms=tuple(scaled))
+        return _with_terms(self, scaled)
 
     __rmul__ = __mul__
 
@@ -113,6 +113,12 @@ class RowGradient:
     def norm(self, *, implementation: Implementation = None) -> Array:
         """That of `to_dense()`, in float32 or wider, at a cost that follows the ids."""
         return _norm(self, caller=validate.make_caller("norm", implementation))
+
+
+def _with_terms(gradient: RowGradient, parts: Iterable[Term]) -> RowGradient:
+    """Under `shard_map` all leaves vary alike, as a collective needs."""
+    leaves, tree = jax.tree.flatten((tuple(parts), gradient._like, gradient._guard))
+    return RowGradient(*tree.unflatten(vary_together(leaves)))
 
 
 def _flatten(gradient: RowGradient) -> tuple[tuple[Any, ...], tuple[()]]:
@@ -152,18 +158,18 @@ def from_terms(parts: Iterable[Term], table: Any) -> RowGradient:
         sharding = table.sharding.update(spec=jax.P(spec[0], None, spec[1]))
     like = jnp.zeros((rows, 0, width), table.dtype, out_sharding=sharding)
     guard = jax.random.wrap_key_data(jnp.zeros((0, 2), np.uint32), impl="threefry2x32")
-    return RowGradient(tuple(parts), like, guard)
+    return _with_terms(RowGradient((), like, guard), parts)
 
 
 def only_if(condition: Array, gradient: RowGradient) -> RowGradient:
     """Otherwise it names no row, so that a step changes none."""
     kept = (t._replace(ids=jnp.where(condition, t.ids, -1)) for t in gradient._terms)
-    return dataclasses.replace(gradient, _terms=tuple(kept))
+    return _with_terms(gradient, kept)
 
 
 def with_rows(gradient: RowGradient, rows: Array, values: Array) -> RowGradient:
     """A gradient of the same table, from rows and values such as `coalesce` gives."""
-    return dataclasses.replace(gradient, _terms=(Term(values, rows),))
+    return _with_terms(gradient, [Term(values, rows)])
 
 
 def as_term(op: str, gradient: RowGradient) -> Term:
