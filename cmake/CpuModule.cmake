@@ -12,7 +12,7 @@ set_source_files_properties(src/rows/cpu/dot.cc src/rows/cpu/map.cc PROPERTIES C
 set(options -O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno -fno-trapping-math
   -fno-strict-aliasing -Wno-psabi)
 if(JAXOPS_SANITIZE)
-  list(APPEND options -O1 -g1 -fsanitize=${JAXOPS_SANITIZE} -fno-sanitize-recover=all)
+  list(APPEND options -Og -g1 -fsanitize=${JAXOPS_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(_cpu PRIVATE -fsanitize=${JAXOPS_SANITIZE})
 endif()
 target_compile_options(_cpu PRIVATE ${options})

@@ -12,7 +12,7 @@ import jaxops
 import jaxops.linen
 import jaxops.nnx
 
-pytestmark = pytest.mark.every_jax
+pytestmark = [pytest.mark.every_jax, pytest.mark.all_cases]
 
 ROOT = Path(__file__).parents[1]
 PAGES = [

@@ -21,6 +21,7 @@ HERE = Path(__file__).parent
 pytestmark = [
     pytest.mark.quick,
     pytest.mark.every_jax,
+    pytest.mark.all_cases,
     pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax"),  # its own use of JAX
 ]
 

@@ -21,6 +21,7 @@ def test_eager_call_on_host_arrays(case, implementation, rng):
 
 @pytest.mark.quick
 @pytest.mark.every_jax
+@pytest.mark.all_cases
 def test_jvp_vjp_and_the_adjoint_identity(case, implementation, rng):
     op, (floats, integers) = case.op(implementation), case.draw(rng)
     expected = case.oracle(*floats, *integers)
