@@ -118,7 +118,7 @@ class RowGradient:
 def _with_terms(gradient: RowGradient, parts: Iterable[Term]) -> RowGradient:
     """Under `shard_map` all leaves vary alike, as a collective needs."""
     leaves, tree = jax.tree.flatten((tuple(parts), gradient._like, gradient._guard))
-    return RowGradient(*tree.unflatten(vary_together(leaves)))
+    return RowGradient(*jax.tree.unflatten(tree, vary_together(leaves)))
 
 
 def _flatten(gradient: RowGradient) -> tuple[tuple[Any, ...], tuple[()]]:
