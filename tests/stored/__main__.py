@@ -13,6 +13,7 @@ import orbax.checkpoint
 from flax import nnx, serialization
 
 import jaxops
+import tests.conftest  # noqa: F401 (so that XLA rounds as it will in the tests)
 from tests.stored import programs
 
 
@@ -35,6 +36,8 @@ def store_checkpoints(folder, checkpointer):
 
     variables = programs.linen_variables(jax.random.key(0))
     store("linen", variables, lambda: programs.linen_outputs(variables))
+    combined = programs.combined_step(programs.combined_start(0))
+    store("combined", combined, lambda: programs.combined_step(combined))
     for rule in programs.RULES:
         nodes = programs.training(rule, programs.nnx_modules(0))
         programs.train(**nodes)
@@ -55,6 +58,8 @@ def store_pickles(folder):
         "state": jaxops.lstm(programs.X, params)[1],
         "optimizer_state": jaxops.sparse.adam(0.1).init(table),
         "bags": jaxops.pack_bags([[0, 2], [1]]),
+        "groups": jaxops.group(np.int32([2, 0, 2]), 3),
+        "combined": programs.combined_step(programs.combined_start(0)),
     }
     (folder / "trees.pickle").write_bytes(pickle.dumps(jax.device_get(trees)))
     (folder / "nnx.pickle").write_bytes(pickle.dumps((model, programs.nnx_outputs(model))))
@@ -63,6 +68,7 @@ def store_pickles(folder):
 folder = Path(sys.argv[1]).resolve()
 folder.mkdir()
 store_exports(folder)
+jax.config.update("jax_numpy_dtype_promotion", "standard")
 with orbax.checkpoint.StandardCheckpointer() as checkpointer:
     store_checkpoints(folder, checkpointer)
 store_pickles(folder)

@@ -4,6 +4,7 @@ Sizes are symbolic, so one small file holds the formula of a workspace for calls
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -20,11 +21,19 @@ from tests import oracles
 from tests.cases import Ops
 from tests.cells import problems as cells
 from tests.graphs.oracle import check_attention
+from tests.programs import helpers
+from tests.programs.helpers import in_float64
 from tests.recurrent.problems import Problem, with_gradients
 from tests.scan import problems as scans
 from tests.sparse import oracle as sparse_oracle
 from tests.sparse.oracle import RULES, quarters
-from tests.tolerance import assert_all_close, assert_close, assert_equal, wide
+from tests.tolerance import (
+    assert_all_close,
+    assert_close,
+    assert_close_after_steps,
+    assert_equal,
+    wide,
+)
 
 NATIVE, ROWS, WIDTH, RATE = Ops("native"), 50, 8, 0.125
 
@@ -122,6 +131,48 @@ def _cell(problem):
     )
 
 
+def _draw_resets(rng, n):
+    problem = dataclasses.replace(_RESET_GRU, time=n + 1, batch=n)
+    inputs, _, cotangents = problem.draw(rng)
+    return inputs, rng.random((n + 1, n)) < 0.3, cotangents
+
+
+def _gru_with_resets(x, params, state, resets, implementation):
+    options = {"time_major": True, "precision": "highest", "implementation": implementation}
+    y, h = jaxops.gru(x, params, state[0], resets=resets, **options)
+    return y, (h,)
+
+
+def _check_resets(results, inputs, resets, cotangents):
+    function = with_gradients(functools.partial(_gru_with_resets, implementation="xla"))
+    _RESET_GRU.assert_close(results, in_float64(function, inputs, resets, cotangents))
+
+
+def _draw_stock_lstm(rng, _):
+    return quarters(rng, (8, 32)) / 4, quarters(rng, (12, 3, 32))
+
+
+def _stock_lstm(w_hh, inputs):
+    """Both states are outputs, and the cell sums over no units."""
+
+    def step(state, now):
+        i, f, g, o = jnp.split(now + jnp.dot(state[0], w_hh, precision="highest"), 4, 1)
+        c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        return ((jax.nn.sigmoid(o) * jnp.tanh(c), c),) * 2
+
+    return jax.lax.scan(step, (jnp.zeros_like(inputs[0, :, :8]),) * 2, inputs)[1]
+
+
+def _with_all_gradients(function):
+    """As a list, since an export takes only dicts whose keys are strings."""
+    return lambda *arguments: jax.tree.leaves(helpers.with_gradients(function)(*arguments))
+
+
+def _check_stock_lstm(results, *arguments):
+    expected = in_float64(_with_all_gradients(_stock_lstm), *arguments)
+    jax.tree.map(lambda *pair: assert_close_after_steps(*pair, np.float32, 768), results, expected)
+
+
 def _step(rule, dtype):
     def optimizer():
         return getattr(sparse, rule)(RATE, implementation="native")
@@ -148,6 +199,7 @@ def _check_product(results, x, y, cotangent):
     assert_all_close(results, [wide(cotangent) * y, (wide(cotangent) * x).sum(axis=0)])
 
 
+_RESET_GRU = Problem("gru", hidden=8, ragged=False)
 _SCAN = scans.Problem((2, 5, 4), (4,), "complex64", reverse=True)
 
 PROGRAMS = {
@@ -168,6 +220,22 @@ PROGRAMS = {
     "lstm": _layer(Problem("lstm", hidden=8, directions=2, cell_clip=(-0.6, 0.7))),
     "gru": _layer(Problem("gru", hidden=8, precision="bfloat16", reverse=True, time_major=True)),
     "cell": _cell(cells.Problem("random 0", resets=True)),
+    "normed_cell": _cell(cells.Problem("layer norm gru", reverse=True)),
+    "resets": Program(
+        with_gradients(functools.partial(_gru_with_resets, implementation="native")),
+        (("t, b, _", None, "_, b, _"), "t, b", ("t, b, _", "_, b, _")),
+        _draw_resets,
+        _check_resets,
+        sizes=(2, 40),
+    ),
+    "accelerated": Program(
+        _with_all_gradients(jaxops.accelerate(_stock_lstm)),
+        (None, None),
+        _draw_stock_lstm,
+        _check_stock_lstm,
+        sizes=(1,),
+        platforms=("cuda",),
+    ),
     "scan": Program(
         _SCAN.with_gradients("native"),
         (None, "_, t, _", None, "_, t, _"),
@@ -249,6 +317,29 @@ _gradients = nnx.jit(
 
 def train(model, optimizer):
     nnx.jit(jaxops.nnx.Optimizer.update)(optimizer, model, _gradients(model))
+
+
+_TABLES = {"table": True, "dense": False}
+_COMBINED = sparse.combine(
+    optax.apply_if_finite(optax.adam(RATE), 3), sparse.adam(RATE), _TABLES, max_grad_norm=2.0
+)
+
+
+def combined_start(seed):
+    """A plain pytree with a table, and the state of `sparse.combine` for it."""
+    rng = np.random.default_rng(seed)
+    params = {"table": quarters(rng, (10, 4)), "dense": quarters(rng, (4, 3))}
+    return {"params": params, "state": _COMBINED.init(params)}
+
+
+@jax.jit
+def combined_step(training):
+    def loss(params):
+        return jnp.sin(jaxops.embedding(params["table"], IDS) @ params["dense"]).sum()
+
+    gradients = sparse.grad(loss, _TABLES)(training["params"])
+    params, state = _COMBINED.step(training["params"], training["state"], gradients)
+    return {"params": params, "state": state}
 
 
 def by_path(tree):

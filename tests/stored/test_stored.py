@@ -18,6 +18,7 @@ from tests.stored import programs
 from tests.tolerance import assert_close, assert_equal
 
 HERE = Path(__file__).parent
+FORMATS = sorted(HERE.glob("format*"))
 pytestmark = [
     pytest.mark.quick,
     pytest.mark.every_jax,
@@ -26,7 +27,7 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(params=sorted(HERE.glob("format*")), ids=lambda path: path.name)
+@pytest.fixture(params=FORMATS, ids=lambda path: path.name)
 def folder(request):
     return request.param
 
@@ -95,6 +96,20 @@ def test_linen_applies_a_checkpoint(folder):
     variables = restore(folder, "linen", programs.linen_variables(jax.random.key(1)))
     assert_as_stored(folder, "linen", "saved", variables, assert_equal)
     assert_as_stored(folder, "linen", "next", programs.linen_outputs(variables), assert_close)
+
+
+@pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda path: path.name)
+def test_combine_resumes_from_a_checkpoint_or_a_pickle(folder, standard_promotion):
+    pickled = pickle.loads((folder / "trees.pickle").read_bytes())["combined"]
+    for training in (restore(folder, "combined", programs.combined_start(1)), pickled):
+        assert_as_stored(folder, "combined", "saved", training, assert_equal)
+        assert_as_stored(folder, "combined", "next", programs.combined_step(training), assert_close)
+
+
+@pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda path: path.name)
+def test_pickled_groups_still_sum(folder):
+    groups = pickle.loads((folder / "trees.pickle").read_bytes())["groups"]
+    assert_equal(jaxops.segment_sum(np.float32([1, 2, 4]), groups, 3), [2, 0, 5])
 
 
 def test_pickled_trees_keep_their_types_and_values(folder):
