@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._src.core.jaxprs import Flat
+from jaxops._src.core.flat import Flat
 from jaxops._src.primitives.recurrence import Cell, translation
 from jaxops._src.primitives.recurrence.cells import FORMULAS, Option
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._src.core.dtypes import INT32_MAX
-from jaxops._src.core.jaxprs import Step
+from jaxops._src.core.flat import Step
 from jaxops._src.primitives.rows import Addressing, Side
 from jaxops._src.programs.sites import LeftAloneError
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxops._src.core import jaxprs
+from jaxops._src.core import flat as jaxprs
 from jaxops._src.core.dtypes import NATIVE_DTYPES
-from jaxops._src.core.jaxprs import Atom, Step
+from jaxops._src.core.flat import Atom, Step
 from jaxops._src.programs.accesses import Access, access_of
 from jaxops._src.programs.sites import LeftAloneError
 

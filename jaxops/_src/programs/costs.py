@@ -4,7 +4,7 @@ The estimates are in microseconds, and follow sums of 2^12 to 2^22 float32 rows 
 elements on an H100. Ids are not known while tracing, so XLA is given the benefit of a skew.
 """
 
-from jaxops._src.core.jaxprs import Atom, Step
+from jaxops._src.core.flat import Atom, Step
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.programs.accesses import Access, Mode
 from jaxops._src.programs.chains import Chain, heads_of

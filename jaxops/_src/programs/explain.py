@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._src.core import jaxprs, native, notes
+from jaxops._src.core import flat as jaxprs
+from jaxops._src.core import native, notes
 from jaxops._src.core.notes import Row
 from jaxops._src.core.picking import as_arguments, pick
 from jaxops._src.core.primitive import PRIMITIVES

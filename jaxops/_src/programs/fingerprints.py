@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._src.core import jaxprs
-from jaxops._src.core.jaxprs import Atom, Flat, Step
+from jaxops._src.core import flat as jaxprs
+from jaxops._src.core.flat import Atom, Flat, Step
 from jaxops._src.programs.loops import traced_rule
 
 

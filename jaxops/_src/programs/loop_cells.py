@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src.core import jaxprs
-from jaxops._src.core.jaxprs import Atom, Step
+from jaxops._src.core import flat as jaxprs
+from jaxops._src.core.flat import Atom, Step
 from jaxops._src.core.primitive import vary_together
 from jaxops._src.primitives.recurrence.translation.expressions import ELEMENTWISE
 from jaxops._src.primitives.recurrence.translation.program import bind_anywhere

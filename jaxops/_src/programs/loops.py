@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops._src.core import jaxprs
-from jaxops._src.core.jaxprs import Atom, Flat, Step
+from jaxops._src.core import flat as jaxprs
+from jaxops._src.core.flat import Atom, Flat, Step
 from jaxops._src.primitives.recurrence.translation.expressions import ELEMENTWISE
 from jaxops._src.primitives.recurrence.user_cell.units import rule_of
 from jaxops._src.programs.sites import LeftAloneError

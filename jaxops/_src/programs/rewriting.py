@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxops._src.core import jaxprs, notes
-from jaxops._src.core.jaxprs import Atom, Flat, Step
+from jaxops._src.core import flat as jaxprs
+from jaxops._src.core import notes
+from jaxops._src.core.flat import Atom, Flat, Step
 from jaxops._src.programs import scans, sums
 from jaxops._src.programs.sites import LeftAloneError, Replacement, Settings
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src.core import jaxprs
+from jaxops._src.core import flat as jaxprs
 from jaxops._src.core.dtypes import NATIVE_DTYPES, accumulation_dtype
-from jaxops._src.core.jaxprs import Atom, Flat, Step
+from jaxops._src.core.flat import Atom, Flat, Step
 from jaxops._src.core.primitive import Caller, vary_together
 from jaxops._src.ops.recurrent.unit_scan import unit_scan
 from jaxops._src.primitives.recurrence import Options, forced_path

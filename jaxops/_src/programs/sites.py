@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxops._src.core.jaxprs import Atom
+from jaxops._src.core.flat import Atom
 
 
 class LeftAloneError(Exception):

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._src.core import custom_call, jaxprs
-from jaxops._src.core.jaxprs import Atom, Step
+from jaxops._src.core import custom_call
+from jaxops._src.core import flat as jaxprs
+from jaxops._src.core.flat import Atom, Step
 from jaxops._src.core.primitive import PRIMITIVES
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.primitives.rows.ffi import SORT_SCOPE

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src.core import jaxprs, native
+from jaxops._src.core import flat as jaxprs
+from jaxops._src.core import native
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.jaxprs import Step
+from jaxops._src.core.flat import Step
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, is_divided, merged
 from jaxops._src.ops.jit import Layout, jitted

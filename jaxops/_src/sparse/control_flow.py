@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._src.core import jaxprs
-from jaxops._src.core.jaxprs import Step
+from jaxops._src.core.graph import Equation, bind
 from jaxops._src.primitives.rows import terms
 from jaxops._src.primitives.rows.terms import Term
-from jaxops._src.programs.loops import counts_of
 from jaxops._src.sparse.held import Carried, Held, Table, dense, parts_of
 
 Run = Callable[[Any, Sequence[Any]], list[Any]]
@@ -33,34 +32,39 @@ def _listed(parts: Sequence[Any], table: Table) -> list[Term]:
     return [terms.listed(part, table[0]) for part in parts if isinstance(part, Term)]
 
 
-def _plain_results(step: Step, operands: Sequence[Any]) -> Callable[[int], Callable[[], Any]]:
-    results = functools.cache(lambda: jaxprs.bind(step, [*map(dense, operands)]))
+def _plain_results(
+    equation: Equation, operands: Sequence[Any]
+) -> Callable[[int], Callable[[], Any]]:
+    results = functools.cache(lambda: bind(equation, [*map(dense, operands)]))
     return lambda place: lambda: results()[place]
 
 
-def through_scan(step: Step, operands: list[Any], run: Run, tables: set[Table]) -> list[Any]:
+def through_scan(
+    equation: Equation, operands: list[Any], run: Run, tables: set[Table]
+) -> list[Any]:
     """A carry that only adds up lookups' gradients becomes a stack of their terms."""
-    (first, count), params = counts_of(step), step.params
+    first, count = jaxprs.scan_counts(equation.traced)
+    params = equation.params
     constants, initial = operands[:first], operands[first : first + count]
-    held = {i: Carried(i) for i in range(count) if step.results[i].aval.shape in tables}
+    held = {i: Carried(i) for i in range(count) if equation.results[i].aval.shape in tables}
 
     def body(constants: list[Any], carry: dict[int, Any], slices: list[Any]) -> Any:
         given = [
-            Held(step.results[i].aval.shape, (held[i],), functools.partial(_refuse, held[i]))
+            Held(equation.results[i].aval.shape, (held[i],), functools.partial(_refuse, held[i]))
             if i in held
             else carry[i]
             for i in range(count)
         ]
         results, stacks = run(params["jaxpr"], [*constants, *given, *slices]), {}
         for i, carried in held.items():
-            parts = parts_of(results[i], table := step.results[i].aval.shape, None)
+            parts = parts_of(results[i], table := equation.results[i].aval.shape, None)
             others = [part for part in parts if not isinstance(part, Term)]
             if len(others) != 1 or others[0] is not carried:
                 raise _NeededError(carried)
             stacks[i] = _listed(parts, table)
         return {i: dense(results[i]) for i in carry}, ([*map(dense, results[count:])], stacks)
 
-    plain = _plain_results(step, operands)
+    plain = _plain_results(equation, operands)
     while held:
         try:
             carry, (ys, stacks) = lax.scan(
@@ -76,11 +80,13 @@ def through_scan(step: Step, operands: list[Any], run: Run, tables: set[Table]) 
             continue
         for i in held:
             earlier = parts_of(
-                initial[i], table := step.results[i].aval.shape, step.operands[first + i].step
+                initial[i],
+                table := equation.results[i].aval.shape,
+                equation.operands[first + i].producer,
             )
             carry[i] = Held(table, (*earlier, *map(terms.unstacked, stacks[i])), plain(i))
         return [*(carry[i] for i in range(count)), *ys]
-    return [plain(i)() for i in range(len(step.results))]
+    return [plain(i)() for i in range(len(equation.results))]
 
 
 def _absent(like: Term) -> Term:
@@ -91,10 +97,10 @@ def _absent(like: Term) -> Term:
     )
 
 
-def through_cond(step: Step, operands: list[Any], run: Run) -> list[Any]:
+def through_cond(equation: Equation, operands: list[Any], run: Run) -> list[Any]:
     """Every branch gives the terms of all, with those of the others absent."""
-    (index, *arrays), branches = map(dense, operands), step.params["branches"]
-    shapes = [atom.aval.shape for atom in step.results]
+    (index, *arrays), branches = map(dense, operands), equation.params["branches"]
+    shapes = [value.aval.shape for value in equation.results]
     found: list[dict[int, list[Term]]] = []
 
     def terms_of(results: list[Any]) -> dict[int, list[Term]]:
@@ -110,8 +116,8 @@ def through_cond(step: Step, operands: list[Any], run: Run) -> list[Any]:
         jax.eval_shape(
             lambda b=branch: found.append(jax.tree.map(jax.typeof, terms_of(run(b, arrays))))
         )
-    held, plain = set.intersection(*map(set, found)), _plain_results(step, operands)
-    if not held or step.params.get("branches_platforms"):
+    held, plain = set.intersection(*map(set, found)), _plain_results(equation, operands)
+    if not held or equation.params.get("branches_platforms"):
         return [plain(i)() for i in range(len(shapes))]
 
     def taken(which: int) -> list[Any]:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxops._src.core import jaxprs, notes
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.jaxprs import Step
+from jaxops._src.core.graph import Equation, bind, from_jaxpr, number_in
 from jaxops._src.core.primitive import vary_together
 from jaxops._src.primitives.rows import terms
 from jaxops._src.primitives.rows.terms import Term
@@ -33,65 +33,69 @@ class _Interpreter:
         self.tables = {table.shape for table in tables}
 
     def writes_a_table(self, equation: Any) -> bool:
-        bodies = jaxprs.bodies_of(equation) if equation.primitive.name in _ENTERED else []
+        bodies = jaxprs.bodies_of(equation) if jaxprs.kind_of(equation) in _ENTERED else []
         inner = (own for body in bodies for own in body.eqns)
         return held.written_table(equation) in self.tables or any(map(self.writes_a_table, inner))
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-        return jaxprs.run(jaxprs.flatten(jaxpr, lambda _: False), arguments, self.apply)
+        return from_jaxpr(jaxpr, lambda _: False).run(arguments, self.apply)
 
-    def apply(self, step: Step, operands: list[Any]) -> list[Any]:
+    def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
         first = next((operand for operand in operands if isinstance(operand, Held)), None)
-        plain = functools.cache(lambda: jaxprs.bind(step, [*map(dense, operands)]))
-        with step.equation.ctx.manager:
-            if step.name in jaxprs.CALLS and (first or self.writes_a_table(step.equation)):
-                return self.run(jaxprs.body_of(step.equation), _behind_barrier(step, operands))
-            if step.name == "scan" and self.writes_a_table(step.equation):
-                return control_flow.through_scan(step, operands, self.run, self.tables)
-            if step.name == "cond" and self.writes_a_table(step.equation):
-                return control_flow.through_cond(step, operands, self.run)
-            table, parts = self._parts(step, operands, first)
+        plain = functools.cache(lambda: bind(equation, [*map(dense, operands)]))
+        with equation.traced.ctx.manager:
+            if equation.name in jaxprs.CALLS and (first or self.writes_a_table(equation.traced)):
+                return self.run(
+                    jaxprs.body_of(equation.traced), _behind_barrier(equation, operands)
+                )
+            if equation.name == "scan" and self.writes_a_table(equation.traced):
+                return control_flow.through_scan(equation, operands, self.run, self.tables)
+            if equation.name == "cond" and self.writes_a_table(equation.traced):
+                return control_flow.through_cond(equation, operands, self.run)
+            table, parts = self._parts(equation, operands, first)
         return plain() if parts is None else [Held(table, tuple(parts), lambda: plain()[0])]
 
-    def _parts(self, step: Step, operands: list[Any], first: Held | None) -> tuple[Any, Any]:
-        """The table and the parts of the step's result, or None if it is not held."""
-        if (table := held.written_table(step.equation)) and table in self.tables:
-            return table, held.written_parts(step, operands, table)
+    def _parts(
+        self, equation: Equation, operands: list[Any], first: Held | None
+    ) -> tuple[Any, Any]:
+        """The table and the parts of the equation's result, or None if it is not held."""
+        if (table := held.written_table(equation.traced)) and table in self.tables:
+            return table, held.written_parts(equation, operands, table)
         if first is None:  # As for a table that is not used.
             is_zeros = (
-                step.name in ("broadcast_in_dim", "pvary")
-                and jaxprs.number_of(step.results[0]) == 0
+                equation.name in ("broadcast_in_dim", "pvary")
+                and number_in(equation.results[0]) == 0
             )
-            shape = step.results[0].aval.shape if is_zeros else None
+            shape = equation.results[0].aval.shape if is_zeros else None
             return shape, () if shape in self.tables else None
-        if step.name in ("add_any", "add") or _is_reshape(step):
-            if any(atom.aval.size != step.results[0].aval.size for atom in step.operands):
+        if equation.name in ("add_any", "add") or _is_reshape(equation):
+            if any(value.aval.size != equation.results[0].aval.size for value in equation.operands):
                 return None, None
-            pairs = zip(operands, step.operands, strict=True)
+            pairs = zip(operands, equation.operands, strict=True)
             return first.table, [
-                p for own, atom in pairs for p in parts_of(own, first.table, atom.step)
+                p for own, value in pairs for p in parts_of(own, first.table, value.producer)
             ]
-        change = _change_of_terms(step, operands, first.table)
+        change = _change_of_terms(equation, operands, first.table)
         if change is None or any(isinstance(part, Carried) for part in first.parts):
             return None, None
-        if step.name not in _MOVES and any(isinstance(part, Dense) for part in first.parts):
+        if equation.name not in _MOVES and any(isinstance(part, Dense) for part in first.parts):
             return None, None
         return first.table, [change(held.as_term(part)) for part in first.parts]
 
 
 def _change_of_terms(
-    step: Step, operands: list[Any], table: Table
+    equation: Equation, operands: list[Any], table: Table
 ) -> Callable[[Term], Term] | None:
-    if step.name in _MOVES:
-        return lambda term: _moved(step, term, table[0])
-    dtype: Any = step.results[0].aval.dtype if step.results else None
-    if step.name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating):
+    if equation.name in _MOVES:
+        return lambda term: _moved(equation, term, table[0])
+    dtype: Any = equation.results[0].aval.dtype if equation.results else None
+    if equation.name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating):
         return lambda term: _converted(term, dtype)
     factors = [operand for operand in operands if not isinstance(operand, Held)]
-    is_scaled = step.name == "mul" or (step.name == "div" and isinstance(operands[0], Held))
+    is_scaled = equation.name == "mul" or (equation.name == "div" and isinstance(operands[0], Held))
     if is_scaled and len(factors) == 1 and jnp.ndim(factors[0]) == 0:
         scale = jnp.asarray(factors[0], accumulation_dtype(dtype))
-        scale = 1 / scale if step.name == "div" else scale
+        scale = 1 / scale if equation.name == "div" else scale
         return lambda term: term._replace(scale=scale if term.scale is None else term.scale * scale)
     return None
 
@@ -104,46 +108,46 @@ def _converted(term: Term, dtype: Any) -> Term:
     return term._replace(values=term.values.astype(dtype), **numbers)
 
 
-def _moved(step: Step, term: Term, rows: int) -> Term:
+def _moved(equation: Equation, term: Term, rows: int) -> Term:
     """Where the gradient would be summed over devices, its terms are gathered instead."""
-    if step.name == "psum_invariant":
+    if equation.name == "psum_invariant":
         own = vary_together(jax.tree.leaves(term := terms.listed(term, rows)))
-        axes = step.params["axes"]
+        axes = equation.params["axes"]
         stacks = [lax.all_gather(one, axes, to="invarying") for one in own]
         return terms.unstacked(jax.tree.unflatten(jax.tree.structure(term), stacks))
-    if step.name == "reshard":
-        whole = step.results[0].aval.sharding.update(spec=jax.P())
+    if equation.name == "reshard":
+        whole = equation.results[0].aval.sharding.update(spec=jax.P())
         return jax.sharding.reshard(term, whole)
     return term
 
 
-def _is_reshape(step: Step) -> bool:
+def _is_reshape(equation: Equation) -> bool:
     """Whether it keeps the elements and their order."""
-    old = step.operands[0].aval
-    if step.name not in _RESHAPES or old.size != step.results[0].aval.size:
+    old = equation.operands[0].aval
+    if equation.name not in _RESHAPES or old.size != equation.results[0].aval.size:
         return False
     order = (
-        step.params.get("permutation") or step.params.get("dimensions")
-        if step.name in ("reshape", "transpose")
+        equation.params.get("permutation") or equation.params.get("dimensions")
+        if equation.name in ("reshape", "transpose")
         else ()
     )
     return (moved := [axis for axis in order or () if old.shape[axis] != 1]) == sorted(moved)
 
 
-def _behind_barrier(step: Step, operands: list[Any]) -> list[Any]:
+def _behind_barrier(equation: Equation, operands: list[Any]) -> list[Any]:
     """What `checkpoint` does so that XLA cannot merge its work with the forward pass again."""
-    if not step.params.get("prevent_cse"):
+    if not equation.params.get("prevent_cse"):
         return operands
     arrays = {i: operand for i, operand in enumerate(operands) if isinstance(operand, Array)}
     arrays = lax.optimization_barrier(arrays)
     return [arrays.get(i, operand) for i, operand in enumerate(operands)]
 
 
-def _note_dense(name: str, table: Any, cause: Step | None) -> None:
+def _note_dense(name: str, table: Any, cause: Equation | None) -> None:
     reason = "it is used other than by looking up whole rows"
     if cause is not None:
         reason += f": a part of it comes from the operation {cause.name}"
-    notes.add(f"gradient of {name}", [table], notes.DENSE, reason, cause and cause.equation)
+    notes.add(f"gradient of {name}", [table], notes.DENSE, reason, cause and cause.traced)
 
 
 def pull_back_rows(
@@ -151,11 +155,12 @@ def pull_back_rows(
 ) -> tuple[Any, Any]:
     """Calls a `pull_back` from `jax.vjp` of two pytrees, whose first gets `RowGradient`s."""
     jaxpr, shapes = jax.make_jaxpr(pull_back, return_shape=True)(cotangent)
-    flat, tables = jaxprs.flatten(jaxpr, lambda _: False), jaxpr.out_avals[: len(names)]
-    results = jaxprs.run(flat, jax.tree.leaves(cotangent), _Interpreter(tables).apply)
+    graph = from_jaxpr(jaxpr, lambda _: False)
+    tables = jaxpr.out_avals[: len(names)]
+    results = graph.run(jax.tree.leaves(cotangent), _Interpreter(tables).apply)
     sparse: list[RowGradient] = []
-    for name, table, result, atom in zip(names, tables, results, flat.results, strict=False):
-        parts: Sequence[Part] = parts_of(result, table.shape, atom.step)
+    for name, table, result, value in zip(names, tables, results, graph.results, strict=False):
+        parts: Sequence[Part] = parts_of(result, table.shape, value.producer)
         for part in parts:
             if isinstance(part, Dense):
                 _note_dense(name, table, part.cause)

@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxops._src.core import jaxprs
-from jaxops._src.core.jaxprs import Step
+from jaxops._src.core.graph import Equation, from_jaxpr
 
 # Puts tables, by their names, into a tree like the other parameters'.
 Join = Callable[[Any, Mapping[Any, Any]], Any]
@@ -25,16 +24,16 @@ Reads = frozenset[tuple[Hashable, bool]]
 
 
 def _reads_of_results(jaxpr: Any, of_arguments: Sequence[Reads]) -> list[Reads]:
-    def apply(step: Step, operands: list[Reads]) -> list[Reads]:
-        if step.name == "cond":
-            branches = (_reads_of_results(b, operands[1:]) for b in step.params["branches"])
+    def apply(equation: Equation, operands: list[Reads]) -> list[Reads]:
+        if equation.name == "cond":
+            branches = (_reads_of_results(b, operands[1:]) for b in equation.params["branches"])
             return [operands[0].union(*each) for each in zip(*branches, strict=True)]
         everything = frozenset().union(*operands)
-        if step.name == "is_finite":
+        if equation.name == "is_finite":
             everything = frozenset((name, True) for name, _ in everything)
-        return [everything] * len(step.results)
+        return [everything] * len(equation.results)
 
-    return jaxprs.run(jaxprs.flatten(jaxpr), of_arguments, apply, lambda _: frozenset())
+    return from_jaxpr(jaxpr).interpret(of_arguments, apply, lambda _: frozenset())
 
 
 def states_of(kind: Any, state: Any) -> list[Any]:

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src.core import jaxprs
 from jaxops._src.core.dtypes import index_dtype
-from jaxops._src.core.jaxprs import Step
+from jaxops._src.core.graph import Equation, number_in
 from jaxops._src.primitives.rows import terms
 from jaxops._src.primitives.rows.entries import Addressing, Operation
 from jaxops._src.primitives.rows.flatten import signed
@@ -28,7 +27,7 @@ class Dense(NamedTuple):
     """A part of the gradient that is no lookup's."""
 
     array: Array
-    cause: Step | None
+    cause: Equation | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,7 +53,7 @@ def dense(value: Any) -> Any:
     return value.dense() if isinstance(value, Held) else value
 
 
-def parts_of(value: Any, table: Table, cause: Step | None) -> tuple[Part, ...]:
+def parts_of(value: Any, table: Table, cause: Equation | None) -> tuple[Part, ...]:
     if isinstance(value, Held) and value.table == table:
         return value.parts
     return (Dense(jnp.reshape(dense(value), table), cause),)
@@ -84,9 +83,9 @@ def written_table(equation: Any) -> Table | None:
     return equation.outvars[0].aval.shape if is_write else None
 
 
-def _term_of_scatter(step: Step, ids: Array, values: Array) -> Term | None:
+def _term_of_scatter(equation: Equation, ids: Array, values: Array) -> Term | None:
     try:
-        access = access_of(step)
+        access = access_of(equation)
     except LeftAloneError:
         return None
     if access.table.rows != (0,) or access.table.examples:
@@ -97,33 +96,35 @@ def _term_of_scatter(step: Step, ids: Array, values: Array) -> Term | None:
     return Term(access.as_values(values)[:, 0], ids)
 
 
-def _parts_of_rows(step: Step, values: Array, table: Table) -> tuple[Part, ...] | None:
+def _parts_of_rows(equation: Equation, values: Array, table: Table) -> tuple[Part, ...] | None:
     """As `table[3]` or `table[:8]` gives."""
-    (before, after, between), columns = step.params["padding_config"]
+    (before, after, between), columns = equation.params["padding_config"]
     if not all(isinstance(size, int | np.integer) for size in (before, after, *table)):
         return None
-    if any(columns) or min(before, after) < 0 or jaxprs.number_of(step.operands[1]) != 0:
+    if any(columns) or min(before, after) < 0 or number_in(equation.operands[1]) != 0:
         return None
     return (
         Term(values, before + (between + 1) * jnp.arange(len(values), dtype=index_dtype(table[0]))),
     )
 
 
-def written_parts(step: Step, operands: Sequence[Any], table: Table) -> tuple[Part, ...] | None:
-    """Those of the result of a step that has a `written_table`. None if it is no sum by rows."""
-    base, cause = operands[0], step.operands[0].step
-    if step.equation.primitive is map_rows.primitive:
-        x, entries, _, _ = map_rows.settled(step.params["tree"].unflatten(map(dense, operands)))
+def written_parts(
+    equation: Equation, operands: Sequence[Any], table: Table
+) -> tuple[Part, ...] | None:
+    """Those of an equation that has a `written_table`. None if it is no sum by rows."""
+    base, cause = operands[0], equation.operands[0].producer
+    if equation.traced.primitive is map_rows.primitive:
+        x, entries, _, _ = map_rows.settled(equation.params["tree"].unflatten(map(dense, operands)))
         return (terms.term_of_map(x, entries, table[0]),)
-    if step.name == "scatter-add":
-        if step.operands[2].aval.size == 0:
+    if equation.name == "scatter-add":
+        if equation.operands[2].aval.size == 0:
             return parts_of(base, table, cause)
-        term = _term_of_scatter(step, *map(dense, operands[1:]))
+        term = _term_of_scatter(equation, *map(dense, operands[1:]))
         return term and (*parts_of(base, table, cause), term)
-    if step.name == "pad":
-        return _parts_of_rows(step, dense(base), table)
+    if equation.name == "pad":
+        return _parts_of_rows(equation, dense(base), table)
     # As `table[i]` gives for one traced number. Its start is clamped.
-    (count, width), is_first = step.operands[1].aval.shape, jaxprs.number_of(step.operands[0]) == 0
+    (count, width), is_first = equation.operands[1].aval.shape, number_in(equation.operands[0]) == 0
     if not is_first or width != table[1] or jax.export.is_symbolic_dim(table[0]):
         return None
     start = signed(jnp.asarray(operands[2])).clip(0, table[0] - count).astype(index_dtype(table[0]))

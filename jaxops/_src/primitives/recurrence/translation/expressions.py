@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._src.core.jaxprs import Atom, Step
+from jaxops._src.core.flat import Atom, Step
 
 
 class UntranslatableError(Exception):

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._src.core import jaxprs
-from jaxops._src.core.jaxprs import Atom, Flat, Step
+from jaxops._src.core import flat as jaxprs
+from jaxops._src.core.flat import Atom, Flat, Step
 
 
 def _is_any_call(equation: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from jaxops._src.core.jaxprs import Atom, Flat, Step
+from jaxops._src.core.flat import Atom, Flat, Step
 from jaxops._src.primitives.recurrence.translation import expressions
 
 _SUMS_AT_ONCE = 4  # as in src/recurrence/cuda/unit_sums.cuh

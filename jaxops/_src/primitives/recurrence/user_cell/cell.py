@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._src.core import jaxprs
+from jaxops._src.core import flat as jaxprs
 from jaxops._src.core.dtypes import has_x64
-from jaxops._src.core.jaxprs import Atom, Flat
+from jaxops._src.core.flat import Atom, Flat
 from jaxops._src.primitives.recurrence import translation
 from jaxops._src.primitives.recurrence.translation import UntranslatableError, expressions
 from jaxops._src.primitives.recurrence.user_cell import residuals

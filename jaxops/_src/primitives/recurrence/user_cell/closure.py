@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from jaxops._src.core import jaxprs
-from jaxops._src.core.jaxprs import Atom, Flat
+from jaxops._src.core import flat as jaxprs
+from jaxops._src.core.flat import Atom, Flat
 
 
 def hoisted(cell: Flat, closure: Sequence[Atom]) -> tuple[Flat, Flat]:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jaxops._src.core.jaxprs import Atom, Step, reached_from
+from jaxops._src.core.flat import Atom, Step, reached_from
 
 
 def is_integer(atom: Atom) -> bool:

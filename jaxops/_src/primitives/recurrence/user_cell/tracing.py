@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxops._src.core import jaxprs
+from jaxops._src.core import flat as jaxprs
 from jaxops._src.core.picking import as_arguments
 
 Arrays = tuple[Array, ...]

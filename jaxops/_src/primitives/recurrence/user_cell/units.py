@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops._src.core import jaxprs
+from jaxops._src.core import flat as jaxprs
 from jaxops._src.core.dtypes import NATIVE_DTYPES, is_inexact
-from jaxops._src.core.jaxprs import Atom, Flat, Step
+from jaxops._src.core.flat import Atom, Flat, Step
 from jaxops._src.primitives.recurrence.translation import UntranslatableError, expressions, program
 
 Pieces = list[Array]
