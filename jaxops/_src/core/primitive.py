@@ -13,7 +13,8 @@ import jax
 import jax.extend.core
 import numpy as np
 from jax import Array, lax
-from jax.interpreters import ad, batching, mlir, xla
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxops._src.core import custom_call, native
 from jaxops._src.core.dtypes import has_x64
@@ -74,6 +75,8 @@ class Primitive:
     jvp: Callable[..., tuple[list[Array], list[Array]]]
     # (operands, each result's cotangent): yields (undefined operand, its cotangent).
     transpose: Callable[..., Iterable[tuple[Any, Array]]]
+    # Whether `transpose` gets None for a cotangent that is known to be zero, or else zeros.
+    takes_symbolic_zeros = False
     # Without the next two, a call on a mesh is left to XLA as `compute` has it.
     # (operands, split=), on explicit axes: a `shard_map` that binds the primitive on each shard.
     on_shards: Callable[..., list[Array]] | None = None
@@ -246,10 +249,32 @@ class Primitive:
     def _transpose(self, cotangents: Any, *leaves: Any, tree: Any, **params: Any) -> list[Any]:
         if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
             return [None] * len(leaves)
-        cotangents = map(ad.instantiate_zeros, cotangents)
+        if self.takes_symbolic_zeros:
+            cotangents = [None if isinstance(one, ad.Zero) else one for one in cotangents]
+        else:
+            cotangents = map(ad.instantiate_zeros, cotangents)
         pairs = self.transpose(tree.unflatten(leaves), *cotangents, **params)
         found = {id(leaf): cotangent for leaf, cotangent in pairs}
         return [found.get(id(leaf)) for leaf in leaves]
+
+
+def register_dce_rule(
+    primitive: Primitive, prune: Callable[[JaxprEqn, list[bool]], JaxprEqn]
+) -> None:
+    """Lets JAX drop unused results of a call, which XLA cannot do for a custom call.
+
+    `prune(equation, used)` gives the equation to run instead, when only some results are used.
+    """
+
+    def rule(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+        equation = rest[-1]  # JAX's versions differ in what comes before it.
+        if not any(used):
+            return [False] * len(equation.invars), None
+        pruned = equation if all(used) else prune(equation, used)
+        kept = {id(operand) for operand in pruned.invars}  # A literal cannot be hashed.
+        return [id(operand) in kept for operand in equation.invars], pruned
+
+    partial_eval.dce_rules[primitive.primitive] = rule
 
 
 def push_forward(function: Callable[[Any], Any], point: Any, tangents: Any) -> Any:

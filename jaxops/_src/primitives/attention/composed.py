@@ -1,7 +1,6 @@
 """Attention from the row primitives. It defines the kernels, and gives higher derivatives."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +23,6 @@ class Inputs:
     value: Array
     bias: Array | None  # [*batch, entries, heads], in the accumulation dtype
     targets: int = dataclasses.field(metadata={"static": True})
-
-    @property
-    def arrays(self) -> tuple[Any, ...]:
-        return self.query, self.key, self.value, self.bias
 
     @property
     def out_shape(self) -> tuple[int, ...]:

@@ -1,21 +1,27 @@
-"""Three primitives, which mean what composed.py computes.
+"""Attention's `forward`, and its `tangent` and `backward` as in core/derivatives.py.
 
-`forward` has the derivative `tangent`, which transposes to `backward` and back. The first and the
-last have kernels. Further derivatives differentiate the composed form, and ignore what was saved.
-Each has all its operands at the batch's full size, and takes the caller again as `inner`, for the
-row primitives in its lowering.
+They mean what composed.py computes, which is also their plain form. The first and the last have
+kernels. Each has all its operands at the batch's full size, and takes the caller again as `inner`,
+for the row primitives in its lowering.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.interpreters import ad
+from jax import Array, ShapeDtypeStruct, lax
 
+from jaxops._src.core.derivatives import (
+    Backward,
+    Cotangents,
+    Linearized,
+    Tangent,
+    Transposed,
+    only_wanted,
+)
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.primitive import Caller, Primitive, aval_of, push_forward
 from jaxops._src.primitives.attention import composed, ffi
@@ -28,149 +34,121 @@ def attend(inputs: Inputs, entries: Entries, scale: float, caller: Caller) -> Ar
     dtype = inputs.value.dtype
     if caller.implementation == "xla" or caller.split is not None:
         return composed.attend(inputs, entries, scale, dtype, caller)
-    return _forward(
-        _Operands(inputs, entries), caller=caller, inner=caller, scale=scale, dtype=dtype
-    )[0]
+    operands = _Operands(inputs, entries)
+    return _forward(operands, caller=caller, inner=caller, scale=scale, dtype=dtype)[0]
 
 
 class _Operands(NamedTuple):
     inputs: Inputs
     entries: Entries
-    saved: list[Array] | None = None  # the result in the accumulation dtype, and the normalizers
-    linear: Any = None  # tangents as `Inputs` with None for zeros, or the cotangent
 
 
-class _Attention(Primitive):
+class _Residuals(NamedTuple):
+    inputs: Inputs
+    entries: Entries
+    saved: list[Array]  # the result in the accumulation dtype, and the normalizers
+
+
+_Tree = TypeVar("_Tree")
+_TangentOperands = Linearized[_Residuals, Inputs]
+_BackwardOperands = Linearized[_Residuals, Cotangents]
+
+
+def _for_each_example(operands: _Tree, size: int) -> _Tree:
+    return jax.tree.map(lambda array: jnp.broadcast_to(array, (size, *array.shape[1:])), operands)
+
+
+def _composed(
+    inputs: Inputs, entries: Entries, *, inner: Caller, scale: float, dtype: np.dtype
+) -> Array:
+    return composed.attend(inputs, entries, scale, dtype, inner)
+
+
+class _Forward(Primitive):
+    name = "jaxops_attention"
+
     def dtype(self, operands: _Operands) -> np.dtype:
         return operands.inputs.value.dtype
 
-    def batch(self, operands: _Operands, size: int, **params: Any) -> list[Array]:
-        full = jax.tree.map(lambda one: jnp.broadcast_to(one, (size, *one.shape[1:])), operands)
-        return self(full, **params)
-
-
-class _Forward(_Attention):
-    name = "jaxops_attention"
-
     def results(
-        self, operands: _Operands, *, dtype: np.dtype, **_: Any
-    ) -> list[jax.ShapeDtypeStruct]:
+        self, operands: _Operands, *, dtype: np.dtype, **params: Any
+    ) -> list[ShapeDtypeStruct]:
         shape = operands.inputs.out_shape
-        normalizers = jax.ShapeDtypeStruct((*shape[:-1], 2), accumulation_dtype(dtype))
-        return [jax.ShapeDtypeStruct(shape, dtype), normalizers]
+        normalizers = ShapeDtypeStruct((*shape[:-1], 2), accumulation_dtype(dtype))
+        return [ShapeDtypeStruct(shape, dtype), normalizers]
 
     def compute(
         self, operands: _Operands, *, native: bool, inner: Caller, scale: float, dtype: np.dtype
     ) -> list[Array]:
-        inputs, entries, _, _ = operands
+        inputs, entries = operands
         if native and ffi.fits(inputs, entries):
             return ffi.forward(inputs, entries, scale, dtype)
         out = composed.attend(inputs, entries, scale, dtype, inner)
         return [out, composed.normalizers(inputs, entries, scale, inner)]
 
+    def batch(self, operands: _Operands, size: int, **params: Any) -> list[Array]:
+        return self(_for_each_example(operands, size), **params)
+
     def jvp(
         self, operands: _Operands, tangents: _Operands, *, dtype: np.dtype, **params: Any
     ) -> tuple[list[Array], list[Array]]:
         out, normalizers = self(operands, dtype=accumulation_dtype(dtype), **params)
-        saved = lax.stop_gradient([out, normalizers])
-        tangent = _tangent(
-            operands._replace(saved=saved, linear=tangents.inputs), dtype=dtype, **params
-        )
+        residuals = _Residuals(*operands, saved=lax.stop_gradient([out, normalizers]))
+        tangent = _tangent(Linearized(residuals, tangents.inputs), dtype=dtype, **params)
         return [out.astype(dtype), normalizers], tangent
 
     def transpose(
-        self,
-        operands: _Operands,
-        cotangent: Array,
-        _: Array,
-        *,
-        caller: Caller,
-        inner: Caller,
-        **params: Any,
-    ) -> Iterator[tuple[Any, Array]]:
+        self, operands: _Operands, cotangent: Array, _: Array, *, caller: Caller, **params: Any
+    ) -> Transposed:
         """It is linear in the values."""
-        inputs, entries = operands.inputs, operands.entries
+        inputs, entries = operands
 
         def attend(value: Array) -> Array:
-            return composed.attend(
-                dataclasses.replace(inputs, value=value), entries, caller=inner, **params
-            )
+            return _composed(dataclasses.replace(inputs, value=value), entries, **params)
 
         yield inputs.value, jax.linear_transpose(attend, aval_of(inputs.value))(cotangent)[0]
 
 
-class _Derivative(_Attention):
-    def compose(
-        self, operands: _Operands, inner: Caller, scale: float, dtype: np.dtype
-    ) -> list[Array]:
-        raise NotImplementedError
-
-    def jvp(
-        self, operands: _Operands, tangents: _Operands, *, caller: Caller, **params: Any
-    ) -> tuple[list[Array], list[Array]]:
-        derivatives = push_forward(lambda point: self.compose(point, **params), operands, tangents)
-        return self(operands, caller=caller, **params), derivatives
-
-
-class _Tangent(_Derivative):
+class _Tangent(Tangent[_Residuals, Inputs]):
     name = "jaxops_attention_tangent"
 
-    def results(
-        self, operands: _Operands, *, dtype: np.dtype, **_: Any
-    ) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(operands.inputs.out_shape, dtype)]
+    def dtype(self, operands: _TangentOperands) -> np.dtype:
+        return operands.residuals.inputs.value.dtype
 
-    def compose(
-        self, operands: _Operands, inner: Caller, scale: float, dtype: np.dtype
-    ) -> list[Array]:
-        def attend(inputs: Inputs) -> Array:
-            return composed.attend(inputs, operands.entries, scale, dtype, inner)
+    def results(self, operands: _TangentOperands, **params: Any) -> list[ShapeDtypeStruct]:
+        return [ShapeDtypeStruct(operands.residuals.inputs.out_shape, params["dtype"])]
 
-        return [push_forward(attend, operands.inputs, operands.linear)]
+    def plain(self, operands: _TangentOperands, **params: Any) -> list[Array]:
+        (inputs, entries, _), tangents = operands
+        attend = functools.partial(_composed, entries=entries, **params)
+        return [push_forward(attend, inputs, tangents)]
 
-    def compute(self, operands: _Operands, *, native: bool, **params: Any) -> list[Array]:
-        return self.compose(operands, **params)
-
-    def transpose(
-        self, operands: _Operands, cotangent: Array, **params: Any
-    ) -> Iterator[tuple[Any, Array]]:
-        gradients = _backward(operands._replace(linear=cotangent), **params)
-        each = jax.tree.unflatten(jax.tree.structure(operands.inputs), gradients).arrays
-        for tangent, gradient in zip(operands.linear.arrays, each, strict=True):
-            if ad.is_undefined_primal(tangent):
-                yield tangent, gradient
+    def batch(self, operands: _TangentOperands, /, size: int, **params: Any) -> list[Array]:
+        return self(_for_each_example(operands, size), **params)
 
 
-class _Backward(_Derivative):
+class _Backward(Backward[_Residuals, Inputs]):
     name = "jaxops_attention_backward"
 
-    def results(self, operands: _Operands, **_: Any) -> list[jax.ShapeDtypeStruct]:
-        return [
-            jax.ShapeDtypeStruct(one.shape, one.dtype) for one in jax.tree.leaves(operands.inputs)
-        ]
+    def dtype(self, operands: _BackwardOperands) -> np.dtype:
+        return operands.residuals.inputs.value.dtype
 
-    def compose(
-        self, operands: _Operands, inner: Caller, scale: float, dtype: np.dtype
-    ) -> list[Array]:
-        def attend(inputs: Inputs) -> Array:
-            return composed.attend(inputs, operands.entries, scale, dtype, inner)
+    def plain(self, operands: _BackwardOperands, *, wanted: Inputs, **params: Any) -> list[Array]:
+        (inputs, entries, _), (cotangent,) = operands
+        _, pull_back = jax.vjp(functools.partial(_composed, entries=entries, **params), inputs)
+        return only_wanted(pull_back(cotangent)[0], wanted)
 
-        return jax.tree.leaves(jax.vjp(attend, operands.inputs)[1](operands.linear))
+    def compute(self, operands: _BackwardOperands, *, native: bool, **params: Any) -> list[Array]:
+        (inputs, entries, saved), (cotangent,) = operands
+        if not (native and ffi.fits(inputs, entries) and params["dtype"] == inputs.value.dtype):
+            return self.plain(operands, **params)
+        arrays = ffi.backward(inputs, entries, saved, cotangent, params["scale"], params["inner"])
+        return only_wanted(jax.tree.unflatten(jax.tree.structure(inputs), arrays), params["wanted"])
 
-    def compute(
-        self, operands: _Operands, *, native: bool, inner: Caller, scale: float, dtype: np.dtype
-    ) -> list[Array]:
-        inputs, entries, saved, cotangent = operands
-        assert saved is not None
-        if native and ffi.fits(inputs, entries) and dtype == inputs.value.dtype:
-            return ffi.backward(inputs, entries, saved, cotangent, scale, inner)
-        return self.compose(operands, inner, scale, dtype)
-
-    def transpose(
-        self, operands: _Operands, *cotangents: Array, **params: Any
-    ) -> Iterator[tuple[Any, Array]]:
-        tangents = jax.tree.unflatten(jax.tree.structure(operands.inputs), cotangents)
-        yield operands.linear, _tangent(operands._replace(linear=tangents), **params)[0]
+    def batch(self, operands: _BackwardOperands, /, size: int, **params: Any) -> list[Array]:
+        return super().batch(_for_each_example(operands, size), size, **params)
 
 
-_forward, _tangent, _backward = _Forward(), _Tangent(), _Backward()
+_forward = _Forward()
+_tangent = _Tangent()
+_backward = _Backward(_tangent)

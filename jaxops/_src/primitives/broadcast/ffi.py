@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxops._src.core import custom_call
 from jaxops._src.core.dtypes import NATIVE_DTYPES, accumulation_dtype, is_inexact
-from jaxops._src.primitives.broadcast.operands import Arithmetic, Operands, Pair, full_shape
+from jaxops._src.primitives.broadcast.operands import Arithmetic, BackwardOperands, Pair, full_shape
 
 MAX_AXES = 32
 
@@ -20,20 +20,20 @@ def _fits(dtype: np.dtype, cotangent: np.dtype) -> bool:
     return dtype == cotangent or (is_native_float and dtype.itemsize < cotangent.itemsize)
 
 
-def _workspace_bytes(shape: tuple[int, ...], like: Pair, wide: np.dtype) -> Any:
+def _workspace_bytes(shape: tuple[int, ...], wanted: Pair, wide: np.dtype) -> Any:
     """Room for partial sums. One gradient needs at most one for 64 terms, and a little more to add
     them up; two must share a tile. Small calls get enough to fill a GPU.
 
     An exported program keeps this size, so later kernels have to make do with it.
     """
-    summed = sum(gradient.shape != shape for gradient in jax.tree.leaves(like))
+    summed = sum(gradient.shape != shape for gradient in jax.tree.leaves(wanted))
     terms = math.prod(shape)
     partial_sums = terms // (16 if summed == 2 else 56) + jax.core.min_dim(terms // 2, 1 << 20)
     return partial_sums * wide.itemsize + 16384 if summed else 0
 
 
-def gradients(operands: Operands, *, arithmetic: Arithmetic, like: Pair) -> list[Array]:
-    cotangent = operands.linear
+def gradients(operands: BackwardOperands, *, arithmetic: Arithmetic, wanted: Pair) -> list[Array]:
+    cotangent = operands.linear[0]
     dtype, wide = cotangent.dtype, accumulation_dtype(cotangent.dtype)
 
     def operand(value: Array) -> Array:
@@ -42,12 +42,12 @@ def gradients(operands: Operands, *, arithmetic: Arithmetic, like: Pair) -> list
     def result(gradient: ShapeDtypeStruct) -> ShapeDtypeStruct:
         return gradient if _fits(gradient.dtype, dtype) else gradient.update(dtype=wide)
 
-    size = _workspace_bytes(full_shape(operands, like), like, wide)
+    size = _workspace_bytes(full_shape(operands, wanted), wanted, wide)
     *both, _ = custom_call.ffi_call(
         "jaxops_broadcast_gradients",
-        [cotangent, *jax.tree.map(operand, operands.values)],
-        [*jax.tree.map(result, like), ShapeDtypeStruct((size,), np.uint8)],
+        [cotangent, *jax.tree.map(operand, operands.residuals)],
+        [*jax.tree.map(result, wanted), ShapeDtypeStruct((size,), np.uint8)],
         arithmetic=np.int32(arithmetic),
     )
-    pairs = zip(both, like, strict=True)
-    return [gradient.astype(wanted.dtype) for gradient, wanted in pairs if wanted is not None]
+    pairs = zip(both, wanted, strict=True)
+    return [gradient.astype(like.dtype) for gradient, like in pairs if like is not None]

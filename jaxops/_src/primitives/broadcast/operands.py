@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxops._src.core.derivatives import Cotangents, Linearized
+
 
 class Arithmetic(enum.IntEnum):
     ADD = 0
@@ -21,9 +23,9 @@ class Pair(NamedTuple):
     y: Any
 
 
-class Operands(NamedTuple):
-    linear: Any  # the Pair of tangents, or the cotangent
-    values: Pair
+# The residuals are the operands' values.
+TangentOperands = Linearized[Pair, Pair]
+BackwardOperands = Linearized[Pair, Cotangents]
 
 
 def needed_values(arithmetic: Arithmetic, values: Pair, moving: Pair) -> Pair:

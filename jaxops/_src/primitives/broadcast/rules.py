@@ -1,23 +1,32 @@
-"""Two linear primitives that transpose to each other. `gradients` has a kernel."""
+"""The `tangent` and `backward` of core/derivatives.py for `x + y`, `x - y`, `x * y` and `x / y`.
 
-import functools
+Their residuals are those of `x` and `y` that they read. `backward` has a kernel.
+"""
+
 import itertools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
-from jax.interpreters import ad, partial_eval
+from jax import Array, ShapeDtypeStruct
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
 
-from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.primitive import Caller, Primitive, push_forward
-from jaxops._src.core.sharding import Split, local_shape, on_each_shard, summed_axes
+from jaxops._src.core.derivatives import (
+    Backward,
+    Linearized,
+    Tangent,
+    Transposed,
+    shape_and_dtype,
+    undefined_shapes,
+)
+from jaxops._src.core.primitive import Caller, register_dce_rule
 from jaxops._src.primitives.broadcast import choice, ffi, xla_form
 from jaxops._src.primitives.broadcast.operands import (
     Arithmetic,
-    Operands,
+    BackwardOperands,
     Pair,
+    TangentOperands,
     full_shape,
     needed_values,
 )
@@ -26,126 +35,80 @@ from jaxops._src.primitives.broadcast.operands import (
 def tangent_of(
     arithmetic: Arithmetic, values: Pair, tangents: Pair, result: Array, caller: Caller
 ) -> Array:
-    operands = Operands(tangents, needed_values(arithmetic, values, tangents))
-    return _tangent(operands, caller=caller, arithmetic=arithmetic, like=_like(result))[0]
+    operands = Linearized(needed_values(arithmetic, values, tangents), tangents)
+    return _tangent(operands, caller=caller, arithmetic=arithmetic, like=shape_and_dtype(result))[0]
 
 
-def _like(operand: Any) -> ShapeDtypeStruct:
-    operand = operand.aval if ad.is_undefined_primal(operand) else operand
-    return ShapeDtypeStruct(operand.shape, operand.dtype)
+class _Tangent(Tangent[Pair, Pair]):
+    """`like` is the result's shape and dtype."""
 
-
-class _Linear(Primitive):
-    """`like` holds the results' shapes and dtypes. `plain` computes them as plain JAX."""
-
-    plain: Callable[..., list[Array]]
-
-    def results(self, operands: Operands, *, like: Any, **params: Any) -> list[ShapeDtypeStruct]:
-        return jax.tree.leaves(like)
-
-    def compute(self, operands: Operands, *, native: bool, **params: Any) -> list[Array]:
-        return self.plain(operands, **params)
-
-    def batch(self, operands: Operands, size: int, *, like: Any, **params: Any) -> list[Array]:
-        like = jax.tree.map(lambda one: ShapeDtypeStruct((size, *one.shape), one.dtype), like)
-        return self(operands, like=like, **params)
-
-    def jvp(
-        self, operands: Operands, tangents: Operands, *, caller: Caller, **params: Any
-    ) -> tuple[list[Array], list[Array]]:
-        plain = functools.partial(self.plain, **params)
-        return self(operands, caller=caller, **params), push_forward(plain, operands, tangents)
-
-
-class _Tangent(_Linear):
     name = "jaxops_broadcast_tangent"
     why_plain = "its tangent is plain arithmetic"
     plain = staticmethod(xla_form.tangent)
 
-    def transpose(
-        self,
-        operands: Operands,
-        cotangent: Array,
-        *,
-        caller: Caller,
-        arithmetic: Arithmetic,
-        like: ShapeDtypeStruct,
-    ) -> Iterator[tuple[Any, Array]]:
-        has_slope_1 = (arithmetic <= Arithmetic.SUBTRACT, arithmetic is Arithmetic.ADD)
-        wanted = [term if ad.is_undefined_primal(term) else None for term in operands.linear]
-        for i, term in enumerate(wanted):
-            if term is not None and has_slope_1[i] and _like(term) == like:
-                yield term, cotangent
-                wanted[i] = None
-        if terms := [term for term in wanted if term is not None]:
-            shapes = Pair(*(None if term is None else _like(term) for term in wanted))
-            operands = Operands(cotangent, needed_values(arithmetic, operands.values, shapes))
-            gradients = _gradients(operands, caller=caller, arithmetic=arithmetic, like=shapes)
-            yield from zip(terms, gradients, strict=True)
+    def results(self, operands: TangentOperands, **params: Any) -> list[ShapeDtypeStruct]:
+        return [params["like"]]
+
+    def batch(self, operands: TangentOperands, /, size: int, **params: Any) -> list[Array]:
+        like = params["like"]
+        return self(operands, **params | {"like": like.update(shape=(size, *like.shape))})
+
+    def transpose(self, operands: TangentOperands, *cotangents: Array, **params: Any) -> Transposed:
+        """A gradient that is the cotangent itself needs no kernel."""
+        like = params.pop("like")
+        arithmetic = params["arithmetic"]
+        has_slope_1 = Pair(arithmetic <= Arithmetic.SUBTRACT, arithmetic is Arithmetic.ADD)
+        remaining: list[Array | None] = []
+        for tangent, is_plain in zip(operands.linear, has_slope_1, strict=True):
+            if is_plain and ad.is_undefined_primal(tangent) and shape_and_dtype(tangent) == like:
+                yield tangent, cotangents[0]
+                remaining.append(None)
+            else:
+                remaining.append(tangent)
+        tangents = Pair(*remaining)
+        wanted = undefined_shapes(tangents)
+        if jax.tree.leaves(wanted):
+            operands = Linearized(needed_values(arithmetic, operands.residuals, wanted), tangents)
+            yield from self.backward.pull_back(operands, cotangents, wanted=wanted, **params)
 
 
-class _Gradients(_Linear):
+class _Backward(Backward[Pair, Pair]):
     name = "jaxops_broadcast_gradients"
     plain = staticmethod(xla_form.gradients)
 
-    def dtype(self, operands: Operands) -> np.dtype:
-        return operands.linear.dtype
+    def dtype(self, operands: BackwardOperands) -> np.dtype:
+        return operands.linear[0].dtype
 
-    def why_no_kernel(self, operands: Operands, **params: Any) -> str | None:
-        return choice.why_no_kernel(operands, params["like"])
+    def why_no_kernel(self, operands: BackwardOperands, **params: Any) -> str | None:
+        return choice.why_no_kernel(operands, params["wanted"])
 
-    def why_slower(self, operands: Operands, platform: str, **params: Any) -> str | None:
-        return choice.why_slower(operands, params["like"], platform)
+    def why_slower(self, operands: BackwardOperands, platform: str, **params: Any) -> str | None:
+        return choice.why_slower(operands, params["wanted"], platform)
 
-    def compute(self, operands: Operands, *, native: bool, **params: Any) -> list[Array]:
+    def compute(self, operands: BackwardOperands, *, native: bool, **params: Any) -> list[Array]:
         return (ffi if native else xla_form).gradients(operands, **params)
 
-    def on_shards(
-        self, operands: Operands, split: Split, *, like: Pair, **params: Any
-    ) -> list[Array]:
-        specs, results = jax.tree.map(lambda array: split.spec(array.shape), (operands, like))
-
-        def part(whole: ShapeDtypeStruct, spec: jax.P) -> ShapeDtypeStruct:
-            dtype = accumulation_dtype(whole.dtype) if summed_axes(specs, spec) else whole.dtype
-            return ShapeDtypeStruct(local_shape(whole.shape, spec), dtype)
-
-        def compute(operands: Operands) -> list[Array]:
-            parts = self(operands, like=jax.tree.map(part, like, results), **params)
-            return [
-                lax.psum(own, summed_axes(specs, spec)).astype(whole.dtype)
-                for own, whole, spec in zip(
-                    parts, jax.tree.leaves(like), jax.tree.leaves(results), strict=True
-                )
-            ]
-
-        return on_each_shard(compute, operands, specs, jax.tree.leaves(results))
-
-    def transpose(
-        self, operands: Operands, *tangents: Array, like: Pair, **params: Any
-    ) -> Iterator[tuple[Any, Array]]:
-        cotangent = _like(operands.linear)
-        whole = ShapeDtypeStruct(full_shape(operands.values, tangents, cotangent), cotangent.dtype)
-        pair = jax.tree.unflatten(jax.tree.structure(like), tangents)
-        (tangent,) = _tangent(operands._replace(linear=pair), like=whole, **params)
-        yield operands.linear, xla_form.summed_to(tangent, cotangent)
+    def transpose(self, operands: BackwardOperands, *tangents: Array, **params: Any) -> Transposed:
+        cotangent = shape_and_dtype(operands.linear[0])
+        like = cotangent.update(shape=full_shape(operands.residuals, tangents, cotangent))
+        return super().transpose(operands, *tangents, like=like, **params)
 
 
-def _drop_unused_gradient(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """XLA cannot prune a custom call. JAX's versions differ in `rest`."""
-    equation = rest[-1]
-    if all(used) or not any(used):
-        return [any(used)] * len(equation.invars), equation if any(used) else None
+def _drop_unused_gradient(equation: JaxprEqn, used: list[bool]) -> JaxprEqn:
+    """And with it the values that only it reads."""
     params = equation.params
-    like = Pair(*(one if keep else None for one, keep in zip(params["like"], used, strict=True)))
-    cotangent, values = params["tree"].unflatten(range(len(equation.invars)))
-    operands = Operands(cotangent, needed_values(params["arithmetic"], values, like))
-    kept, tree = jax.tree.flatten(operands)
-    return [i in kept for i in range(len(equation.invars))], equation.replace(
-        invars=[equation.invars[i] for i in kept],
+    pairs = zip(params["wanted"], used, strict=True)
+    wanted = Pair(*(like if is_used else None for like, is_used in pairs))
+    values, cotangents = params["tree"].unflatten(equation.invars)
+    values = needed_values(params["arithmetic"], values, wanted)
+    invars, tree = jax.tree.flatten(Linearized(values, cotangents))
+    return equation.replace(
+        invars=invars,
         outvars=list(itertools.compress(equation.outvars, used)),
-        params={**params, "like": like, "tree": tree},
+        params={**params, "wanted": wanted, "tree": tree},
     )
 
 
-_tangent, _gradients = _Tangent(), _Gradients()
-partial_eval.dce_rules[_gradients.primitive] = _drop_unused_gradient
+_tangent = _Tangent()
+_backward = _Backward(_tangent)
+register_dce_rule(_backward, _drop_unused_gradient)

@@ -7,8 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._src.core.derivatives import summed_to
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.primitives.broadcast.operands import Arithmetic, Operands, Pair, full_shape
+from jaxops._src.primitives.broadcast.operands import (
+    Arithmetic,
+    BackwardOperands,
+    Pair,
+    TangentOperands,
+    full_shape,
+)
 
 
 def _scaled(arithmetic: Arithmetic, terms: Pair, values: Pair, dtype: np.dtype) -> Pair:
@@ -29,19 +36,21 @@ def _scaled(arithmetic: Arithmetic, terms: Pair, values: Pair, dtype: np.dtype) 
     return Pair(dx, dy)
 
 
-def summed_to(term: Array, like: ShapeDtypeStruct) -> Array:
-    total = term.sum([axis for axis, size in enumerate(like.shape) if size == 1], keepdims=True)
+def _gradient(term: Array, like: ShapeDtypeStruct) -> Array:
+    total = summed_to(term, like.update(dtype=term.dtype))
     total = total if jnp.issubdtype(like.dtype, jnp.complexfloating) else total.real
     return jnp.broadcast_to(total, like.shape).astype(like.dtype)
 
 
-def tangent(operands: Operands, *, arithmetic: Arithmetic, like: ShapeDtypeStruct) -> list[Array]:
-    terms = jax.tree.leaves(_scaled(arithmetic, operands.linear, operands.values, like.dtype))
+def tangent(
+    operands: TangentOperands, *, arithmetic: Arithmetic, like: ShapeDtypeStruct
+) -> list[Array]:
+    terms = jax.tree.leaves(_scaled(arithmetic, operands.linear, operands.residuals, like.dtype))
     return [jnp.broadcast_to(functools.reduce(jnp.add, terms), like.shape).astype(like.dtype)]
 
 
-def gradients(operands: Operands, *, arithmetic: Arithmetic, like: Pair) -> list[Array]:
-    cotangent = jnp.broadcast_to(operands.linear, full_shape(operands, like))
-    terms = jax.tree.map(lambda _: cotangent, like)
-    terms = _scaled(arithmetic, terms, operands.values, cotangent.dtype)
-    return jax.tree.leaves(jax.tree.map(summed_to, terms, like))
+def gradients(operands: BackwardOperands, *, arithmetic: Arithmetic, wanted: Pair) -> list[Array]:
+    cotangent = jnp.broadcast_to(operands.linear[0], full_shape(operands, wanted))
+    terms = jax.tree.map(lambda _: cotangent, wanted)
+    terms = _scaled(arithmetic, terms, operands.residuals, cotangent.dtype)
+    return jax.tree.leaves(jax.tree.map(_gradient, terms, wanted))

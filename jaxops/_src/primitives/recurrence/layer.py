@@ -88,7 +88,6 @@ class Options:
     padded_units: int = 0  # of the hidden ones that the kernels are given
     may_unroll: bool = True
     # For the weights' gradients, which are sums over sequences:
-    is_one_part: bool = False  # other devices have more sequences, so they stay wide
     is_partitioned: bool = False  # XLA may divide the sequences, so no reshape may hide them
 
     @property

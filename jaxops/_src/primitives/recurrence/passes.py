@@ -7,10 +7,10 @@ from types import ModuleType
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.primitives.recurrence import native_form, xla_form
 from jaxops._src.primitives.recurrence.ffi import allows_tf32
 from jaxops._src.primitives.recurrence.layer import (
@@ -44,7 +44,8 @@ def forward(
     layer: Layer, options: Options, *, native: bool, save: bool
 ) -> tuple[Array, State, Saved | None]:
     hidden = layer.hidden
-    (units, options), given = _padded(layer, options, native), Units(layer, hidden)
+    given = Units(layer, hidden)
+    units, options = _padded(layer, options, native)
     layer = units.layer(layer)
     y, state, saved = _form(options, native).sweep_forward(layer, options, save=save)
     return given.y(y), given.state(state), saved and Units(layer, aligned(hidden)).saved(saved)
@@ -64,48 +65,60 @@ def _sum_steps(gates: Array, wide: DTypeLike, options: Options) -> Array:
     return lax.optimization_barrier(gates.sum(options.time_axis, wide)).sum(0)
 
 
-def _over_steps(formula: str, a: Array, b: Array, options: Options) -> Array:
-    """Sums an outer product over time and batch, which `formula` leaves out.
+def _over_steps(formula: str, a: Array, b: Array, options: Options, dtype: np.dtype) -> Array:
+    """Sums an outer product over time and batch, which `formula` leaves out, to `dtype`.
 
     With exact products, the rounding of that long sum is most of the error, so it is blocked. The
     partial sums take at most an eighth of the memory of `b`, or 2^16 elements.
     """
-    steps, blocks, product = a.shape[0] * a.shape[1], 1, options.product_with(a)
+    product = options.product_with(a)
     if options.is_partitioned:
         return product("tb" + formula.replace(",", ",tb"), a, b)
+    steps = a.shape[0] * a.shape[1]
+    blocks = 1
     size = a.shape[-1] * math.prod(b.shape[2:])
     if _is_exact(b, options) and isinstance(steps * size, int) and size != 0:
         most = min(max(steps // (8 * a.shape[-1]), min(steps // 64, 2**16 // size)), 32)
         blocks = max((count for count in range(1, most + 1) if steps % count == 0), default=1)
     a, b = (array.reshape(blocks, steps // blocks, *array.shape[2:]) for array in (a, b))
     if blocks == 1:
-        whole, wide = (
-            functools.partial(product, "s" + formula.replace(",", ",s")),
-            accumulation_dtype(b.dtype),
-        )
-        if not options.is_one_part:
+        whole = functools.partial(product, "s" + formula.replace(",", ",s"))
+        if dtype == b.dtype:
             return whole(a[0], b[0])
         return lax.platform_dependent(
             a[0],
             b[0],
-            cpu=lambda a, b: whole(a, b.astype(wide)),  # It lacks this product for bfloat16.
-            default=lambda a, b: whole(a, b, wide),
+            cpu=lambda a, b: whole(a, b.astype(dtype)),  # It lacks this product for bfloat16.
+            default=lambda a, b: whole(a, b, dtype),
         )
     return options.einsum("ks" + formula.replace(",", ",ks").replace(">", ">k"), a, b).sum(0)
 
 
 def backward(
-    layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options, *, native: bool
+    layer: Layer,
+    saved: Saved,
+    dy: Array,
+    d_state: State,
+    options: Options,
+    dw_dtype: np.dtype,
+    *,
+    native: bool,
 ) -> Layer:
-    """Every gradient. XLA drops the products of those that are not used."""
+    """Every gradient, and those of the matrices in `dw_dtype`. XLA drops those that are unused."""
     hidden = layer.hidden
     units, options = _padded(layer, options, native)
     arrays = units.layer(layer), units.saved(saved), units.y(dy), units.state(d_state)
-    return Units(layer, hidden).layer(_gradients(*arrays, options, native))
+    return Units(layer, hidden).layer(_gradients(*arrays, options, dw_dtype, native))
 
 
 def _gradients(
-    layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options, native: bool
+    layer: Layer,
+    saved: Saved,
+    dy: Array,
+    d_state: State,
+    options: Options,
+    dw_dtype: np.dtype,
+    native: bool,
 ) -> Layer:
     if not has_few_steps(layer.x):
         # Else XLA folds their transposes into the products, and transposes the gates instead.
@@ -113,7 +126,7 @@ def _gradients(
         layer = layer._replace(w_ih=w_ih, w_hh=w_hh)
     d = _form(options, native).sweep_backward(layer, saved, dy, d_state, options)
     previous = Timeline(layer, options).previous(saved.y, layer.state[0])
-    dw_hh = _over_steps("dr,dhg->drhg", previous, d.products, options)
+    dw_hh = _over_steps("dr,dhg->drhg", previous, d.products, options, dw_dtype)
     if layer.w_ih is None:
         return Layer(d.inputs, None, dw_hh, None, None, d.state)
     d_bias = _sum_steps(d.inputs, layer.wide, options)
@@ -127,10 +140,10 @@ def _gradients(
         dx = options.einsum("tbdhg,fdhg->tbf", d.inputs, layer.w_ih)
     dw_hr = None
     if saved.unprojected is not None and d.outputs is not None:
-        dw_hr = _over_steps("dh,dr->dhr", saved.unprojected, d.outputs, options)
+        dw_hr = _over_steps("dh,dr->dhr", saved.unprojected, d.outputs, options, dw_dtype)
     return Layer(
         x=dx,
-        w_ih=_over_steps("f,dhg->fdhg", layer.x, d.inputs, options),
+        w_ih=_over_steps("f,dhg->fdhg", layer.x, d.inputs, options, dw_dtype),
         w_hh=dw_hh,
         bias=d_bias,
         w_hr=dw_hr,

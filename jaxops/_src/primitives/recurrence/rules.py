@@ -1,23 +1,24 @@
-"""The three primitives, which give a layer a fused backward pass and derivatives of every order.
+"""A layer's `forward`, and its `tangent` and `backward` as in core/derivatives.py.
 
-The JVP of `forward` is the linear `tangent`, which transposes to `backward`, and that back to
-`tangent`. Only `forward` and `backward` have kernels. `tangent`, and the JVPs of the two linear
-primitives, differentiate the XLA form from the layer's operands and do not read what was saved.
+Only `forward` and `backward` have kernels. The plain forms differentiate the XLA form from the
+layer's operands, and do not read what was saved.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
-from jax.interpreters import ad, partial_eval
+from jax import Array, ShapeDtypeStruct
+from jax.extend.core import JaxprEqn
+from jax.typing import DTypeLike
 
 from jaxops._src.core import notes
-from jaxops._src.core.primitive import Caller, Primitive, push_forward, shape_of
+from jaxops._src.core.derivatives import Backward, Cotangents, Linearized, Tangent, only_wanted
+from jaxops._src.core.primitive import Caller, Primitive, push_forward, register_dce_rule
 from jaxops._src.core.sharding import Split, on_each_shard
 from jaxops._src.primitives.batching import (
     join_axis,
@@ -45,46 +46,70 @@ def run_layer(layer: Layer, options: Options, caller: Caller) -> tuple[Array, St
     return y, tuple(state)
 
 
-class _Linearized(NamedTuple):
+class _Residuals(NamedTuple):
     layer: Layer
     saved: Saved
-    # For `tangent`, a Layer with None for zeros. For `backward`, the cotangents of y and the state.
-    linear: Any
 
 
-def _structure(tree: Any) -> Any:
-    return jax.tree.structure(tree)
+_TangentOperands = Linearized[_Residuals, Layer]
+_BackwardOperands = Linearized[_Residuals, Cotangents]  # those of y and of each state
+_Operands = Layer | _TangentOperands | _BackwardOperands
 
 
-def _levels(layer: Layer) -> int:
+def _layer_of(operands: _Operands) -> Layer:
+    return operands if isinstance(operands, Layer) else operands.residuals.layer
+
+
+def _levels(operands: _Operands) -> int:
     """How many leading axes `vmap` has added."""
-    return len(shape_of(layer.x)) - 3
+    return _layer_of(operands).x.ndim - 3
 
 
-def _summed_to(operand: Any, cotangent: Array) -> tuple[Any, Array]:
-    """Sums over the leading axes along which `operand` was shared."""
-    sizes = enumerate(zip(shape_of(operand), cotangent.shape, strict=True))
-    return operand, cotangent.sum(
-        [axis for axis, (own, all_) in sizes if own != all_], keepdims=True
+def _for_each_example(
+    function: Callable[..., list[Array]], operands: _Operands, **params: Any
+) -> list[Array]:
+    """`function` takes operands without leading axes."""
+    return over_leading_axes(functools.partial(function, **params), operands, _levels(operands))
+
+
+def _with_leading_axes(operands: _Operands, arrays: object) -> list[ShapeDtypeStruct]:
+    """The shapes of a pytree of arrays, where none is shared along a leading axis."""
+    levels = _levels(operands)
+    leading = leading_shape(operands, levels)
+    return [
+        ShapeDtypeStruct((*leading, *array.shape[levels:]), array.dtype)
+        for array in jax.tree.leaves(arrays)
+    ]
+
+
+def _saved_shapes(layer: Layer, options: Options, save: bool = True) -> Saved:
+    directions, recurring = layer.w_hh.shape[-4:-2]
+    hidden = aligned(layer.hidden)
+
+    def steps(*sizes: int, dtype: DTypeLike = layer.x.dtype) -> Any:
+        return ShapeDtypeStruct((*layer.x.shape[:-1], *sizes), dtype)
+
+    dtype = layer.x.dtype if isinstance(options.cell, Cell) else layer.wide
+    slopes, links = (
+        steps(directions, hidden, count, dtype=dtype) if count else None
+        for count in (options.cell.saved if save else (0, 0))
     )
+    outputs = directions if isinstance(options.cell, Cell) else 1 + options.cell.others
+    unprojected = None if layer.w_hr is None else steps(directions, hidden)
+    return Saved(steps(outputs, recurring), slopes, links, unprojected)
 
 
 class _Recurrence(Primitive):
-    """`one` computes the results for operands without leading axes."""
+    """The choice between the kernels and the XLA form."""
 
-    one: Callable[..., list[Array]]
+    def dtype(self, operands: _Operands) -> np.dtype:
+        return _layer_of(operands).x.dtype
 
-    def dtype(self, operands: Any) -> np.dtype:
-        return jax.tree.leaves(operands)[0].dtype
+    def why_no_kernel(self, operands: _Operands, **params: Any) -> str | None:
+        return choice.why_no_kernel(_layer_of(operands), params["options"])
 
-    def layer(self, operands: Any) -> Layer:
-        return operands.layer
-
-    def why_no_kernel(self, operands: Any, **params: Any) -> str | None:
-        return choice.why_no_kernel(self.layer(operands), params["options"])
-
-    def why_none_on(self, platform: str, operands: Any, **params: Any) -> str | None:
-        return user_choice.why_none_on(platform, self.layer(operands), params["options"])
+    def why_none_on(self, platform: str, operands: _Operands, **params: Any) -> str | None:
+        return user_choice.why_none_on(platform, _layer_of(operands), params["options"])
 
     def needs_compiler(self, **params: Any) -> bool:
         return not isinstance(params["options"].cell, Cell)
@@ -92,41 +117,11 @@ class _Recurrence(Primitive):
     def needs_clusters(self, **params: Any) -> bool:
         return self.needs_compiler(**params) and params["options"].cell.has_sums
 
-    def why_slower(self, operands: Any, platform: str, **params: Any) -> str | None:
-        layer, options = self.layer(operands), params["options"]
+    def why_slower(self, operands: _Operands, platform: str, **params: Any) -> str | None:
+        layer = _layer_of(operands)
         if platform == "cpu":
-            return choice.why_slower_on_cpu(layer, options)
-        return choice.why_slower(layer, options, trains=params.get("save", True))
-
-    def compute(self, operands: Any, **params: Any) -> list[Array]:
-        one = functools.partial(self.one, **params)
-        return over_leading_axes(one, operands, _levels(self.layer(operands)))
-
-    def batch(self, operands: Any, /, size: int, **params: Any) -> list[Array]:
-        return self(operands, **params)
-
-    def with_leading_axes(self, operands: Any, arrays: Any) -> list[ShapeDtypeStruct]:
-        levels = _levels(self.layer(operands))
-        leading = leading_shape(operands, levels)
-        return [
-            ShapeDtypeStruct((*leading, *array.shape[levels:]), array.dtype)
-            for array in jax.tree.leaves(arrays)
-        ]
-
-
-def _saved_shapes(layer: Layer, options: Options, save: bool = True) -> Saved:
-    def steps(*sizes: int, dtype: Any = layer.x.dtype) -> Any:
-        return ShapeDtypeStruct((*layer.x.shape[:-1], directions, *sizes), dtype)
-
-    (directions, recurring), hidden = layer.w_hh.shape[-4:-2], aligned(layer.hidden)
-    dtype = layer.x.dtype if isinstance(options.cell, Cell) else layer.wide
-    slopes, links = (
-        steps(hidden, n, dtype=dtype) if n else None
-        for n in (options.cell.saved if save else (0, 0))
-    )
-    outputs = directions if isinstance(options.cell, Cell) else 1 + options.cell.others
-    y: Any = ShapeDtypeStruct((*layer.x.shape[:-1], outputs, recurring), layer.x.dtype)
-    return Saved(y, slopes, links, None if layer.w_hr is None else steps(hidden))
+            return choice.why_slower_on_cpu(layer, params["options"])
+        return choice.why_slower(layer, params["options"], trains=params.get("save", True))
 
 
 class _Forward(_Recurrence):
@@ -134,23 +129,23 @@ class _Forward(_Recurrence):
 
     name = "jaxops_recurrence_forward"
 
-    def layer(self, operands: Layer) -> Layer:
-        return operands
-
     def results(self, layer: Layer, *, options: Options, save: bool) -> list[ShapeDtypeStruct]:
         saved = _saved_shapes(layer, options, save)
-        return self.with_leading_axes(layer, [saved.y, layer.state, saved[1:] if save else None])
+        return _with_leading_axes(layer, [saved.y, layer.state, saved[1:] if save else None])
 
-    def one(self, layer: Layer, *, options: Options, native: bool, save: bool) -> list[Array]:
-        y, state, saved = passes.forward(layer, options, native=native, save=save)
-        return jax.tree.leaves([y, state, saved and saved[1:]])
+    def compute(self, layer: Layer, *, options: Options, native: bool, save: bool) -> list[Array]:
+        def forward(layer: Layer) -> list[Array]:
+            y, state, saved = passes.forward(layer, options, native=native, save=save)
+            return jax.tree.leaves([y, state, saved and saved[1:]])
+
+        return _for_each_example(forward, layer)
 
     def on_shards(self, layer: Layer, split: Split, **params: Any) -> list[Array]:
-        specs, run = Specs(split, layer, params["options"]), functools.partial(self, **params)
+        specs = Specs(split, layer, params["options"])
         results = self.results(layer, options=params["options"], save=params["save"])
-        return on_each_shard(
-            run, layer, specs.layer(layer), specs.outputs(results, len(layer.state))
-        )
+        result_specs = specs.outputs(results, len(layer.state))
+        bind = functools.partial(self, **params)
+        return on_each_shard(bind, layer, specs.layer(layer), result_specs)
 
     def batch(self, layer: Layer, /, size: int, **params: Any) -> list[Array]:
         """Examples that share all weights become one batch, so their gradients are never apart."""
@@ -161,8 +156,10 @@ class _Forward(_Recurrence):
             lambda array: jnp.broadcast_to(array, (size, *array.shape[1:])),
             (layer.x, layer.state, layer.bounds),
         )
-        levels, each = _levels(layer) - 1, state[0].shape[-2]
-        steps_axis, state_axis = levels + 1 - params["options"].time_axis, levels + 1
+        levels = _levels(layer) - 1
+        sequences = state[0].shape[-2]
+        steps_axis = levels + 1 - params["options"].time_axis
+        state_axis = levels + 1
         joined = jax.tree.map(lambda array: array[0], weights)._replace(
             x=join_axis(x, steps_axis),
             state=join_axis(state, state_axis),
@@ -172,130 +169,97 @@ class _Forward(_Recurrence):
             entries = split.batch[0] + split.entries
             params["caller"] = params["caller"].resplit(batch=split.batch[1:], entries=entries)
         return [
-            split_axis(result, state_axis if 0 < i <= len(state) else steps_axis, size, each)
+            split_axis(result, state_axis if 0 < i <= len(state) else steps_axis, size, sequences)
             for i, result in enumerate(self(joined, **params))
         ]
 
     def jvp(
         self, layer: Layer, tangents: Layer, *, save: bool, **params: Any
     ) -> tuple[list[Array], list[Array]]:
-        results, count = self(layer, save=True, **params), 1 + len(layer.state)
-        structure = _structure(_saved_shapes(layer, params["options"]))
-        saved = structure.unflatten([results[0], *results[count:]])
-        derivatives = _tangent(_Linearized(layer, saved, tangents), **params)
-        return results if save else results[:count], derivatives
+        results = self(layer, save=True, **params)
+        outputs = 1 + len(layer.state)
+        structure = jax.tree.structure(_saved_shapes(layer, params["options"]))
+        saved = jax.tree.unflatten(structure, [results[0], *results[outputs:]])
+        derivatives = _tangent(Linearized(_Residuals(layer, saved), tangents), **params)
+        return results if save else results[:outputs], derivatives
 
 
-class _Linear(_Recurrence):
-    """`plain` computes the same as `one`, in a way that JAX can differentiate."""
-
-    plain: Callable[..., list[Array]]
-
-    def jvp(
-        self, operands: _Linearized, tangents: _Linearized, *, caller: Caller, options: Options
-    ) -> tuple[list[Array], list[Array]]:
-        def plain(operands: _Linearized) -> list[Array]:
-            one = functools.partial(self.plain, options=options)
-            return over_leading_axes(one, operands, _levels(operands.layer))
-
-        return self(operands, caller=caller, options=options), push_forward(
-            plain, operands, tangents
-        )
-
-
-class _Tangent(_Linear):
+class _Tangent(_Recurrence, Tangent[_Residuals, Layer]):
     """Gives the tangents of y and the final state."""
 
     name = "jaxops_recurrence_tangent"
     why_plain = "forward mode differentiates a scan"
 
-    def results(self, operands: _Linearized, *, options: Options) -> list[ShapeDtypeStruct]:
-        return self.with_leading_axes(operands, [operands.saved.y, operands.layer.state])
+    def results(self, operands: _TangentOperands, *, options: Options) -> list[ShapeDtypeStruct]:
+        layer, saved = operands.residuals
+        return _with_leading_axes(operands, [saved.y, layer.state])
 
-    def plain(self, operands: _Linearized, *, options: Options) -> list[Array]:
-        function = functools.partial(passes.differentiable, options=options)
-        return push_forward(function, operands.layer, operands.linear)
+    def leading_shape(self, operands: _TangentOperands) -> tuple[int, ...]:
+        return leading_shape(operands, _levels(operands))
 
-    def one(self, operands: _Linearized, *, options: Options, native: bool) -> list[Array]:
-        return self.plain(operands, options=options)
+    def plain(self, operands: _TangentOperands, *, options: Options) -> list[Array]:
+        def tangent(example: _TangentOperands) -> list[Array]:
+            function = functools.partial(passes.differentiable, options=options)
+            return push_forward(function, example.residuals.layer, example.linear)
 
-    def transpose(
-        self, operands: _Linearized, *cotangents: Array, **params: Any
-    ) -> Iterator[tuple[Any, Array]]:
-        gradients = _backward(operands._replace(linear=cotangents), **params)
-        structure = _structure(operands.layer.floats())
-        tangents = structure.flatten_up_to(operands.linear.floats())
-        for tangent, gradient in zip(tangents, gradients, strict=True):
-            if ad.is_undefined_primal(tangent):
-                yield _summed_to(tangent, gradient)
+        return _for_each_example(tangent, operands)
 
 
-class _Backward(_Linear):
-    """Gives the gradients of all the layer's arrays but its bounds."""
-
+class _Backward(_Recurrence, Backward[_Residuals, Layer]):
     name = "jaxops_recurrence_backward"
 
-    def results(self, operands: _Linearized, *, options: Options) -> list[ShapeDtypeStruct]:
-        layer = operands.layer.floats()
-        if options.is_one_part:
-            wide = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, layer.wide), layer)
-            layer = wide._replace(x=layer.x)
-        return self.with_leading_axes(operands, layer)
+    def plain(self, operands: _BackwardOperands, *, options: Options, wanted: Layer) -> list[Array]:
+        def gradients(example: _BackwardOperands) -> list[Array]:
+            layer = example.residuals.layer
 
-    def on_shards(
-        self, operands: _Linearized, split: Split, *, caller: Caller, options: Options
+            def function(floats: Layer) -> list[Array]:
+                return passes.differentiable(floats._replace(bounds=layer.bounds), options)
+
+            _, pull_back = jax.vjp(function, layer.floats())
+            return only_wanted(pull_back(list(example.linear))[0], wanted)
+
+        return _for_each_example(gradients, operands)
+
+    def compute(self, operands: _BackwardOperands, *, native: bool, **params: Any) -> list[Array]:
+        wanted = params["wanted"]
+        matrices = jax.tree.leaves([wanted.w_ih, wanted.w_hh, wanted.w_hr])
+        dw_dtype = matrices[0].dtype if matrices else self.dtype(operands)
+
+        def gradients(example: _BackwardOperands) -> list[Array]:
+            (layer, saved), (dy, *d_state) = example
+            every = passes.backward(
+                layer, saved, dy, tuple(d_state), params["options"], dw_dtype, native=native
+            )
+            return only_wanted(every, wanted)
+
+        return _for_each_example(gradients, operands)
+
+    def compute_partitioned(
+        self, operands: _BackwardOperands, *, options: Options, wanted: Layer
     ) -> list[Array]:
-        layer, saved, linear = operands
-        specs, wholes = Specs(split, layer, options), self.results(operands, options=options)
-        structure = _structure(layer.floats())
-        of_linear = tuple(specs.outputs(linear, len(layer.state)))
-
-        def compute(operands: _Linearized) -> list[Array]:
-            own = dataclasses.replace(options, is_one_part=bool(specs.sequences))
-            parts = structure.unflatten(self(operands, caller=caller, options=own))
-            sums = lax.psum(parts._replace(x=None, state=None), specs.sequences)
-            gradients = jax.tree.leaves(sums._replace(x=parts.x, state=parts.state))
-            return [one.astype(whole.dtype) for one, whole in zip(gradients, wholes, strict=True)]
-
-        given = _Linearized(specs.layer(layer), specs.steps(saved), of_linear)
-        results = jax.tree.leaves(specs.layer(structure.unflatten(wholes)))
-        return on_each_shard(compute, operands, given, results)
-
-    def compute_partitioned(self, operands: _Linearized, *, options: Options) -> list[Array]:
         options = dataclasses.replace(options, is_partitioned=True)
-        return self.compute(operands, native=False, options=options)
+        return self.compute(operands, native=False, options=options, wanted=wanted)
 
-    def one(self, operands: _Linearized, *, options: Options, native: bool) -> list[Array]:
-        layer, saved, (dy, *d_state) = operands
-        gradients = passes.backward(layer, saved, dy, tuple(d_state), options, native=native)
-        return jax.tree.leaves(gradients)
-
-    def plain(self, operands: _Linearized, *, options: Options) -> list[Array]:
-        def function(floats: Layer) -> list[Array]:
-            return passes.differentiable(floats._replace(bounds=operands.layer.bounds), options)
-
-        _, pull_back = jax.vjp(function, operands.layer.floats())
-        return jax.tree.leaves(pull_back(list(operands.linear)))
-
-    def transpose(
-        self, operands: _Linearized, *tangents: Array, **params: Any
-    ) -> Iterator[tuple[Any, Array]]:
-        structure = _structure(operands.layer.floats())
-        results = _tangent(operands._replace(linear=structure.unflatten(tangents)), **params)
-        for cotangent, result in zip(operands.linear, results, strict=True):
-            if ad.is_undefined_primal(cotangent):
-                yield _summed_to(cotangent, result)
+    def specs(
+        self, operands: _BackwardOperands, split: Split, *, wanted: Layer, **params: Any
+    ) -> tuple[Linearized, Layer]:
+        (layer, saved), cotangents = operands
+        specs = Specs(split, layer, params["options"])
+        of_residuals = _Residuals(specs.layer(layer), specs.steps(saved))
+        of_cotangents = tuple(specs.outputs(cotangents, len(layer.state)))
+        return Linearized(of_residuals, of_cotangents), specs.layer(wanted)
 
 
-def _drop_unused_residuals(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """As in the first pass of `jax.checkpoint`. JAX's versions differ in `rest`."""
-    equation = rest[-1]
-    count = 1 + len(equation.params["tree"].unflatten(equation.invars).state)
-    if not any(used[count:]):
-        params = {**equation.params, "save": False}
-        equation = equation.replace(outvars=equation.outvars[:count], params=params)
-    return [any(used)] * len(equation.invars), equation if any(used) else None
+def _drop_unused_residuals(equation: JaxprEqn, used: list[bool]) -> JaxprEqn:
+    """As in the first pass of `jax.checkpoint`."""
+    outputs = 1 + len(equation.params["tree"].unflatten(equation.invars).state)
+    if any(used[outputs:]):
+        return equation
+    params = {**equation.params, "save": False}
+    return equation.replace(outvars=equation.outvars[:outputs], params=params)
 
 
-_forward, _tangent, _backward = _Forward(), _Tangent(), _Backward()
-partial_eval.dce_rules[_forward.primitive] = _drop_unused_residuals
+_forward = _Forward()
+_tangent = _Tangent()
+_backward = _Backward(_tangent)
+register_dce_rule(_forward, _drop_unused_residuals)

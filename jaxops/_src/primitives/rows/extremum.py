@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from jax import Array
-from jax.interpreters import partial_eval
+from jax.extend.core import JaxprEqn
 
 from jaxops._src.core.dtypes import INT32_MAX
-from jaxops._src.core.primitive import Caller
+from jaxops._src.core.primitive import Caller, register_dce_rule
 from jaxops._src.core.sharding import Split
 from jaxops._src.primitives.rows.entries import Entries, MapOperands, Operation
 from jaxops._src.primitives.rows.flatten import Shape, count_entries
@@ -69,14 +69,13 @@ class _Extremum(RowMap):
         return results, [sum_rows(tangents.x, masked, shape, caller)]
 
 
-def _drop_unused_winners(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """As in the first pass of `jax.checkpoint`. JAX's versions differ in `rest`."""
-    equation = rest[-1]
-    if used == [True, False]:
-        params = {**equation.params, "keep_winners": False}
-        equation = equation.replace(outvars=equation.outvars[:1], params=params)
-    return [any(used)] * len(equation.invars), equation if any(used) else None
+def _drop_unused_winners(equation: JaxprEqn, used: list[bool]) -> JaxprEqn:
+    """As in the first pass of `jax.checkpoint`."""
+    if used != [True, False]:
+        return equation
+    params = {**equation.params, "keep_winners": False}
+    return equation.replace(outvars=equation.outvars[:1], params=params)
 
 
 _extremum = _Extremum()
-partial_eval.dce_rules[_extremum.primitive] = _drop_unused_winners
+register_dce_rule(_extremum, _drop_unused_winners)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._src.core.derivatives import summed_to
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.primitives.scan.operands import Point, Terms, Time
 
@@ -27,11 +28,6 @@ def tangent(scan: Scan, point: Point, tangents: Terms, time: Time) -> Array:
         return scan(tangents._replace(a=point.a), time)
     inputs = _wide(tangents.a) * _previous_states(point, time) + _wide(tangents.b)
     return scan(Terms(_wide(point.a), inputs, tangents.initial), time).astype(tangents.b.dtype)
-
-
-def summed_to(array: Array, like: jax.ShapeDtypeStruct) -> Array:
-    axes = [axis for axis, size in enumerate(like.shape) if size == 1]
-    return array.sum(axes, keepdims=True).astype(like.dtype)
 
 
 def gradient_of_a(point: Point, db: Array, like: jax.ShapeDtypeStruct, time: Time) -> Array:

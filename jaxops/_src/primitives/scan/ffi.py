@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jaxops._src.core import custom_call
+from jaxops._src.core.derivatives import summed_to
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.primitives.scan.derivatives import gradient_of_a, summed_to
+from jaxops._src.primitives.scan.derivatives import gradient_of_a
 from jaxops._src.primitives.scan.operands import Point, Terms, Time
 
 MOST_AXES = 16  # as in src/scan/contract.h

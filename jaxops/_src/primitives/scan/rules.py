@@ -1,182 +1,177 @@
-"""The three primitives, which give a scan a fused backward pass and derivatives of every order.
+"""A scan's `forward`, and its `tangent` and `backward` as in core/derivatives.py.
 
-The JVP of `forward` is the linear `tangent`, which transposes to `backward`, and that back to
-`tangent`. The JVPs of those two differentiate their forms in derivatives.py, which bind `forward`.
+The plain forms of the last two, in derivatives.py, are scans again. So the JVPs bind `forward`, and
+every order runs on the kernels.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 from jax.interpreters import ad
 
+from jaxops._src.core.derivatives import (
+    Backward,
+    Cotangents,
+    Linear,
+    Linearized,
+    LinearPrimitive,
+    Tangent,
+    Transposed,
+    shape_and_dtype,
+    undefined_shapes,
+)
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.primitive import Caller, Primitive, aval_of, push_forward
-from jaxops._src.core.sharding import Split, local_shape, on_each_shard, summed_axes
+from jaxops._src.core.primitive import Caller, Primitive
+from jaxops._src.core.sharding import Split, on_each_shard
 from jaxops._src.primitives.scan import derivatives, ffi, xla_form
 from jaxops._src.primitives.scan.operands import Point, Terms, Time
+
+_Tree = TypeVar("_Tree")
+_TangentOperands = Linearized[Point, Terms]
+_BackwardOperands = Linearized[Point, Cotangents]
 
 
 def run_scan(terms: Terms, time: Time, caller: Caller) -> Array:
     return _forward(terms, caller=caller, time=time)[0]
 
 
-class _Linearized(NamedTuple):
-    point: Point
-    linear: Any  # for `tangent`, Terms; for `backward`, the cotangent of h
+def _for_each_example(operands: _Tree, size: int) -> _Tree:
+    """Broadcasts the first axis of all but an `a`, which may stay shared."""
+
+    def broadcast(node: Terms | Point | Array) -> Terms | Point | Array:
+        if isinstance(node, Terms | Point):
+            return type(node)(node.a, *jax.tree.map(broadcast, node[1:]))
+        return jnp.broadcast_to(node, (size, *node.shape[1:]))
+
+    return jax.tree.map(broadcast, operands, is_leaf=lambda node: isinstance(node, Terms | Point))
 
 
-def _like(operand: Any) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(aval_of(operand).shape, aval_of(operand).dtype)
-
-
-def _for_each_example(arrays: Any, size: int) -> Any:
-    """All but an `a`, which may stay shared."""
-    if isinstance(arrays, Terms | Point):
-        return type(arrays)(arrays.a, *_for_each_example(arrays[1:], size))
-    return jax.tree.map(lambda array: jnp.broadcast_to(array, (size, *array.shape[1:])), arrays)
-
-
-def _transposed(
-    point: Point, terms: Terms, dh: Array, **params: Any
-) -> Iterator[tuple[Any, Array]]:
-    """The cotangents of those `terms` that are undefined."""
-    a, _, initial = (_like(term) if ad.is_undefined_primal(term) else None for term in terms)
-    if a is None:
+def _pull_back(point: Point, terms: Terms, dh: Array, **params: Any) -> Transposed:
+    """The cotangents of those `terms` that are undefined. The kernel always gives that of `b`."""
+    wanted = undefined_shapes(terms)._replace(b=shape_and_dtype(dh))
+    if wanted.a is None:
         point = Point(point.a, None, None)
-    elif a.shape != dh.shape:  # Other devices may have more of this sum.
-        a = a.update(dtype=accumulation_dtype(a.dtype))
-    wanted = Terms(a, _like(dh), initial)
-    gradients = _backward(_Linearized(point, dh), wanted=wanted, **params)
-    for term, gradient in zip(
-        terms, jax.tree.unflatten(jax.tree.structure(wanted), gradients), strict=True
-    ):
-        if ad.is_undefined_primal(term):
-            yield term, gradient.astype(term.aval.dtype)
+    elif wanted.a.shape != dh.shape:  # It is a sum, whose terms are multiplied in its dtype.
+        wanted = wanted._replace(a=wanted.a.update(dtype=accumulation_dtype(wanted.a.dtype)))
+    return _backward.pull_back(Linearized(point, terms), (dh,), wanted=wanted, **params)
 
 
 class _Scan(Primitive):
-    steps: Callable[[Any], Any]  # (operands): an array with the shape and the dtype of h
+    steps: Callable[..., Array]  # (operands): an array with the shape and the dtype of h
 
-    def dtype(self, operands: Any) -> np.dtype:
+    def dtype(self, operands: Terms | Linearized) -> np.dtype:
         dtype = self.steps(operands).dtype
         return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
-    def why_no_kernel(self, operands: Any, **_: Any) -> str | None:
+    def why_no_kernel(self, operands: Terms | Linearized, **params: Any) -> str | None:
         rank = self.steps(operands).ndim
-        return (
-            f"the kernels take {ffi.MOST_AXES} axes, got {rank}" if rank > ffi.MOST_AXES else None
-        )
+        if rank > ffi.MOST_AXES:
+            return f"the kernels take {ffi.MOST_AXES} axes, got {rank}"
+        return None
 
-    def why_slower(self, operands: Any, platform: str, **params: Any) -> str | None:
-        count, most = self.steps(operands).shape[params["time"].axis], xla_form.FEW_STEPS
-        return f"XLA fuses up to {most} steps" if isinstance(count, int) and count <= most else None
-
-    def results(self, operands: Any, **_: Any) -> list[ShapeDtypeStruct]:
-        return [_like(self.steps(operands))]
-
-    def batch(self, operands: Any, /, size: int, **params: Any) -> list[Array]:
-        if wanted := params.get("wanted"):
-            params["wanted"] = jax.tree.map(
-                lambda one: one.update(shape=(size, *one.shape)), wanted
-            )
-        if isinstance(operands, Terms):
-            return self(_for_each_example(operands, size), **params)
-        return self(_Linearized(*(_for_each_example(part, size) for part in operands)), **params)
-
-    def on_shards(
-        self, operands: Any, split: Split, *, caller: Caller, **params: Any
-    ) -> list[Array]:
-        def spec(array: Any) -> jax.P:
-            return split.spec(array.shape)
-
-        def part(whole: ShapeDtypeStruct) -> ShapeDtypeStruct:
-            return whole.update(shape=local_shape(whole.shape, spec(whole)))
-
-        def compute(operands: Any) -> list[Array]:
-            own = {"wanted": jax.tree.map(part, params["wanted"])} if "wanted" in params else {}
-            parts = zip(self(operands, caller=caller, **params | own), results, strict=True)
-            return [lax.psum(one, summed_axes(specs, result)) for one, result in parts]
-
-        specs, results = jax.tree.map(spec, (operands, self.results(operands, **params)))
-        return on_each_shard(compute, operands, specs, results)
+    def why_slower(self, operands: Terms | Linearized, platform: str, **params: Any) -> str | None:
+        count = self.steps(operands).shape[params["time"].axis]
+        if isinstance(count, int) and count <= xla_form.FEW_STEPS:
+            return f"XLA fuses up to {xla_form.FEW_STEPS} steps"
+        return None
 
 
-class _Forward(_Scan):
+class _GivesSteps(_Scan):
+    """Its one result is like h, so no shard has a part of a sum."""
+
+    def results(self, operands: Terms | Linearized, **params: Any) -> list[ShapeDtypeStruct]:
+        return [shape_and_dtype(self.steps(operands))]
+
+    def batch(self, operands: Terms | Linearized, /, size: int, **params: Any) -> list[Array]:
+        return self(_for_each_example(operands, size), **params)
+
+    def on_shards(self, operands: Terms | Linearized, split: Split, **params: Any) -> list[Array]:
+        specs = jax.tree.map(lambda array: split.spec(array.shape), operands)
+        result = split.spec(self.steps(operands).shape)
+        return on_each_shard(functools.partial(self, **params), operands, specs, [result])
+
+
+class _Forward(_GivesSteps):
     name = "jaxops_scan_forward"
     steps = staticmethod(lambda terms: terms.b)
 
     def compute(self, terms: Terms, *, native: bool, time: Time) -> list[Array]:
-        return [terms.b if terms.b.size == 0 else (ffi if native else xla_form).scan(terms, time)]
+        if terms.b.size == 0:
+            return [terms.b]
+        return [(ffi if native else xla_form).scan(terms, time)]
 
     def jvp(self, terms: Terms, tangents: Terms, **params: Any) -> tuple[list[Array], list[Array]]:
         (h,) = self(terms, **params)
-        point = (
-            Point(terms.a, None, None) if tangents.a is None else Point(terms.a, h, terms.initial)
-        )
-        tangents = tangents._replace(b=jnp.zeros_like(h)) if tangents.b is None else tangents
-        return [h], _tangent(_Linearized(point, tangents), **params)
+        if tangents.a is None:
+            point = Point(terms.a, None, None)
+        else:
+            point = Point(terms.a, h, terms.initial)
+        if tangents.b is None:
+            tangents = tangents._replace(b=jnp.zeros_like(h))
+        return [h], _tangent(Linearized(point, tangents), **params)
 
-    def transpose(self, terms: Terms, dh: Array, **params: Any) -> Iterator[tuple[Any, Array]]:
+    def transpose(self, terms: Terms, dh: Array, **params: Any) -> Transposed:
         if ad.is_undefined_primal(terms.a):
             raise ValueError(f"{params['caller'].op}: it is linear in b and initial, but not in a")
-        return _transposed(Point(terms.a, None, None), terms, dh, **params)
+        return _pull_back(Point(terms.a, None, None), terms, dh, **params)
 
 
-class _Linear(_Scan):
-    plain: Callable[..., list[Array]]  # (scan, operands): the results, from calls of `scan`
+class _Derivative(_Scan, LinearPrimitive[Point, Linear]):
+    """Its `plain` also takes `scan`, which runs the scans that it is made of."""
 
-    def compute(self, operands: _Linearized, *, native: bool, **params: Any) -> list[Array]:
+    def compute(
+        self, operands: Linearized[Point, Linear], *, native: bool, **params: Any
+    ) -> list[Array]:
         if self.steps(operands).size == 0:
             return [jnp.zeros_like(result) for result in self.results(operands, **params)]
-        return self.plain((ffi if native else xla_form).scan, operands, **params)
+        return self.plain(operands, scan=(ffi if native else xla_form).scan, **params)
 
-    def jvp(
-        self, operands: _Linearized, tangents: _Linearized, *, caller: Caller, **params: Any
-    ) -> tuple[list[Array], list[Array]]:
-        plain = functools.partial(self.plain, functools.partial(run_scan, caller=caller), **params)
-        return self(operands, caller=caller, **params), push_forward(plain, operands, tangents)
+    def differentiable(
+        self, operands: Linearized[Point, Linear], *, caller: Caller, **params: Any
+    ) -> list[Array]:
+        return self.plain(operands, scan=functools.partial(run_scan, caller=caller), **params)
 
 
-class _Tangent(_Linear):
+class _Tangent(_GivesSteps, _Derivative[Terms], Tangent[Point, Terms]):
     name = "jaxops_scan_tangent"
     steps = staticmethod(lambda operands: operands.linear.b)
 
-    def plain(self, scan: derivatives.Scan, operands: _Linearized, *, time: Time) -> list[Array]:
-        return [derivatives.tangent(scan, *operands, time)]
+    def plain(
+        self, operands: _TangentOperands, *, scan: derivatives.Scan, time: Time
+    ) -> list[Array]:
+        return [derivatives.tangent(scan, operands.residuals, operands.linear, time)]
 
     def transpose(
-        self, operands: _Linearized, dh: Array, **params: Any
-    ) -> Iterator[tuple[Any, Array]]:
-        return _transposed(*operands, dh, **params)
+        self, operands: _TangentOperands, *cotangents: Array, **params: Any
+    ) -> Transposed:
+        return _pull_back(operands.residuals, operands.linear, *cotangents, **params)
 
 
-class _Backward(_Linear):
-    """Gives the gradients that `wanted` has the shapes of."""
-
+class _Backward(_Derivative[Cotangents], Backward[Point, Terms]):
     name = "jaxops_scan_backward"
-    steps = staticmethod(lambda operands: operands.linear)
+    steps = staticmethod(lambda operands: operands.linear[0])
 
-    def results(self, operands: _Linearized, **params: Any) -> list[ShapeDtypeStruct]:
-        return jax.tree.leaves(params["wanted"])
+    def plain(
+        self, operands: _BackwardOperands, *, scan: derivatives.Scan, wanted: Terms, time: Time
+    ) -> list[Array]:
+        point, (dh,) = operands
+        return jax.tree.leaves(derivatives.gradients(scan, point, dh, wanted, time))
 
-    def plain(self, scan: derivatives.Scan, operands: _Linearized, **params: Any) -> list[Array]:
-        return jax.tree.leaves(derivatives.gradients(scan, *operands, **params))
-
-    def compute(self, operands: _Linearized, *, native: bool, **params: Any) -> list[Array]:
-        if native and operands.linear.size != 0:
-            return jax.tree.leaves(ffi.gradients(*operands, **params))
+    def compute(self, operands: _BackwardOperands, *, native: bool, **params: Any) -> list[Array]:
+        point, (dh,) = operands
+        if native and dh.size != 0:
+            return jax.tree.leaves(ffi.gradients(point, dh, **params))
         return super().compute(operands, native=False, **params)
 
-    def transpose(
-        self, operands: _Linearized, *tangents: Array, wanted: Terms, **params: Any
-    ) -> Iterator[tuple[Any, Array]]:
-        terms = jax.tree.unflatten(jax.tree.structure(wanted), tangents)
-        yield operands.linear, _tangent(operands._replace(linear=terms), **params)[0]
+    def batch(self, operands: _BackwardOperands, /, size: int, **params: Any) -> list[Array]:
+        return super().batch(_for_each_example(operands, size), size, **params)
 
 
-_forward, _tangent, _backward = _Forward(), _Tangent(), _Backward()
+_forward = _Forward()
+_tangent = _Tangent()
+_backward = _Backward(_tangent)
