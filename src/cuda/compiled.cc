@@ -39,7 +39,7 @@ Status Load(const std::string& program, int device, CUfunction& kernel) {
   JAXOPS_TRY(compile(program, 10 * major + minor, image));
 
   CUmodule module;
-  // A rare layout is first needed while XLA records a graph.
+  // The first call may come while XLA records a graph.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   JAXOPS_TRY(Check(cudaThreadExchangeStreamCaptureMode(&mode)));
   CUresult loaded = JAXOPS_DRIVER(cuModuleLoadData)(&module, image.c_str());

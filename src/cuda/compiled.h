@@ -9,7 +9,7 @@
 
 namespace jaxops::cuda {
 
-// Gives a cubin or PTX for a compute capability such as 90. It is jaxops/_src/core/nvrtc.py.
+// Gives a cubin or PTX for a compute capability such as 90. It is jaxops/_src/codegen/nvrtc.py.
 using Compiler = Status (*)(const std::string& program, int capability, std::string& image);
 void SetCompiler(Compiler compiler);
 

@@ -37,10 +37,6 @@ struct CudaBackend {
     return ForgettingError(cuda::Check(cudaMemsetAsync(data, 0, bytes, stream)));
   }
 
-  static Status Compile(const recurrence::UserSource& cell, const recurrence::Sweep& sweep) {
-    return ForgettingError(recurrence::Compile(cell, sweep));
-  }
-
   template <typename... Arguments>
   static Status Run(const Arguments&... arguments) {
     using broadcast::Run;
@@ -60,7 +56,11 @@ Status CompileInPython(const std::string& program, int capability, std::string& 
     image.assign(bytes.c_str(), bytes.size());
     return Status::Ok();
   } catch (const nb::python_error& error) {
-    return Status::Error(nb::str(error.value()).c_str());
+    if (!error.matches(PyExc_KeyboardInterrupt))
+      return Status::Error(nb::str(error.value()).c_str());
+    // An exception cannot pass through XLA, so Python raises this one again once XLA has returned.
+    PyErr_SetInterrupt();
+    return Status::Error("compiling the cell was interrupted");
   }
 }
 

@@ -126,12 +126,14 @@ Plan PlanFor(const Sweep& sweep, nb::kwargs gpu) {
 }
 
 // Also gives the program that NVRTC would get.
-std::pair<Plan, std::string> UserPlanFor(const Sweep& sweep, const std::string& source, int gates,
-                                         bool has_sums, bool is_aligned, nb::kwargs gpu) {
+std::pair<Plan, std::string> UserPlanFor(const Sweep& sweep, const std::string& source,
+                                         int source_format, int gates, bool has_sums,
+                                         bool is_aligned, nb::kwargs gpu) {
   Kernels lstm, sizes;
   std::pair<Plan, std::string> found;
+  const auto format = static_cast<SourceFormat>(source_format);
   ThrowIfFailed(KernelsFor(sweep, lstm));
-  ThrowIfFailed(PlanUserCell({source.data(), std::ssize(source), gates, has_sums}, sweep,
+  ThrowIfFailed(PlanUserCell({source.data(), std::ssize(source), format, gates, has_sums}, sweep,
                              CapacityOf(lstm, gpu), is_aligned, sizes, found.first, found.second));
   return found;
 }

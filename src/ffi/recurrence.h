@@ -40,11 +40,10 @@ inline StateArrays ToState(const Buffer& h, const Buffer& c) {
   return {DataOrNull(h), DataOrNull(c)};
 }
 
-// What the two passes have in common. `y` stands for y or its gradient.
+// What the two passes have in common. `y` is any array whose first axes are [steps, hidden].
 inline Status ToSweep(const Options& options, const Buffer& y, const Buffer& weights,
                       const Buffer& lengths, const Buffer& cuts, StateArrays initial,
                       StateArrays final, Sweep& sweep) {
-  JAXOPS_TRY(CheckRank(y, 5));
   const auto sizes = y.dimensions();
   if (sizes[0] * sizes[1] * sizes[2] * sizes[3] > INT32_MAX) {
     return Status::Error("models x time x batch x directions must be under 2^31");
@@ -81,6 +80,7 @@ struct Handlers {
                         Buffer h0, Buffer c0, Buffer cuts, Result y, Result slopes, Result links,
                         Result h, Result c, Result workspace) {
     Sweep sweep;
+    JAXOPS_TRY(CheckRank(*y, 5));
     JAXOPS_TRY(ToSweep(attributes.options, *y, weights, lengths, cuts, ToState(h0, c0),
                        ToState(*h, *c), sweep));
     sweep.inputs = DataOrNull(projected);
@@ -97,6 +97,7 @@ struct Handlers {
                          Buffer cuts, Result input_gradients, Result product_gradients, Result dh0,
                          Result dc0, Result workspace) {
     Sweep sweep;
+    JAXOPS_TRY(CheckRank(dy, 5));
     JAXOPS_TRY(ToSweep(attributes.options, dy, weights, lengths, cuts, ToState(dh, dc),
                        ToState(*dh0, *dc0), sweep));
     sweep.backward = true;

@@ -1,6 +1,6 @@
 // Makes an FFI target of a function `Status Handler(Context, const Attributes&, arrays...)`, where
-// each array is a Buffer for an operand or a Result. The other end is
-// jaxops/_src/core/custom_call.py.
+// each array is a Buffer for an operand or a Result, or all the remaining ones of either kind. The
+// other end is jaxops/_src/core/custom_call.py.
 //
 // Exported programs store a call as it was. A target may gain attributes, and operands or results
 // after its last: in a call that lacks them they are defaults and empty arrays, and mean "off".
@@ -10,6 +10,7 @@
 #include <string>
 #include <tuple>
 #include <type_traits>
+#include <vector>
 
 #include "ffi/attributes.h"
 #include "ffi/buffers.h"
@@ -19,7 +20,13 @@ namespace jaxops {
 struct Target {
   const char* name;
   XLA_FFI_Handler* handler;
-  XLA_FFI_Handler* initializer = nullptr;  // On a GPU it runs first, outside any CUDA graph.
+};
+
+struct LastOperands {
+  std::vector<Buffer> arrays;
+};
+struct LastResults {
+  std::vector<Buffer> arrays;
 };
 
 // Hands out a call's operands and results in order.
@@ -36,6 +43,20 @@ class CallArrays {
   Result Next(std::type_identity<Result>) {
     const auto result = results_.get<Buffer>(taken_results_++);
     return result.has_value() ? *result : Result(Absent());
+  }
+
+  LastOperands Next(std::type_identity<LastOperands>) {
+    LastOperands last;
+    while (taken_operands_ < operands_.size())
+      last.arrays.push_back(Next(std::type_identity<Buffer>{}));
+    return last;
+  }
+
+  LastResults Next(std::type_identity<LastResults>) {
+    LastResults last;
+    while (taken_results_ < results_.size())
+      last.arrays.push_back(*Next(std::type_identity<Result>{}));
+    return last;
   }
 
   Status CheckNoneIsLeft() const {
@@ -70,14 +91,15 @@ Status Call(Status (*handler)(Context, const Attributes&, Arrays...), Context co
   const std::tuple<Arrays...> arrays{all.Next(std::type_identity<Arrays>{})...};  // left to right
   JAXOPS_TRY(all.CheckNoneIsLeft());
   try {
-    return std::apply([&](auto... own) { return handler(context, attributes, own...); }, arrays);
+    return std::apply([&](auto... each) { return handler(context, attributes, each...); }, arrays);
   } catch (const std::exception& error) {  // a CPU kernel may run out of memory
     return Status::Error(error.what());
   }
 }
 
-template <typename Backend, auto kHandler, ffi::ExecutionStage kStage>
-XLA_FFI_Handler* MakeHandler(const char* name) {
+// On a GPU `kHandler` must only enqueue work, so that XLA may record it in a CUDA graph.
+template <typename Backend, auto kHandler>
+Target MakeTarget(const char* name) {
   auto call = [name](typename Backend::Context context, ffi::RemainingArgs operands,
                      ffi::RemainingRets results, ffi::Dictionary attributes) {
     const Status status = Call(kHandler, context, {operands, results}, attributes);
@@ -86,21 +108,14 @@ XLA_FFI_Handler* MakeHandler(const char* name) {
     const std::string prefix = op.has_value() ? std::string(*op) + ": " : "";
     return ffi::Error::Internal(prefix + name + ": " + status.message());
   };
-  static const auto* handler = ffi::Ffi::Bind<kStage>()
+  static const auto* handler = ffi::Ffi::Bind()
                                    .template Ctx<typename Backend::ContextTag>()
                                    .RemainingArgs()
                                    .RemainingRets()
                                    .Attrs()
                                    .To(std::move(call), {ffi::Traits::kCmdBufferCompatible})
                                    .release();
-  return [](XLA_FFI_CallFrame* frame) { return handler->Call(frame); };
-}
-
-// On a GPU `kHandler` must only enqueue work, so that XLA may record it in a CUDA graph.
-template <typename Backend, auto kHandler, auto... kInitializer>
-Target MakeTarget(const char* name) {
-  return {name, MakeHandler<Backend, kHandler, ffi::ExecutionStage::kExecute>(name),
-          MakeHandler<Backend, kInitializer, ffi::ExecutionStage::kInitialize>(name)...};
+  return {name, [](XLA_FFI_CallFrame* frame) { return handler->Call(frame); }};
 }
 
 }  // namespace jaxops

@@ -24,6 +24,8 @@ enum class Path : int32_t { kAuto = 0, kCluster = 1, kGrid = 2, kStep = 3 };
 constexpr int kUnitAlignment = 8;
 
 constexpr int kOptions = 4;
+// That one pass of a user's cell may read, and write.
+constexpr int kMaxStreams = 16;
 
 // Bounds on an LSTM's c, infinite if there are none.
 struct Clip {
@@ -75,8 +77,10 @@ struct Sweep {
   const void* bias;           // wide, [models, directions, hidden, the cell's kBiases]
   // Backward, for a GRU only: the gradient of x's projection, shaped like `messages`.
   void* input_gradients;
-  // For a user's cell: the outputs after y, or their gradients. [steps, outputs, hidden].
-  void* others;
+
+  // For a user's cell only, in place of `inputs`, `bias` and `input_gradients`.
+  const void* parameters;                                // laid out as its states are
+  const void *reads[kMaxStreams], *writes[kMaxStreams];  // see cuda/streams.cuh
 
   // What a built-in cell takes as `option`: see cells.py.
   JAXOPS_HOST_DEVICE double Option(int which) const {
@@ -95,15 +99,16 @@ struct Sweep {
   }
 };
 
-// A user's cell is a struct `UserCell` in `source`: see cuda/user_passes.cuh. Its Sweep differs:
-//
-//   initial.h, final.h        all states, one after another; backward, then the parameters'
-//   gradients bias                      the parameters, laid out as the states are, in both passes
-//   inputs, input_gradients   [steps, gates, hidden]
-//   slopes, links             wide: what the cell saves, as many for a unit as it says
+// What a user's cell is written against: cuda/format2_cells.cuh, or cuda/user_pass.cuh.
+enum class SourceFormat : int32_t { kFixedArrays = 0, kStreams = 1 };
+
+// A user's cell is a struct `UserCell` in `text`. In its Sweep, `initial.h` and `final.h` have all
+// that it carries, one array after another. `slopes` and `links` are wide, and have as many
+// residuals for a unit as the cell says.
 struct UserSource {
   const char* text;
   int64_t size;
+  SourceFormat format;
   int gates;
   bool has_sums;  // over its units
 };

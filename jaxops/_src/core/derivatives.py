@@ -22,7 +22,7 @@ gets the sum over that axis, and one that several shards hold gets the sum over 
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -85,6 +85,23 @@ def only_wanted(gradients: Inputs, wanted: Inputs) -> list[Array]:
     """The results of `backward`, from all gradients. XLA drops the work for the others."""
     pairs = zip(_slots(gradients), _slots(wanted), strict=True)
     return [gradient.astype(like.dtype) for gradient, like in pairs if like is not None]
+
+
+def pull_back_linear(
+    function: Callable[[Inputs], list[Array]], operands: Inputs, cotangents: Sequence[Array | None]
+) -> Transposed:
+    """Transposes a function that is linear in its undefined operands. None is a zero."""
+    leaves, structure = jax.tree.flatten(operands, is_leaf=ad.is_undefined_primal)
+    undefined = [leaf for leaf in leaves if ad.is_undefined_primal(leaf)]
+
+    def linear(*values: Array) -> list[Array]:
+        rest = iter(values)
+        given = [next(rest) if ad.is_undefined_primal(leaf) else leaf for leaf in leaves]
+        results = zip(function(jax.tree.unflatten(structure, given)), cotangents, strict=True)
+        return [result for result, cotangent in results if cotangent is not None]
+
+    transposed = jax.linear_transpose(linear, *(leaf.aval for leaf in undefined))
+    return zip(undefined, transposed(jax.tree.leaves(list(cotangents))), strict=True)
 
 
 class LinearPrimitive(Primitive, Generic[Residuals, Linear]):

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-NATIVE_DTYPES = tuple(
-    map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64, jnp.int32, jnp.int64))
-)
+NATIVE_FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+NATIVE_DTYPES = (*NATIVE_FLOATS, np.dtype(np.int32), np.dtype(np.int64))
 INT32_MAX = 2**31 - 1
 
 

@@ -11,14 +11,13 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import jax
 import jaxlib.xla_client
 import numpy as np
 
 from jaxops._src.core.dtypes import NATIVE_DTYPES
-from jaxops._src.core.nvrtc import Compiler
 
 Implementation = Literal["native", "xla"] | None
 
@@ -56,14 +55,19 @@ def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     return tuple(jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS)
 
 
-@dataclasses.dataclass(frozen=True)
+class Compiler(Protocol):
+    def problem(self) -> str | None:
+        """Why it cannot compile, and how to mend that."""
+
+
+@dataclasses.dataclass
 class Extension:
     """A compiled module whose handlers are registered, or the reason why there is none."""
 
     module: ModuleType | None = None
     problem: str | None = None
     is_left_out: bool = False  # on purpose, or because nothing was built
-    compiler: Compiler | None = None  # of users' cells
+    compiler: Compiler | None = None  # of users' cells, which codegen/nvrtc.py sets
 
 
 def _folders() -> list[Path]:
@@ -116,16 +120,8 @@ def load(kind: Literal["CPU", "CUDA"]) -> Extension:
         remedy = _rebuild(kind, "--no-build-isolation ")
         return Extension(problem=f"this jaxlib refuses the {kind} module ({error}). {remedy}")
     for name, handler in module.targets.items():
-        if kind == "CUDA" and name in module.initializers:
-            handler = {"initialize": module.initializers[name], "execute": handler}
         jax.ffi.register_ffi_target(name, handler, platform="cpu" if kind == "CPU" else kind)
-    if kind == "CPU":
-        return Extension(module)
-    compiler = Compiler(
-        Path(str(module.__file__)).with_name("include"), lambda: module.driver_version()[0]
-    )
-    module.set_compiler(compiler)
-    return Extension(module, compiler=compiler)
+    return Extension(module)
 
 
 # Loaded on import, so that a deserialized export finds its handlers.

@@ -6,6 +6,7 @@ with abstract values, tangents or undefined primals for leaves.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -289,6 +290,19 @@ def push_forward(function: Callable[[Any], Any], point: Any, tangents: Any) -> A
         return function(structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
 
     return jax.jvp(restricted, [p for p, _ in moving.values()], [t for _, t in moving.values()])[1]
+
+
+def with_moving(
+    function: Callable[..., Sequence[Array]], operands: Sequence[Array], moving: Sequence[bool]
+) -> tuple[Callable[..., Sequence[Array]], list[Array]]:
+    """`function` of only those operands that are `moving`, and those operands."""
+
+    def restricted(*values: Array) -> Sequence[Array]:
+        rest = iter(values)
+        pairs = zip(operands, moving, strict=True)
+        return function(*(next(rest) if moves else operand for operand, moves in pairs))
+
+    return restricted, list(itertools.compress(operands, moving))
 
 
 def aval_of(operand: Any) -> Any:

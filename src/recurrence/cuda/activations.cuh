@@ -76,6 +76,11 @@ struct Functions : Activations {
     return b < a || b != b ? b : a;
   }
 
+  // An explicit cast to a narrower type, and back.
+  __device__ static Real RoundToFloat32(Real x) { return float(x); }
+  __device__ static Real RoundToFloat16(Real x) { return float(__half(float(x))); }
+  __device__ static Real RoundToBFloat16(Real x) { return float(__nv_bfloat16(float(x))); }
+
   template <typename To, typename From>
   __device__ static To BitsAs(From from) {
     To to;

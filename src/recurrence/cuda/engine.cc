@@ -116,12 +116,6 @@ Status Run(Sweep sweep, Workspace workspace, cudaStream_t stream) {
   return Launch(sweep, kernels, plan, stream);
 }
 
-Status Compile(const UserSource& cell, const Sweep& sweep) {
-  Kernels sizes;
-  Plan plan;
-  return IsEmpty(sweep) ? Status::Ok() : Compile(cell, sweep, true, sizes, plan);
-}
-
 Status Run(const UserSource& cell, Sweep sweep, Workspace workspace, cudaStream_t stream) {
   if (IsEmpty(sweep)) return Status::Ok();
   Kernels sizes;

@@ -14,9 +14,8 @@ namespace jaxops::recurrence {
 // message and the weights, without which a call that has them unaligned is slower.
 Status Run(Sweep sweep, Workspace workspace, cudaStream_t stream);
 
-// The same for a user's cell, whose kernel it compiles unless Compile has.
+// The same for a user's cell, whose kernel it compiles on first use.
 Status Run(const UserSource& cell, Sweep sweep, Workspace workspace, cudaStream_t stream);
-Status Compile(const UserSource& cell, const Sweep& sweep);
 
 // Zero if the device, or this build, has no clusters.
 Status MostClusterBlocks(int device, int& blocks);

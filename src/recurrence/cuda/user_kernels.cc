@@ -7,18 +7,25 @@
 namespace jaxops::recurrence {
 namespace {
 
+// The name of the cell's struct as UserPass takes it.
+std::string CellType(const UserSource& cell, const Sweep& sweep, const std::string& math) {
+  if (cell.format == SourceFormat::kStreams) return "UserCell";
+  const std::string migration = sweep.backward ? "Format2Backward" : "Format2Forward";
+  return migration + "<UserCell, " + math + "::Element>";
+}
+
 std::string Program(const UserSource& cell, const Sweep& sweep, const Plan& plan, const char* math,
                     bool is_aligned) {
   const auto number = [](auto value) { return std::to_string(static_cast<int>(value)); };
-  const std::string pass = std::string(sweep.backward ? "UserBackward" : "UserForward") +
-                           "<UserCell, " + math + ", " + number(is_aligned) + ", " +
-                           number(sweep.cuts != nullptr) + ">";
+  const std::string pass = "UserPass<" + CellType(cell, sweep, math) + ", " + math + ", " +
+                           number(is_aligned) + ", " + number(sweep.cuts != nullptr) + ">";
   const std::string layout = "Path(" + number(plan.path) + "), ClusterKind(" + number(plan.kind) +
                              "), " + number(plan.is_paired) + ", " + number(plan.tiles);
   const std::string bounds =
       "__launch_bounds__(kThreads, " + number(plan.kind == kSharing ? 2 : 1) + ")";
-  return "#include \"recurrence/cuda/loops.cuh\"\n"
-         "#include \"recurrence/cuda/user_passes.cuh\"\n"
+  return "#include \"recurrence/cuda/format2_cells.cuh\"\n"
+         "#include \"recurrence/cuda/loops.cuh\"\n"
+         "#include \"recurrence/cuda/user_pass.cuh\"\n"
          "namespace jaxops::recurrence {\n" +
          std::string(cell.text, cell.size) + "\nextern \"C\" __global__ void " + bounds +
          " jaxops_cell(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan, int "

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.primitives.recurrence import Options
+from jaxops._src.primitives.recurrence import SweepOptions
 
 
 def as_given(final: Array, given: Array, lengths: Array | None) -> Array:
@@ -33,7 +33,7 @@ def checked_lengths(x: Array, lengths: Array, time_axis: int) -> tuple[Array, Ar
 
 
 def split_resets(
-    resets: Array, lengths: Array | None, options: Options, directions: int
+    resets: Array, lengths: Array | None, options: SweepOptions, directions: int
 ) -> tuple[Array, Array]:
     """Those between two steps of a sequence; and as [d, b, 1], those of the initial state."""
     axis = options.time_axis

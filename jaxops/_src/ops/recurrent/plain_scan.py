@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
 from jaxops._src.ops.recurrent.bounds import as_given, checked_lengths, nan_unless
+from jaxops._src.ops.recurrent.cell_tracing import TracedCell
 from jaxops._src.primitives.recurrence import State
-from jaxops._src.primitives.recurrence.user_cell.tracing import TracedCell
 
 
 def _without_padding(arrays: Any, constants: list[Array], lengths: Array, time: Array) -> Any:
@@ -22,7 +22,7 @@ def _without_padding(arrays: Any, constants: list[Array], lengths: Array, time: 
     """
     # In `shard_map`, a shared value's gradient is summed over the devices inside the cell.
     varying = [jax.typeof(array).mat.varying for array in constants]
-    shared = tuple({axis for own in varying for axis in jax.typeof(lengths).mat.varying - own})
+    shared = tuple({axis for axes in varying for axis in jax.typeof(lengths).mat.varying - axes})
     is_active, longest = (time < lengths)[:, None], lax.pmax(lengths.max(initial=0), shared)
     places = lax.iota(np.int32, lengths.shape[0])
     places += lax.axis_index(shared) * lengths.shape[0] if shared else 0

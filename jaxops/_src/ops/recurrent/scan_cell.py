@@ -14,12 +14,13 @@ from jaxops._src.core.primitive import vary_together
 from jaxops._src.core.sharding import axes_of, mesh_of, spec_of
 from jaxops._src.core.validate import Input
 from jaxops._src.ops.recurrent.arguments import check_lengths, check_precision, check_resets
+from jaxops._src.ops.recurrent.cell_tracing import trace_cell
+from jaxops._src.ops.recurrent.parsed_cell import parse_cell
 from jaxops._src.ops.recurrent.plain_scan import plain_scan
 from jaxops._src.ops.recurrent.stack import resolve_precision
 from jaxops._src.ops.recurrent.unit_scan import unit_scan
-from jaxops._src.primitives.recurrence import Options, State, forced_path
-from jaxops._src.primitives.recurrence.user_cell.cell import translated
-from jaxops._src.primitives.recurrence.user_cell.tracing import trace_cell
+from jaxops._src.primitives.cells.operands import CellOptions
+from jaxops._src.primitives.recurrence import State, forced_path
 
 _OP = "scan_cell"
 
@@ -79,17 +80,24 @@ def scan_cell(
     arrays = inputs.astype(dtype), w_hh.astype(dtype), state, *bounds
     reverse = validate.static_flag(_OP, "reverse", reverse)
     precision = resolve_precision(_OP, check_precision(_OP, precision), dtype)
-    if not isinstance(by_unit := translated(traced), str):
-        options = Options(by_unit, axis == 0, reverse, None, precision, forced_path.value)
-        parameters = by_unit.parameters_from(constants)
+    parsed = parse_cell(traced, dtype)
+    if not isinstance(parsed, str):
+        options = CellOptions(
+            cell=parsed.cell,
+            time_major=axis == 0,
+            reverse=reverse,
+            precision=precision,
+            path=forced_path.value,
+        )
+        parameters = parsed.parameters_from(constants)
         y, state = unit_scan(parameters, *arrays, caller=caller, options=options)
     elif implementation == "native":
         raise ValueError(
             f"{_OP}: implementation='native' is not available: a kernel runs each unit apart, and "
-            f"the cell has {by_unit}. Pass implementation=None to run it as a lax.scan."
+            f"the cell has {parsed}. Pass implementation=None to run it as a lax.scan."
         )
     else:
-        notes.add(_OP, [inputs, w_hh], notes.XLA, f"no kernel runs a cell that has {by_unit}")
+        notes.add(_OP, [inputs, w_hh], notes.XLA, f"no kernel runs a cell that has {parsed}")
         y, state = plain_scan(
             constants, *arrays, cell=traced, axis=axis, reverse=reverse, precision=precision
         )

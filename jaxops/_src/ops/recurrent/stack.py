@@ -70,12 +70,12 @@ def run_stack(
     wide, architecture = accumulation_dtype(dtype), architecture_of(caller.op, params, caller.op)
     is_batched, path = x.ndim == 3, recurrence.forced_path.value
     options = Options(
-        cell,
-        time_major and is_batched,
-        reverse,
-        clip,
-        resolve_precision(caller.op, precision, dtype),
-        path,
+        cell=cell,
+        clip=clip,
+        time_major=time_major and is_batched,
+        reverse=reverse,
+        precision=resolve_precision(caller.op, precision, dtype),
+        path=path,
     )
     if not is_batched:
         x, lengths, resets = jax.tree.map(lambda array: array[None], (x, lengths, resets))

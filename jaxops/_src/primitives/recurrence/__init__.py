@@ -2,16 +2,14 @@
 
 from jaxops._src.primitives.recurrence.choice import path_on_gpu, plan_on_gpu
 from jaxops._src.primitives.recurrence.layer import (
-    Bounds,
     Cell,
     Clip,
     Layer,
     Options,
-    Path,
     State,
-    forced_path,
 )
 from jaxops._src.primitives.recurrence.rules import run_layer
+from jaxops._src.primitives.recurrence.sweep import Bounds, Path, SweepOptions, forced_path
 
 __all__ = [
     "Bounds",
@@ -21,6 +19,7 @@ __all__ = [
     "Options",
     "Path",
     "State",
+    "SweepOptions",
     "forced_path",
     "path_on_gpu",
     "plan_on_gpu",

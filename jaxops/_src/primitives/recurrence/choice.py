@@ -8,11 +8,12 @@ from jax.typing import DTypeLike
 
 from jaxops._src.core import native
 from jaxops._src.core.dtypes import INT32_MAX, NATIVE_DTYPES
-from jaxops._src.primitives.batching import leading_shape
 from jaxops._src.primitives.recurrence.ffi import allows_tf32
-from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options, Path
+from jaxops._src.primitives.recurrence.layer import Cell, Layer, Options
 from jaxops._src.primitives.recurrence.padding import aligned
+from jaxops._src.primitives.recurrence.sweep import Path, Precision, Size
 
+FEWEST_STEPS = 6  # for which a kernel pays on a GPU
 # The most units whose weights an H100 keeps on chip, by an element's bytes and the gates.
 _MOST_ON_CHIP = {
     2: (4224, 2304, 2112, 2112, 1792, 1280, 1152, 1024),
@@ -49,15 +50,11 @@ def path_on_gpu(*sizes: Any, **options: Any) -> Path:
     return Path(plan_on_gpu(*sizes, **options).path)
 
 
-def _sequences(layer: Layer) -> int:
-    return math.prod(leading_shape(layer, layer.x.ndim - 3)) * layer.state[0].shape[-2]
-
-
-def why_no_kernel(layer: Layer, options: Options) -> str | None:
-    is_algorithm = not isinstance(options.precision, tuple)
-    if is_algorithm and (layer.x.dtype != np.float32 or allows_tf32(options.precision) is None):
-        return f"there are no native kernels for {layer.x.dtype} with precision {options.precision}"
-    rows = _sequences(layer) * layer.x.shape[options.time_axis - 3] * layer.w_hh.shape[-4]
+def why_no_kernel(size: Size, precision: Precision) -> str | None:
+    is_algorithm = not isinstance(precision, tuple)
+    if is_algorithm and (size.dtype != np.float32 or allows_tf32(precision) is None):
+        return f"there are no native kernels for {size.dtype} with precision {precision}"
+    rows = size.time * size.sequences * size.directions
     if isinstance(rows, int) and rows > INT32_MAX:
         return f"time x batch x directions is {rows}, and the kernels count to {INT32_MAX}"
     return None
@@ -68,33 +65,32 @@ def is_one_plain_step(layer: Layer, options: Options) -> bool:
     return layer.x.shape[options.time_axis] == 1 and layer.bounds.lengths is None
 
 
-def why_slower(layer: Layer, options: Options, *, trains: bool) -> str | None:
-    """By estimates in microseconds, which are fitted to an H100 and an H200."""
-    directions, _, hidden, gates = layer.w_hh.shape[-4:]
-    time, sequences = layer.x.shape[options.time_axis - 3], _sequences(layer)
-    weight_bytes = gates * hidden * hidden * (itemsize := layer.x.dtype.itemsize)
-    if itemsize not in _MOST_ON_CHIP:
-        return f"the kernels cannot keep {layer.x.dtype} weights on chip"
-    if hidden > (most := _MOST_ON_CHIP[itemsize][gates - 1]):
+def why_slower(size: Size, precision: Precision, *, trains: bool) -> str | None:
+    """On a GPU, by estimates in microseconds, which are fitted to an H100 and an H200."""
+    time, sequences, hidden, gates, dtype, directions = size
+    weight_bytes = gates * hidden * hidden * dtype.itemsize
+    if dtype.itemsize not in _MOST_ON_CHIP:
+        return f"the kernels cannot keep {dtype} weights on chip"
+    if hidden > (most := _MOST_ON_CHIP[dtype.itemsize][gates - 1]):
         return f"the weights of only {most} such units fit on chip"
     if not isinstance(time, int) or not isinstance(sequences, int):
         return None
     # The kernels pass over the weights for every 8 sequences, at times without tensor cores.
-    has_tensor_cores = itemsize == 2 or allows_tf32(options.precision)
+    has_tensor_cores = dtype.itemsize == 2 or allows_tf32(precision)
     native = max((7e-9 if has_tensor_cores else 14e-9) * sequences * weight_bytes, 1)
     # XLA has two launches a step, reads the weights, and passes over the gates several times.
     xla = 5 + weight_bytes / 2.5e6 + (7e-6 if trains else 4e-6) * sequences * gates * hidden
     packing = 10 + directions * weight_bytes / 2.6e5
     if xla <= native:
         return "with so many sequences and weights, XLA's one product for each step is faster"
-    if time < (least := max(math.ceil(packing / (directions * (xla - native))), 6)):
+    if time < (least := max(math.ceil(packing / (directions * (xla - native))), FEWEST_STEPS)):
         return f"laying out these weights pays from {least} steps on"
     return None
 
 
-def why_slower_on_cpu(layer: Layer, options: Options) -> str | None:
-    time, uses = layer.x.shape[options.time_axis - 3], math.prod(layer.x.shape[:-1])
-    if isinstance(uses, int) and (time <= 8 or uses < layer.hidden // 4):
+def why_slower_on_cpu(size: Size) -> str | None:
+    uses = size.time * size.sequences
+    if isinstance(uses, int) and (size.time <= 8 or uses < size.hidden // 4):
         return (
             "packing the weights pays from 9 steps on, and a time x batch of a quarter of the units"
         )

@@ -15,13 +15,14 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxops._src.core import custom_call
 from jaxops._src.primitives.batching import join_axis, split_axis
 from jaxops._src.primitives.recurrence.layer import Cell, Clip, Options, State
+from jaxops._src.primitives.recurrence.sweep import Precision, SweepOptions
 
 _Bounds = tuple[Array | None, Array | None]  # the lengths, and the packed cuts
 # (weights, steps, state, lengths, cuts) -> (steps, state). Unused arrays are None.
 _Call = Callable[[Any, Any, State, Array | None, Array | None], tuple[Any, State]]
 
 
-def allows_tf32(precision: Any) -> bool | None:
+def allows_tf32(precision: Precision) -> bool | None:
     """None for an algorithm that the kernels do not have."""
     if isinstance(precision, tuple):
         return lax.Precision.HIGHEST not in precision
@@ -39,16 +40,16 @@ def _compact(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def room_to_align(
-    weights: Array, first_message: Array | None, options: Options
+    weights: Array, first_message: Array | None, gates: int
 ) -> ShapeDtypeStruct | None:
     """These may reach a GPU as the user's own slices. Weights of several gates are rearranged."""
-    arrays = jax.tree.leaves([first_message, weights if options.cell.gates == 1 else None])
+    arrays = jax.tree.leaves([first_message, weights if gates == 1 else None])
     if custom_call.is_for_cpu() or not arrays:
         return None
     return ShapeDtypeStruct((sum(a.size * a.dtype.itemsize + 256 for a in arrays),), np.uint8)
 
 
-def loop_attributes(options: Options) -> dict[str, Any]:
+def loop_attributes(options: SweepOptions) -> dict[str, Any]:
     """What users' cells have too."""
     attributes = {
         "path": np.int32(options.path),
@@ -64,7 +65,6 @@ def loop_attributes(options: Options) -> dict[str, Any]:
 def _call_kernel(
     target: str, operands: list[Any], results: list[Any], aliases: dict[int, int], options: Options
 ) -> list[Any]:
-    assert isinstance(options.cell, Cell)
     clip = options.clip or Clip(-math.inf, math.inf, False)
     attributes = loop_attributes(options) | {
         "cell": np.int32(options.cell),
@@ -82,7 +82,7 @@ def _call_kernel(
     return jax.tree.map(lambda array, like: array.reshape(like.shape), arrays, results)
 
 
-def as_one_model(call: _Call, options: Options, *arguments: Any) -> tuple[Any, State]:
+def as_one_model(call: _Call, options: SweepOptions, *arguments: Any) -> tuple[Any, State]:
     @jax.custom_batching.custom_vmap
     def batchable(*arguments: Any) -> tuple[Any, State]:
         return call(*arguments)
@@ -129,7 +129,7 @@ def forward(
         (h, c), units, dtype = _h_and_c(state), projected.shape[:-1], projected.dtype
         links = ShapeDtypeStruct((*units, 2), dtype) if save and options.cell.saved[1] else None
         message = h.astype(dtype)
-        room = room_to_align(constants[0], message, options)
+        room = room_to_align(constants[0], message, options.cell.gates)
         *steps, h, c, _ = _call_kernel(
             "jaxops_recurrence_forward",
             [projected, *constants, lengths, message, h, c, cuts],
@@ -159,7 +159,7 @@ def backward(
     def call(
         weights: Array, steps: Any, state: State, lengths: Any, cuts: Any
     ) -> tuple[Any, State]:
-        gates, room = steps[1], room_to_align(weights, None, options)
+        gates, room = steps[1], room_to_align(weights, None, options.cell.gates)
         *gradients, dh, dc, _ = _call_kernel(
             "jaxops_recurrence_backward",
             [*steps, weights, lengths, *_h_and_c(state), cuts],

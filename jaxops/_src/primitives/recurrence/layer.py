@@ -12,24 +12,20 @@ A unit's gates lie side by side, so that a thread moves them as one vector.
 
 import dataclasses
 import enum
-import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
-from jaxops._src.core import custom_call
-from jaxops._src.primitives.recurrence.user_cell.cell import UserCell
-
-# The numbers here are those of src/recurrence/contract.h.
-UNIT_ALIGNMENT = 8
+from jaxops._src.primitives.batching import leading_shape
+from jaxops._src.primitives.recurrence.sweep import Bounds, Size, SweepOptions
 
 
 class Cell(enum.IntEnum):
+    """The numbers are those of src/recurrence/contract.h."""
+
     LSTM = 0
     GRU = 1
     TANH = 2
@@ -49,17 +45,6 @@ class Cell(enum.IntEnum):
         return self.gates, 2 * (self.gates > 1)
 
 
-class Path(enum.IntEnum):
-    AUTO = 0
-    CLUSTER = 1
-    GRID = 2
-    STEP = 3
-
-
-# For tests: `with forced_path(Path.GRID):` makes the kernels take that path, or fail.
-forced_path = jax.make_user_context(default_value=Path.AUTO)
-
-
 class Clip(NamedTuple):
     low: float
     high: float
@@ -71,78 +56,27 @@ def by_gate(array: Array, axes: int = 2) -> Array:
     return jax.lax.collapse(array.mT, array.ndim - axes)
 
 
-def has_few_steps(a: Array) -> bool:
-    """Whether the weights that multiply `a`, [t, b, ..., size], are larger than their product."""
-    spare = a.shape[-1] - a.shape[0] * a.shape[1]
-    return isinstance(spare, int) and spare > 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    cell: Cell | UserCell
-    time_major: bool
-    reverse: bool  # of direction 0; direction 1 runs the other way
-    clip: Clip | None
-    precision: Any  # as lax.dot_general holds it, and never None
-    path: Path
-    padded_units: int = 0  # of the hidden ones that the kernels are given
-    may_unroll: bool = True
-    # For the weights' gradients, which are sums over sequences:
-    is_partitioned: bool = False  # XLA may divide the sequences, so no reshape may hide them
-
-    @property
-    def time_axis(self) -> int:
-        return 0 if self.time_major else 1
-
-    def is_reversed(self, direction: int) -> bool:
-        return self.reverse != (direction == 1)
-
-    def einsum(self, formula: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
-        """Sums in float32 or wider, and rounds once to `dtype`: by default that of `b`."""
-        dtype = dtype or b.dtype
-        a = a.astype(b.dtype)
-        if custom_call.is_for_cpu() and b.dtype.itemsize == 2:  # XLA may round its partial sums.
-            return self.einsum(formula, a, b.astype(np.float32)).astype(dtype)
-        return jnp.einsum(formula, a, b, precision=self.precision, preferred_element_type=dtype)
-
-    def einsum_by_gate(
-        self, formula: str, a: Array, b: Array, dtype: DTypeLike | None = None
-    ) -> Array:
-        """The same with g before h, as in the caller's weights. XLA then cancels the transposition
-        that packed them, and transposes the steps instead."""
-        of_a, of_b, of_result = (part.endswith("hg") for part in re.split(",|->", formula))
-        result = self.einsum(
-            formula.replace("hg", "gh"), a.mT if of_a else a, b.mT if of_b else b, dtype
-        )
-        return result.mT if of_result else result
-
-    def product_with(self, a: Array) -> Callable[..., Array]:
-        return self.einsum_by_gate if has_few_steps(a) else self.einsum
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(SweepOptions):
+    cell: Cell
+    clip: Clip | None = None
 
 
 # h as [d, b, r] and, for an LSTM, c as [d, b, h]. They are "wide": float32 or wider.
 State = tuple[Array, ...]
 
 
-class Bounds(NamedTuple):
-    """Where sequences end and start."""
-
-    lengths: Array | None = None  # [b], int32, from 0 to the time
-    resets: Array | None = None  # [t, b]: false at step 0 and in the padding
-
-
 class Layer(NamedTuple):
     """A primitive's arrays may all have more leading axes, each of the batch's size or of 1.
 
-    A user's cell has no `w_ih` and no `bias`. Its `x` is the gates' inputs, gate after gate, and
-    its parameters follow the state, as more of it that no step changes.
+    Without `w_ih`, there is one direction and `x` is already projected, gate after gate.
     """
 
     x: Array  # [t, b, f], zero in the padding
-    w_ih: Any  # [f, d, h, g]
+    w_ih: Array | None  # [f, d, h, g]
     w_hh: Array  # [d, r, h, g]
     # [d, h, g], wide. A GRU has a fourth: the candidate's recurrent bias.
-    bias: Any
+    bias: Array
     w_hr: Array | None  # [d, h, r]
     state: State
     bounds: Bounds = Bounds()
@@ -155,6 +89,25 @@ class Layer(NamedTuple):
     def hidden(self) -> int:
         return self.w_hh.shape[-2]
 
+    @property
+    def directions(self) -> int:
+        return self.w_hh.shape[-4]
+
+    @property
+    def steps_shape(self) -> tuple[int, ...]:
+        return self.x.shape[-3:-1]
+
+    def size(self, options: SweepOptions) -> Size:
+        examples = math.prod(leading_shape(self, self.x.ndim - 3))
+        return Size(
+            time=self.steps_shape[options.time_axis],
+            sequences=examples * self.state[0].shape[-2],
+            hidden=self.hidden,
+            gates=self.w_hh.shape[-1],
+            dtype=self.x.dtype,
+            directions=self.directions,
+        )
+
     def floats(self) -> "Layer":
         """The part that has derivatives."""
         return self._replace(bounds=Bounds())
@@ -163,9 +116,8 @@ class Layer(NamedTuple):
 class Saved(NamedTuple):
     """What a forward pass leaves for the backward pass. See cells.py and padding.py."""
 
-    y: Array  # [t, b, d, r]. A user's cell has its outputs in place of the directions.
-    # A user's cell has other values than these two, in other numbers, and they are wide.
-    slopes: Any  # [t, b, d, h, g]
+    y: Array  # [t, b, d, r]
+    slopes: Array  # [t, b, d, h, g]
     links: Array | None  # [t, b, d, h, 2]
     unprojected: Array | None  # [t, b, d, h]
 

@@ -26,7 +26,10 @@ def _square_weights(layer: Layer, options: Options) -> Array:
 def sweep_forward(
     layer: Layer, options: Options, *, save: bool
 ) -> tuple[Array, State, Saved | None]:
-    projected = options.product_with(layer.x)("tbf,fdhg->tbdhg", layer.x, layer.w_ih)
+    if layer.w_ih is None:
+        projected = layer.x.reshape(*layer.steps_shape, 1, options.cell.gates, layer.hidden).mT
+    else:
+        projected = options.product_with(layer.x)("tbf,fdhg->tbdhg", layer.x, layer.w_ih)
     timeline, wide, state = Timeline(layer, options), layer.wide, layer.state
     if layer.w_hr is not None:
         # No m stands behind the initial h, so its product joins the first step's input.

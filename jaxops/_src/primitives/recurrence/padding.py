@@ -4,20 +4,25 @@ The XLA form needs none. But so that either form can read what the other saved, 
 always have them.
 """
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._src.primitives.recurrence.layer import UNIT_ALIGNMENT, Layer, Saved, State
+from jaxops._src.primitives.recurrence.layer import Layer, Saved, State
+from jaxops._src.primitives.recurrence.sweep import UNIT_ALIGNMENT
+
+Tree = TypeVar("Tree")
 
 
 def aligned(hidden: int) -> int:
     return hidden + -hidden % UNIT_ALIGNMENT
 
 
-def _resized(tree: Any, axis: int, size: int) -> Any:
+def resized(tree: Tree, axis: int, size: int) -> Tree:
+    """Cuts each array along `axis`, or pads it with zeros."""
+
     def resize(array: jax.Array) -> jax.Array:
         if size <= array.shape[axis]:
             return lax.slice_in_dim(array, 0, size, axis=axis)
@@ -28,6 +33,14 @@ def _resized(tree: Any, axis: int, size: int) -> Any:
     return jax.tree.map(resize, tree)
 
 
+def resized_gates(array: jax.Array, hidden: int, size: int) -> jax.Array:
+    """[..., gates * hidden] to [..., gates * size]."""
+    if size == hidden:
+        return array
+    by_gate = array.reshape(*array.shape[:-1], array.shape[-1] // hidden, hidden)
+    return lax.collapse(resized(by_gate, array.ndim, size), array.ndim - 1)
+
+
 class Units:
     """Gives the arrays of `layer` this many hidden units. A projected h keeps its size."""
 
@@ -36,24 +49,23 @@ class Units:
         self.recurring = hidden if layer.w_hr is None else layer.w_hr.shape[-1]
 
     def y(self, y: jax.Array) -> jax.Array:
-        return _resized(y, 3, self.recurring)
+        return resized(y, 3, self.recurring)
 
     def state(self, state: State) -> State:
-        return _resized(state[0], 2, self.recurring), *_resized(state[1:], 2, self.hidden)
+        return resized(state[0], 2, self.recurring), *resized(state[1:], 2, self.hidden)
 
     def saved(self, saved: Saved) -> Saved:
-        return Saved(self.y(saved.y), *_resized(saved[1:], 3, self.hidden))
+        return Saved(self.y(saved.y), *resized(saved[1:], 3, self.hidden))
 
     def layer(self, layer: Layer) -> Layer:
         x = layer.x
-        if layer.w_ih is None and self.hidden != layer.hidden:
-            by_gate = x.reshape(*x.shape[:2], layer.w_hh.shape[-1], layer.hidden)
-            x = lax.collapse(_resized(by_gate, 3, self.hidden), 2)
+        if layer.w_ih is None:
+            x = resized_gates(x, layer.hidden, self.hidden)
         return layer._replace(
             x=x,
-            w_ih=_resized(layer.w_ih, 2, self.hidden),
-            w_hh=_resized(_resized(layer.w_hh, 2, self.hidden), 1, self.recurring),
-            bias=_resized(layer.bias, 1, self.hidden),
-            w_hr=_resized(layer.w_hr, 1, self.hidden),
+            w_ih=resized(layer.w_ih, 2, self.hidden),
+            w_hh=resized(resized(layer.w_hh, 2, self.hidden), 1, self.recurring),
+            bias=resized(layer.bias, 1, self.hidden),
+            w_hr=resized(layer.w_hr, 1, self.hidden),
             state=self.state(layer.state),
         )

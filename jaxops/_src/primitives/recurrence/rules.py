@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.extend.core import JaxprEqn
-from jax.typing import DTypeLike
 
 from jaxops._src.core import notes
 from jaxops._src.core.derivatives import Backward, Cotangents, Linearized, Tangent, only_wanted
@@ -27,10 +26,10 @@ from jaxops._src.primitives.batching import (
     split_axis,
 )
 from jaxops._src.primitives.recurrence import choice, passes
-from jaxops._src.primitives.recurrence.layer import Bounds, Cell, Layer, Options, Saved, State
+from jaxops._src.primitives.recurrence.layer import Layer, Options, Saved, State
 from jaxops._src.primitives.recurrence.padding import aligned
 from jaxops._src.primitives.recurrence.shards import Specs
-from jaxops._src.primitives.recurrence.user_cell import choice as user_choice
+from jaxops._src.primitives.recurrence.sweep import Bounds
 
 
 def run_layer(layer: Layer, options: Options, caller: Caller) -> tuple[Array, State]:
@@ -86,17 +85,15 @@ def _saved_shapes(layer: Layer, options: Options, save: bool = True) -> Saved:
     directions, recurring = layer.w_hh.shape[-4:-2]
     hidden = aligned(layer.hidden)
 
-    def steps(*sizes: int, dtype: DTypeLike = layer.x.dtype) -> Any:
-        return ShapeDtypeStruct((*layer.x.shape[:-1], *sizes), dtype)
+    def steps(*sizes: int) -> Any:
+        return ShapeDtypeStruct((*layer.x.shape[:-1], *sizes), layer.x.dtype)
 
-    dtype = layer.x.dtype if isinstance(options.cell, Cell) else layer.wide
     slopes, links = (
-        steps(directions, hidden, count, dtype=dtype) if count else None
+        steps(directions, hidden, count) if count else None
         for count in (options.cell.saved if save else (0, 0))
     )
-    outputs = directions if isinstance(options.cell, Cell) else 1 + options.cell.others
     unprojected = None if layer.w_hr is None else steps(directions, hidden)
-    return Saved(steps(outputs, recurring), slopes, links, unprojected)
+    return Saved(steps(directions, recurring), slopes, links, unprojected)
 
 
 class _Recurrence(Primitive):
@@ -106,22 +103,15 @@ class _Recurrence(Primitive):
         return _layer_of(operands).x.dtype
 
     def why_no_kernel(self, operands: _Operands, **params: Any) -> str | None:
-        return choice.why_no_kernel(_layer_of(operands), params["options"])
-
-    def why_none_on(self, platform: str, operands: _Operands, **params: Any) -> str | None:
-        return user_choice.why_none_on(platform, _layer_of(operands), params["options"])
-
-    def needs_compiler(self, **params: Any) -> bool:
-        return not isinstance(params["options"].cell, Cell)
-
-    def needs_clusters(self, **params: Any) -> bool:
-        return self.needs_compiler(**params) and params["options"].cell.has_sums
+        options = params["options"]
+        return choice.why_no_kernel(_layer_of(operands).size(options), options.precision)
 
     def why_slower(self, operands: _Operands, platform: str, **params: Any) -> str | None:
-        layer = _layer_of(operands)
+        options = params["options"]
+        size = _layer_of(operands).size(options)
         if platform == "cpu":
-            return choice.why_slower_on_cpu(layer, params["options"])
-        return choice.why_slower(layer, params["options"], trains=params.get("save", True))
+            return choice.why_slower_on_cpu(size)
+        return choice.why_slower(size, options.precision, trains=params.get("save", True))
 
 
 class _Forward(_Recurrence):

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from jaxops._src.core.sharding import Axes, Split
-from jaxops._src.primitives.recurrence.layer import Bounds, Layer, Options
+from jaxops._src.primitives.recurrence.layer import Layer, Options
+from jaxops._src.primitives.recurrence.sweep import Bounds
 
 
 class Specs:

@@ -6,18 +6,19 @@ A step is "cut" if a reset lies between it and its predecessor, so that it recei
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.primitives.recurrence.layer import Layer, Options
+from jaxops._src.primitives.recurrence.sweep import Sequences, SweepOptions
 
 
 class Timeline:
     """With `backward`, steps are taken in the order of the backward pass."""
 
-    def __init__(self, layer: Layer, options: Options, *, backward: bool = False) -> None:
+    def __init__(self, loop: Sequences, options: SweepOptions, *, backward: bool = False) -> None:
         self.axis = options.time_axis
-        self.time, batch = layer.x.shape[self.axis], layer.x.shape[1 - self.axis]
-        lengths, self.resets = layer.bounds
+        self.time = loop.steps_shape[self.axis]
+        batch = loop.steps_shape[1 - self.axis]
+        lengths, self.resets = loop.bounds
         self.lengths = jnp.full(batch, self.time, jnp.int32) if lengths is None else lengths
-        self.is_reversed = [options.is_reversed(d) != backward for d in range(len(layer.w_hh))]
+        self.is_reversed = [options.is_reversed(d) != backward for d in range(loop.directions)]
 
     def _first_time(self, direction: int) -> Array:
         last = jnp.maximum(self.lengths - 1, 0)

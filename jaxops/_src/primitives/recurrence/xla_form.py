@@ -1,18 +1,16 @@
-"""The loops over time as `lax.scan`, one for each direction.
+"""The built-in cells' steps, for `lax.scan`.
 
 The products have their gates one after another, so XLA cancels the transposition that packed the
 weights, and fuses all else in a step.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core import custom_call
 from jaxops._src.primitives.recurrence import cells
 from jaxops._src.primitives.recurrence.layer import (
     Cell,
@@ -22,65 +20,12 @@ from jaxops._src.primitives.recurrence.layer import (
     State,
     SweepGradients,
     by_gate,
-    has_few_steps,
 )
-from jaxops._src.primitives.recurrence.timeline import Timeline
-
-
-def _steps_to_unroll(time: int, options: Options) -> int:
-    """Each turn of a loop has kernels and copies of its own. But unrolling costs compilation."""
-    if not options.may_unroll or not isinstance(time, int):
-        return 1
-    return time if time <= 16 else 4 if custom_call.is_for_gpu() else 1
-
-
-def sweep(
-    step: Any, layer: Layer, state: State, steps: Any, options: Options, *, backward: bool
-) -> tuple[State, Any]:
-    """Scans `step(direction, state, slice of steps)`. The padding is skipped, and yields 0."""
-
-    timeline, lengths = Timeline(layer, options, backward=backward), layer.bounds.lengths
-
-    def scan(direction: int) -> tuple[State, Any]:
-        def masked_step(old: State, now: Any) -> tuple[State, Any]:
-            time, (is_cut, inputs) = now
-            if is_cut is not None:
-                count = options.cell.states
-                old = (*(jnp.where(is_cut[:, None], 0, a) for a in old[:count]), *old[count:])
-            new, outputs = step(direction, old, inputs)
-            if lengths is None:
-                return new, outputs
-
-            def if_active(array: Array, otherwise: Any = 0) -> Array:
-                is_active = jnp.expand_dims(time < lengths, range(1, array.ndim))
-                return jnp.where(is_active, array, otherwise)
-
-            return jax.tree.map(if_active, new, old), jax.tree.map(if_active, outputs)
-
-        times = jnp.arange(timeline.time, dtype=jnp.int32)
-        own = timeline.cuts(direction), jax.tree.map(lambda array: array[:, :, direction], steps)
-        own = jax.tree.map(lambda array: array.swapaxes(0, options.time_axis), own)
-        initial = tuple(array[direction] for array in state)
-        reverse, unroll = timeline.is_reversed[direction], _steps_to_unroll(timeline.time, options)
-        return lax.scan(masked_step, initial, (times, own), reverse=reverse, unroll=unroll)
-
-    finals, outputs = zip(*map(scan, range(len(layer.w_hh))), strict=True)
-    return (
-        jax.tree.map(lambda *parts: jnp.stack(parts), *finals),
-        jax.tree.map(lambda *parts: jnp.stack(parts, 2).swapaxes(0, options.time_axis), *outputs),
-    )
-
-
-def stacked(arrays: Sequence[Array]) -> Array | None:
-    return jnp.stack(arrays, -1) if arrays else None
-
-
-def unstacked(array: Array | None) -> tuple[Array, ...]:
-    return () if array is None else jnp.unstack(array, axis=-1)
+from jaxops._src.primitives.recurrence.sweep import has_few_steps
+from jaxops._src.primitives.recurrence.xla_sweep import stacked, sweep, unstacked
 
 
 def _formulas(options: Options) -> tuple[cells.Formulas, cells.Option]:
-    assert isinstance(options.cell, Cell)
     low, high, clips_nan = options.clip or (None, None, False)
     is_relu = True if options.cell is Cell.RELU else None
     return cells.FORMULAS[options.cell], cells.Option(
@@ -93,7 +38,9 @@ def sweep_forward(
 ) -> tuple[Array, State, Saved | None]:
     dtype, wide, gates = layer.x.dtype, layer.wide, options.cell.gates
     formulas, option = _formulas(options)
-    projected = options.einsum("tbf,fdk->tbdk", layer.x, by_gate(layer.w_ih))
+    projected = layer.x[:, :, None]
+    if layer.w_ih is not None:
+        projected = options.einsum("tbf,fdk->tbdk", layer.x, by_gate(layer.w_ih))
     w_hh, bias = jnp.unstack(by_gate(layer.w_hh)), jnp.unstack(by_gate(layer.bias)[:, None])
     w_hr = None if layer.w_hr is None else jnp.unstack(layer.w_hr)
 

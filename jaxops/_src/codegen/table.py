@@ -1,0 +1,129 @@
+"""The C++ of each elementwise operation, on its operands {0}, {1} and so on.
+
+`Real` is the type of all floats, and {result} that of the expression. `f` gives the functions that
+a kernel chooses for itself. On a CPU, the built-in cells run with vectors for `Real`.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import cast
+
+import numpy as np
+
+from jaxops._src.codegen import expression as ex
+from jaxops._src.codegen.expression import Expression, PrimitiveCall, UntranslatableError
+
+_INTEGERS = {np.dtype(name): f"{name}_t" for name in ("int32", "uint32", "int64", "uint64")}
+_FUNCTIONS = (
+    "exp2 expm1 log log2 sqrt cbrt sin cos tan asin acos atan sinh cosh asinh acosh atanh "
+    "erf erfc floor ceil"
+)
+_OPERATORS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_ROUNDINGS = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
+
+
+def _params(expression: Expression) -> Mapping[str, object]:
+    return dict(cast(PrimitiveCall, expression.detail).params)
+
+
+def _integer_power(expression: Expression) -> str:
+    power = int(cast(int, _params(expression)["y"]))
+    if abs(power) > 8:
+        return f"pow({{0}}, Real({power}))"
+    product = " * ".join(["{0}"] * abs(power)) or "Real(1)"
+    return f"1 / ({product})" if power < 0 else product
+
+
+def _polynomial(expression: Expression) -> str:
+    """By Horner's rule: {1} + {0} * ({2} + {0} * ({3}))."""
+    count = len(expression.operands)
+    return " + {0} * (".join(f"{{{i}}}" for i in range(1, count)) + ")" * (count - 2)
+
+
+_TABLE: dict[str, str | Callable[[Expression], str]] = {
+    **{name: f"{name}({{0}})" for name in _FUNCTIONS.split()},
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in (_OPERATORS | _COMPARISONS).items()},
+    **dict.fromkeys(["convert", "copy", "stop_gradient"], "{result}({0})"),
+    "neg": "-{0}",
+    "abs": "fabs({0})",
+    "sign": "{0} > 0 ? Real(1) : {0} < 0 ? Real(-1) : {0}",
+    "square": "{0} * {0}",
+    "one_minus_square": "(1 - {0}) * (1 + {0})",
+    "fmuladd": "{0} * {1} + {2}",
+    "rsqrt": "1 / sqrt({0})",
+    "exp": "f.Exp({0})",
+    "log1p": "f.Log1p({0})",
+    "logistic": "f.Sigmoid({0})",
+    "tanh": "f.Tanh({0})",
+    "pow": "pow({0}, Real({1}))",
+    "atan2": "atan2({0}, {1})",
+    "rem": "fmod({0}, {1})",
+    "integer_pow": _integer_power,
+    "polynomial": _polynomial,
+    "round": lambda one: "rint({0})" if _params(one)["rounding_method"] else "round({0})",
+    "round_to": lambda one: f"f.RoundTo{_ROUNDINGS[str(one.detail)]}({{0}})",
+    "max": "f.Max({0}, {1})",
+    "min": "f.Min({0}, {1})",
+    "clamp": "f.Min(f.Max({1}, {0}), {2})",
+    "is_finite": "{0} - {0} == 0",
+    "select_n": "{0} ? {2} : {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "bitcast_convert_type": "f.template BitsAs<{result}>({0})",
+    "not": "!{0}",
+}
+# For the integers and flags that a comparison, a power or a mask of bits may bring in.
+_SAME = "bitcast_convert_type convert and or xor copy stop_gradient select_n pow add sub mul neg"
+_FOR_INTEGERS = {
+    **{name: _TABLE[name] for name in (*_SAME.split(), *_COMPARISONS)},
+    "max": "{0} > {1} ? {0} : {1}",
+    "min": "{0} < {1} ? {0} : {1}",
+}
+# The table's entries heed these. Any other parameter must be None.
+_PARAMETERS = {
+    "integer_pow": {"y"},
+    "round": {"rounding_method"},
+    "bitcast_convert_type": {"new_dtype"},
+}
+
+# JAX's primitives among them.
+ELEMENTWISE = frozenset(_TABLE) - {"convert", "round_to"} | {"convert_element_type"}
+
+
+def type_of(dtype: np.dtype) -> str:
+    if dtype.kind == "f":
+        return "Real"
+    if dtype != np.bool_ and dtype not in _INTEGERS:
+        raise UntranslatableError(f"an array of {dtype}")
+    return _INTEGERS.get(dtype, "bool")
+
+
+def template(expression: Expression) -> str:
+    """Raises `UntranslatableError` for what the table lacks."""
+    name = expression.operation
+    if name not in _TABLE or (name == "select_n" and len(expression.operands) != 3):
+        raise UntranslatableError(f"the operation {name}")
+    if isinstance(expression.detail, PrimitiveCall):
+        for parameter, value in expression.detail.params:
+            if value is not None and parameter not in _PARAMETERS.get(name, ()):
+                raise UntranslatableError(f"the operation {name} with the parameter {parameter}")
+    result = type_of(expression.dtype)
+    types = {result, *(type_of(operand.dtype) for operand in expression.operands)}
+    has_integers = not types.isdisjoint(_INTEGERS.values())
+    if has_integers and name not in _FOR_INTEGERS:
+        raise UntranslatableError(f"the operation {name} on integers")
+    is_exact = has_integers or (result == "bool" and name in _FOR_INTEGERS)
+    entry = (_FOR_INTEGERS if is_exact else _TABLE)[name]
+    return (entry(expression) if callable(entry) else entry).replace("{result}", result)
+
+
+def literal(constant: Expression) -> str:
+    """Exact, and safe as the operand of any operator."""
+    value = ex.value_of(constant)
+    if constant.dtype.kind != "f":
+        return f"{type_of(constant.dtype)}({int(value) % 2**64}u)"
+    if math.isnan(value):
+        return "f.Constant(NAN)"
+    return f"f.Constant({value!r})".replace("inf", "INFINITY")

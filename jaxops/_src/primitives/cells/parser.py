@@ -1,0 +1,204 @@
+"""Parses the step of a recurrence, for `scan_cell` and for `accelerate`.
+
+What follows from the given arrays becomes expressions. What they meet is hoisted: the caller
+computes it outside the loop. A product with hoisted weights ends one stage and starts the next.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxops._src.codegen import expression as ex
+from jaxops._src.codegen.expression import Expression, UntranslatableError
+from jaxops._src.core.graph import Equation, Graph, Value, broadcast_source, number_in
+from jaxops._src.primitives.cells.custom_calls import RuleTranslator
+from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_varying
+from jaxops._src.primitives.cells.translation import Pieces
+
+
+class Hoisted(NamedTuple):
+    value: Value
+    labels: Labels
+    symbols: tuple[Expression, ...]  # one for each piece
+
+
+class Product(NamedTuple):
+    equation: Equation
+    weights: Value  # a matrix
+    row_axis: int  # of the weights: the one that meets the message
+    gates: tuple[Expression, ...]  # symbols
+
+
+class Stage(NamedTuple):
+    message: Expression
+    products: list[Product]
+
+
+@dataclasses.dataclass
+class ParsedStep:
+    inputs: list[Hoisted] = dataclasses.field(default_factory=list)  # which vary in time
+    parameters: list[Hoisted] = dataclasses.field(default_factory=list)
+    stages: list[Stage] = dataclasses.field(default_factory=list)
+    results: list[Pieces] = dataclasses.field(default_factory=list)
+
+
+class ParseError(UntranslatableError):
+    def __init__(self, obstacle: UntranslatableError, equation: Equation) -> None:
+        super().__init__(*obstacle.args)
+        self.equation = equation
+
+
+def parse_step(
+    step: Graph, given: Mapping[Value, Pieces], varying: Set[Value], layout: Layout, real: np.dtype
+) -> ParsedStep:
+    """`varying` has the values that change from step to step, but do not follow from `given`."""
+    return _Parser(step, given, varying, RuleTranslator(layout, real)).parse()
+
+
+class _Parser:
+    def __init__(
+        self,
+        step: Graph,
+        given: Mapping[Value, Pieces],
+        varying: Set[Value],
+        translator: RuleTranslator,
+    ) -> None:
+        self._step = step
+        self._varying = varying
+        self._translator = translator
+        self._layout = translator.layout
+        self._arrays = dict(given)
+        self._hoisted = dict[tuple[Value, Labels], Hoisted]()
+        self._parsed = ParsedStep()
+        # A custom VJP need not be linear, so it must see each step's cotangent, not their sum.
+        in_every_step = [
+            result
+            for equation in step.equations
+            if equation.name == "custom_vjp_call" or equation.traced.effects
+            for result in equation.results
+            if result not in varying
+        ]
+        self._inside = step.reached_from([*given, *in_every_step])
+
+    def parse(self) -> ParsedStep:
+        for equation in self._step.equations:
+            if equation.traced.effects or not self._inside.isdisjoint(equation.results):
+                try:
+                    self._arrays.update(zip(equation.results, self._apply(equation), strict=True))
+                except UntranslatableError as error:
+                    raise ParseError(error, equation) from error
+        labels = self._layout.state_labels
+        self._parsed.results = [self._read(value, labels) for value in self._step.results]
+        return self._parsed
+
+    def _apply(self, equation: Equation) -> Sequence[Pieces]:
+        if equation.name == "dot_general":
+            return [self._product(equation)]
+        known = [self._arrays[value].labels for value in equation.operands if value in self._arrays]
+        # An operand from outside most likely lies as the one that varies along the most axes does.
+        hint = min(known, key=lambda labels: (-len(labels), labels.count(None)), default=())
+        operands = [self._read(value, hint) for value in equation.operands]
+        return self._translator.apply(equation, operands)
+
+    def _read(self, value: Value, hint: Labels) -> Pieces:
+        if value in self._arrays:
+            return self._arrays[value]
+        if number_in(value) is not None:
+            return self._translator.constant(value)
+        if (cut := value.producer) and self._is_cut_into_gates(cut, hint):
+            parts = self._translator.apply(cut, [self._read(cut.operands[0], hint)])
+            return parts[cut.results.index(value)]
+        source, axes = broadcast_source(value)
+        aligned = ((None,) * value.aval.ndim + hint)[len(hint) :]
+        hoisted = self._hoist(source, self._labels(source, [aligned[axis] for axis in axes]))
+        places = dict(zip(axes, hoisted.labels, strict=True))
+        dtype = self._translator.dtype_of(value.aval)
+        return Pieces(
+            tuple(places.get(axis) for axis in range(value.aval.ndim)),
+            tuple(ex.convert(symbol, dtype) for symbol in hoisted.symbols),
+        )
+
+    def _is_cut_into_gates(self, cut: Equation, hint: Labels) -> bool:
+        """Whether the cell reads all of an input in whole gates. XLA would copy to cut them."""
+        if cut.name not in ("split", "slice") or UNITS not in hint:
+            return False
+        whole = cut.operands[0]
+        users = self._step.users
+        if whole not in self._varying or whole.aval.ndim != len(hint):
+            return False
+        if any(user.name != cut.name for user in users[whole]):
+            return False
+        axis = hint.index(UNITS)
+        hidden = self._layout.hidden
+        parts = [part for user in users[whole] for part in user.results]
+        starts = [user.params.get("start_indices", [0] * len(hint))[axis] for user in users[whole]]
+        return (
+            all(set(user.params.get("strides") or [1]) == {1} for user in users[whole])
+            and all(any(user.results[0] in self._inside for user in users[part]) for part in parts)
+            and all(self._layout.fits(part.aval.shape[axis], UNITS) for part in parts)
+            and all(start % hidden == 0 for start in starts)
+            and sum(part.aval.shape[axis] for part in parts) == whole.aval.shape[axis]
+            and sum(part.aval.size for part in parts) == whole.aval.size
+        )
+
+    def _labels(self, value: Value, hints: Sequence[int | None]) -> Labels:
+        """One for each axis that is longer than 1: the hint if that fits, and else any that does."""
+        shape = value.aval.shape
+        state = self._layout.state_labels
+        by_place = ((None,) * len(shape) + state)[len(state) :]
+        labels = list[int | None]()
+        for size, hint, guess in zip(shape, hints, by_place, strict=True):
+            unused = [label for label in (guess, *reversed(state)) if label not in hints]
+            candidates = [None] if size == 1 else [hint, *unused]
+            fitting = [
+                label
+                for label in candidates
+                if self._layout.fits(size, label) and (label is None or label not in labels)
+            ]
+            if not fitting:
+                raise UntranslatableError(f"an array of shape {shape}")
+            labels.append(fitting[0])
+        return tuple(labels)
+
+    def _hoist(self, value: Value, labels: Labels) -> Hoisted:
+        if (value, labels) not in self._hoisted:
+            real = self._translator.real
+            if self._translator.dtype_of(value.aval) not in (real, np.bool_):
+                raise UntranslatableError(f"an input or a closed-over array of {value.aval.dtype}")
+            count = self._layout.pieces(value.aval.shape, labels)
+            hoisted = Hoisted(
+                value, labels, ex.symbols(("hoisted", len(self._hoisted)), count, real)
+            )
+            self._hoisted[value, labels] = hoisted
+            is_input = value in self._varying
+            (self._parsed.inputs if is_input else self._parsed.parameters).append(hoisted)
+        return self._hoisted[value, labels]
+
+    def _product(self, equation: Equation) -> Pieces:
+        contracted, batched = equation.params["dimension_numbers"]
+        side = 0 if equation.operands[0] in self._inside else 1
+        state, weights = equation.operands[side], equation.operands[1 - side]
+        if weights in self._inside or weights in self._varying:
+            raise UntranslatableError("a product with weights that change from step to step")
+        if batched[0] or len(contracted[0]) != 1 or weights.aval.ndim != 2:
+            raise UntranslatableError("a product with something other than one matrix")
+        (unit_axis,), (row_axis,) = contracted[side], contracted[1 - side]
+        labels, messages = self._translator.along(unit_axis, self._arrays[state], state, equation)
+        width = weights.aval.shape[1 - row_axis]
+        if len(messages) != 1 or not self._layout.fits(width, UNITS):
+            raise UntranslatableError("a product that is not of one state, or gives no whole gates")
+        self._translator.dtype_of(weights.aval)
+
+        stages = self._parsed.stages
+        if all(stage.message is not messages[0] for stage in stages):
+            stages.append(Stage(messages[0], []))
+        name = "product", sum(len(stage.products) for stage in stages)
+        gates = ex.symbols(name, width // self._layout.hidden, self._translator.real)
+        (stage,) = (stage for stage in stages if stage.message is messages[0])
+        stage.products.append(Product(equation, weights, row_axis, gates))
+
+        others = labels[:unit_axis] + labels[unit_axis + 1 :]
+        result_labels = (UNITS, *others) if side else (*others, UNITS)
+        return Pieces(where_varying(result_labels, equation.results[0].aval.shape), gates)

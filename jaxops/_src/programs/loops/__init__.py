@@ -1,0 +1,1 @@
+"""How a user's loop is read, and how it runs on the recurrent kernels."""

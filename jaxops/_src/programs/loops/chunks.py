@@ -1,0 +1,56 @@
+"""Runs a loop in chunks of time, so that the arrays for all steps are only a chunk long."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+Arrays = Sequence[Array]
+# (steps, carries, the slices of that many steps) -> (carries, the outputs of that many steps)
+Run = Callable[[int, Arrays, Arrays], tuple[Arrays, Arrays]]
+
+
+def even_chunk(time: int, most: int) -> int:
+    """A divisor of `time` leaves no shorter chunk, which would be traced and compiled apart."""
+    divisors = (steps for steps in range(most, most * 2 // 3, -1) if time % steps == 0)
+    return next(divisors, math.ceil(time / math.ceil(time / most)))
+
+
+def in_chunks(
+    run: Run,
+    carries: Arrays,
+    slices: Arrays,
+    outputs: Arrays,
+    *,
+    time: int,
+    steps: int,
+    is_reversed: bool,
+    recomputes: bool,
+) -> tuple[Arrays, Arrays]:
+    """It overwrites `outputs`. With `recomputes`, a gradient saves only the carries between chunks."""
+
+    def chunk(size: int, start: Array | int, carries: Arrays) -> tuple[Arrays, Arrays]:
+        # To reshape the whole into chunks instead would copy it, where `steps` is no divisor.
+        return run(size, carries, [lax.dynamic_slice_in_dim(one, start, size) for one in slices])
+
+    def advance(
+        size: int, start: Array | int, state: tuple[Arrays, Arrays]
+    ) -> tuple[Arrays, Arrays]:
+        carries, outputs = state
+        function = functools.partial(chunk, size)
+        carries, parts = (jax.checkpoint(function) if recomputes else function)(start, carries)
+        pairs = zip(outputs, parts, strict=True)
+        return list(carries), [lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs]
+
+    count, rest = divmod(time, steps)
+    starts = lax.iota(np.int32, count) * steps + (rest if is_reversed else 0)
+    state, _ = lax.scan(
+        lambda state, start: (advance(steps, start, state), None),
+        (list(carries), list(outputs)),
+        starts,
+        reverse=is_reversed,
+    )
+    return advance(rest, 0 if is_reversed else time - rest, state) if rest else state

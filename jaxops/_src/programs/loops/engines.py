@@ -1,0 +1,151 @@
+"""What runs a recurrence's cell: generated kernels on a GPU, and the built-in ones on a CPU."""
+
+import dataclasses
+from typing import Protocol
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._src.codegen.evaluation import bound, evaluate
+from jaxops._src.core.primitive import Caller, vary_together
+from jaxops._src.primitives.cells import choice as cell_choice
+from jaxops._src.primitives.cells.layout import UNITS
+from jaxops._src.primitives.cells.operands import CellOperands, CellOptions, Results
+from jaxops._src.primitives.cells.rules import run_cell
+from jaxops._src.primitives.recurrence import Layer, Options, choice, forced_path, run_layer
+from jaxops._src.programs.loops.recurrence import Recurrence
+from jaxops._src.programs.loops.stock_cells import StockCell, stock_cell
+from jaxops._src.programs.rule import LeftAloneError, Settings
+
+
+class Engine(Protocol):
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def copies_streams(self) -> bool:
+        """Whether it holds the steps' arrays in a second layout too."""
+
+    @property
+    def trains_faster_without_kernel(self) -> bool:
+        """Whether its XLA form gains under a gradient."""
+
+    def has_kernel(self, copies: int, *, trains: bool) -> bool:
+        """Whether a kernel is the quickest way to run so many copies of the loop."""
+
+    def __call__(self, operands: CellOperands) -> Results[Array]: ...
+
+
+def engine_for(recurrence: Recurrence, settings: Settings) -> Engine:
+    """Raises `LeftAloneError` if none gains on the platform."""
+    if reason := choice.why_no_kernel(recurrence.size(), recurrence.precision):
+        raise LeftAloneError(reason)
+    return (_cpu_engine if settings.platform == "cpu" else _gpu_engine)(recurrence, settings)
+
+
+def _gpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
+    size = recurrence.size()
+    if reason := cell_choice.why_none_on(settings.platform, recurrence.cell, size.hidden):
+        raise LeftAloneError(reason)
+    if size.dtype.itemsize > 4:
+        raise LeftAloneError(f"the kernels cannot keep {size.dtype} weights on chip")
+    if size.time < choice.FEWEST_STEPS:
+        raise LeftAloneError(f"a kernel pays from {choice.FEWEST_STEPS} steps on")
+    if reason := settings.problem(compiles=True):
+        raise LeftAloneError(reason)
+    return _GeneratedKernels(recurrence, settings.caller("scan_cell"))
+
+
+def _cpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
+    shared = [one for one in recurrence.parameters if set(one.labels) <= {None, UNITS}]
+    found = stock_cell(recurrence.cell, {symbol for one in shared for symbol in one.symbols})
+    if found is None:
+        raise LeftAloneError(
+            "on a CPU, the kernels run only a plain LSTM, GRU or tanh RNN in float32 or float64 "
+            "whose one output is h"
+        )
+    if reason := choice.why_slower_on_cpu(recurrence.size()) or settings.problem():
+        raise LeftAloneError(reason)
+    op = "rnn" if found.kind.gates == 1 else found.kind.name.lower()
+    return _BuiltInKernels(recurrence, settings.caller(op), found)
+
+
+@dataclasses.dataclass(frozen=True)
+class _GeneratedKernels:
+    recurrence: Recurrence
+    caller: Caller
+    copies_streams = False
+    # It has one product for the weights' gradient, where a scan has one in every step.
+    trains_faster_without_kernel = True
+
+    @property
+    def description(self) -> str:
+        cell = self.recurrence.cell
+        states = len(self.recurrence.retimed.places)
+        return f"as scan_cell (gates: {cell.gates}, states: {states})"
+
+    def has_kernel(self, copies: int, *, trains: bool) -> bool:
+        size, precision = self.recurrence.size(copies), self.recurrence.precision
+        reason = choice.why_no_kernel(size, precision)
+        return not (reason or choice.why_slower(size, precision, trains=trains))
+
+    def __call__(self, operands: CellOperands) -> Results[Array]:
+        options = CellOptions(
+            cell=self.recurrence.cell,
+            time_major=True,
+            reverse=self.recurrence.loop.is_reversed,
+            precision=self.recurrence.precision,
+            path=forced_path.value,
+        )
+        return run_cell(operands, options, self.caller)
+
+
+@dataclasses.dataclass(frozen=True)
+class _BuiltInKernels:
+    recurrence: Recurrence
+    caller: Caller
+    stock: StockCell
+    copies_streams = True
+    trains_faster_without_kernel = False
+
+    @property
+    def description(self) -> str:
+        return f"as {self.caller.op}"
+
+    def has_kernel(self, copies: int, *, trains: bool) -> bool:
+        return not choice.why_no_kernel(self.recurrence.size(copies), self.recurrence.precision)
+
+    def __call__(self, operands: CellOperands) -> Results[Array]:
+        cell, gates = self.recurrence.cell, self.stock.gates
+        shape = (*operands.steps_shape, operands.hidden)
+        known = bound(cell.parameters, operands.parameters)
+        for stream, array in zip(cell.inputs, operands.inputs, strict=True):
+            known |= bound(stream.pieces, jnp.split(array.astype(cell.real), len(stream.pieces), 2))
+        known = bound(
+            known, vary_together([jnp.broadcast_to(one, shape) for one in known.values()])
+        )
+        inputs = evaluate([gate.input for gate in gates], known)
+        blocks = jnp.split(operands.weights, cell.gates, 1)
+
+        biases = [jnp.zeros_like(operands.state[0][0])] * cell.gates
+        if self.stock.candidate_bias is not None:
+            row = bound(cell.states[:1], [biases[0]])  # gives a number its shape
+            row |= bound(cell.parameters, (array[0] for array in operands.parameters))
+            biases += evaluate([self.stock.candidate_bias], row)
+        layer = Layer(
+            x=lax.concatenate([gate.sign * x for gate, x in zip(gates, inputs, strict=True)], 2),
+            w_ih=None,
+            w_hh=jnp.stack([gate.sign * blocks[gate.product] for gate in gates], -1)[None],
+            bias=jnp.stack(biases, -1)[None],
+            w_hr=None,
+            state=tuple(array[None] for array in operands.state),
+        )
+        options = Options(
+            cell=self.stock.kind,
+            time_major=True,
+            reverse=self.recurrence.loop.is_reversed,
+            precision=self.recurrence.precision,
+            path=forced_path.value,
+        )
+        y, state = run_layer(layer, options, self.caller)
+        return Results((y[:, :, 0],), tuple(array[0] for array in state))

@@ -1,0 +1,136 @@
+"""The ways to run a recurrence, and the choice among them once it is known how it is used."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import jaxpr_as_fun
+
+from jaxops._src.core import jaxprs
+from jaxops._src.core.graph import Equation, bind
+from jaxops._src.programs.loops import chunks, memory
+from jaxops._src.programs.loops.deferred import Function
+from jaxops._src.programs.loops.engines import Engine
+from jaxops._src.programs.loops.recurrence import Recurrence
+from jaxops._src.programs.loops.steps import run_steps
+from jaxops._src.programs.rule import Rewrite
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RecurrenceForms:
+    """Each form takes the scan's operands, and gives its results."""
+
+    recurrence: Recurrence
+    engine: Engine
+    rewrite: Rewrite
+
+    def original(self, *operands: Array) -> list[Array]:
+        scan = self.recurrence.loop.scan
+        params = scan.params | {"jaxpr": self.rewrite(scan.params["jaxpr"])}
+        return bind(Equation(scan.replace(params=params), [], []), operands)
+
+    def results_reached(self, moving: Sequence[bool]) -> set[int]:
+        return self.recurrence.loop.results_reached(i for i, moves in enumerate(moving) if moves)
+
+    def without_derivative(self, copies: int) -> Function:
+        time = self.recurrence.loop.time
+        steps = memory.steps_without_gradient(time, self._step_bytes, copies)
+        if not self.engine.has_kernel(copies, trains=False):
+            return self.original
+        return self._whole if steps == time else self._chunked(steps, recomputes=False)
+
+    def for_derivative(self, copies: int, moving: Sequence[bool]) -> Function:
+        loop = self.recurrence.loop
+        has_kernel = self.engine.has_kernel(copies, trains=True)
+        if not has_kernel and not self.engine.trains_faster_without_kernel:
+            return self.original
+        avals = [variable.aval for variable in loop.scan.invars]
+        whole = jax.jit(self._whole)  # so that JAX traces it once
+        sizes = {
+            "saved": memory.saved_bytes(whole, avals, moving),
+            "original": memory.saved_bytes(self.original, avals, moving),
+        }
+        if not loop.checkpoints and memory.fits_whole(loop.time, self._step_bytes, copies, **sizes):
+            return whole
+        if not has_kernel:
+            return self.original
+        steps = memory.steps_to_recompute(loop.time, self._step_bytes, copies, **sizes)
+        return self._chunked(steps, recomputes=True)
+
+    @functools.cached_property
+    def _step_bytes(self) -> memory.StepBytes:
+        return memory.step_bytes(self.recurrence, copies_streams=self.engine.copies_streams)
+
+    def _chunked(self, most: int, *, recomputes: bool) -> Function:
+        loop = self.recurrence.loop
+        if most < min(memory.FEWEST_STEPS, loop.time):
+            return self.original
+        steps = chunks.even_chunk(loop.time, most)
+
+        def in_chunks(
+            run: chunks.Run, carries: Sequence[Array], slices: Sequence[Array]
+        ) -> tuple[Sequence[Array], Sequence[Array]]:
+            outputs = [_zeros(loop.scan.outvars[place].aval) for place in loop.output_places]
+            return chunks.in_chunks(
+                run,
+                carries,
+                slices,
+                outputs,
+                time=loop.time,
+                steps=steps,
+                is_reversed=loop.is_reversed,
+                recomputes=recomputes,
+            )
+
+        return functools.partial(self._as_scan, in_chunks)
+
+    def _whole(self, *operands: Array) -> list[Array]:
+        time = self.recurrence.loop.time
+        return self._as_scan(lambda run, *arrays: run(time, *arrays), *operands)
+
+    def _as_scan(
+        self, drive: Callable[..., tuple[Sequence[Array], Sequence[Array]]], *operands: Array
+    ) -> list[Array]:
+        """`drive(run, carries, slices)` takes all steps, by calls of a `chunks.Run`."""
+        loop = self.recurrence.loop
+        given = dict(zip(loop.step.arguments, operands, strict=True))
+        constants = [given[value] for value in loop.constants]
+        carries = [given[value].astype(self.recurrence.cell.real) for value in loop.carries]
+        run = functools.partial(self._run, constants)
+        carries, outputs = drive(run, carries, [given[value] for value in loop.slices])
+
+        # A carry that is not among them never changes, or is not used. Nor is any other output.
+        first, count = jaxprs.scan_counts(loop.scan)
+        results = dict(enumerate(operands[first : first + count]))
+        results |= zip([*loop.carry_places, *loop.output_places], [*carries, *outputs], strict=True)
+        types = [variable.aval for variable in loop.scan.outvars]
+        return [
+            _as(results[i], aval) if i in results else _zeros(aval) for i, aval in enumerate(types)
+        ]
+
+    def _run(
+        self,
+        constants: Sequence[Array],
+        time: int,
+        carries: Sequence[Array],
+        slices: Sequence[Array],
+    ) -> tuple[Sequence[Array], Sequence[Array]]:
+        """The hoisted work may have sites of its own, such as a lookup."""
+        run = functools.partial(run_steps, self.recurrence, self.engine, time)
+        traced = self.rewrite(jax.make_jaxpr(run)(constants, carries, slices))
+        results = jaxpr_as_fun(traced)(*constants, *carries, *slices)
+        return results[: len(carries)], results[len(carries) :]
+
+
+def _as(array: Array, aval: ShapedArray) -> Array:
+    """In `shard_map`, a type also says along which axes a value varies."""
+    more = aval.mat.varying - jax.typeof(array).mat.varying
+    return lax.pcast(array.astype(aval.dtype), tuple(more), to="varying")
+
+
+def _zeros(aval: ShapedArray) -> Array:
+    return _as(jnp.zeros(aval.shape, aval.dtype), aval)

@@ -1,0 +1,145 @@
+"""Runs the parts of a step that do not recur: once for constants, and for all steps at once.
+
+A scan adds up a constant's gradient in that constant's dtype. So where the step casts a float32
+weight to bfloat16, the sum over steps is in float32, and a hoisted cast must not round it. The cast
+value therefore stays in float32, rounded, until it meets one that varies.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import source_info_util
+
+from jaxops._src.codegen.expression import UntranslatableError
+from jaxops._src.codegen.rounding import round_to
+from jaxops._src.codegen.table import ELEMENTWISE
+from jaxops._src.core import jaxprs
+from jaxops._src.core.dtypes import NATIVE_FLOATS
+from jaxops._src.core.graph import Equation, Graph, Value, bind, from_jaxpr
+from jaxops._src.primitives.cells.custom_calls import traced_rule
+from jaxops._src.programs.loops.loop import Loop
+
+Arrays = dict[Value, Array]
+
+# XLA fuses these into their users, and they mean the same in a wider dtype.
+FUSED = (ELEMENTWISE - {"bitcast_convert_type"}) | {
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "pad", "pvary", "name"),
+    *("concatenate", "split", "stack", "unstack", "slice", "dynamic_slice"),
+}
+# These are known to run for all steps at once as they do for one.
+_HOISTED = FUSED | jaxprs.CUSTOM_CALLS | {
+    *("dot_general", "gather", "iota", "bitcast_convert_type", "argmax", "argmin", "cumsum"),
+    *("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_or", "reduce_and"),
+}  # fmt: skip
+
+
+def check_hoisting(equation: Equation, *, with_rule: bool = True) -> None:
+    """Raises `UntranslatableError` unless it can run for all steps at once."""
+    if equation.name not in _HOISTED:
+        raise UntranslatableError(f"the operation {equation.name}")
+    if equation.name in jaxprs.CUSTOM_CALLS:
+        body = from_jaxpr(jaxprs.body_of(equation.traced)).equations
+        for inner in body + (traced_rule(equation).equations if with_rule else []):
+            check_hoisting(inner, with_rule=False)
+
+
+def constant_arrays(loop: Loop, constants: Sequence[Array]) -> Arrays:
+    """Every value of the step that is the same in all steps. A float may be wider than its type."""
+    equations = [
+        equation
+        for equation in loop.step.equations
+        if loop.recurring.isdisjoint(equation.results) and loop.varying.isdisjoint(equation.results)
+    ]
+    values = [*loop.constants, *(result for one in equations for result in one.results)]
+    arrays = Graph(loop.constants, equations, values).run(constants, _apply_to_constants)
+    return dict(zip(values, arrays, strict=True))
+
+
+def over_time(
+    step: Graph,
+    results: Sequence[Value],
+    constants: Arrays,
+    stacks: Mapping[Value, Array],
+    time: int,
+) -> list[Array]:
+    """The results of all steps, from `stacks`, which have the given values of all steps."""
+    graph = step.between([*constants, *stacks], results)
+
+    def one_step(*rows: Array) -> list[Array]:
+        return graph.run([*constants.values(), *rows], _apply_in_step)
+
+    arrays = jax.vmap(one_step, axis_size=time)(*stacks.values())
+    return [array.astype(value.aval.dtype) for array, value in zip(arrays, results, strict=True)]
+
+
+@contextlib.contextmanager
+def _at_line_of(equation: Equation) -> Iterator[None]:
+    with source_info_util.user_context(equation.traced.source_info.traceback):
+        yield
+
+
+def _held_wide(equation: Equation, operands: Sequence[Array]) -> list[int]:
+    """The places of the operands that are wider than their types."""
+    pairs = enumerate(zip(operands, equation.operands, strict=True))
+    return [i for i, (array, value) in pairs if jax.typeof(array).dtype != value.aval.dtype]
+
+
+def _apply_wide(equation: Equation, operands: Sequence[Array]) -> list[Array]:
+    """In the widest dtype that an operand is held in, if the equation allows that."""
+    places = _held_wide(equation, operands)
+    dtypes = [value.aval.dtype for value in equation.operands]
+    if places and (equation.name in FUSED or equation.name == "gather"):
+        widest = max((operands[place].dtype for place in places), key=lambda one: one.itemsize)
+        dtypes = [widest if dtype in NATIVE_FLOATS else dtype for dtype in dtypes]
+    if places:
+        operands = list(map(lax.convert_element_type, operands, dtypes))
+    with _at_line_of(equation):
+        return bind(equation, operands)
+
+
+def _apply_to_constants(equation: Equation, operands: list[Array]) -> list[Array]:
+    if equation.name == "convert_element_type":
+        old, new = jax.typeof(operands[0]).dtype, equation.results[0].aval.dtype
+        if old in NATIVE_FLOATS and new in NATIVE_FLOATS and new.itemsize < old.itemsize:
+            return [round_to(jnp.asarray(operands[0]), new)]
+    return _apply_wide(equation, operands)
+
+
+def _apply_in_step(equation: Equation, operands: list[Array]) -> list[Array]:
+    places = _held_wide(equation, operands)
+    if not places:
+        return _apply_wide(equation, operands)
+    if equation.name == "dot_general" and len(places) == 1:
+        return [_product_with_wide_gradient(equation, operands, places[0])]
+    results = zip(_apply_wide(equation, operands), equation.results, strict=True)
+    return [array.astype(value.aval.dtype) for array, value in results]
+
+
+def _product_with_wide_gradient(equation: Equation, operands: Sequence[Array], side: int) -> Array:
+    """The narrow product, whose gradient in the operand on `side` is summed wide."""
+    dtype = equation.results[0].aval.dtype
+
+    def replaced(arrays: Sequence[Array], place: int, array: Array) -> list[Array]:
+        return [array if i == place else other for i, other in enumerate(arrays)]
+
+    @jax.custom_jvp
+    def product(*arrays: Array) -> Array:
+        return _apply_wide(equation, arrays)[0]
+
+    def push_forward(arrays: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        terms = []
+        if not isinstance(tangents[1 - side], SymbolicZero):
+            terms += _apply_wide(equation, replaced(arrays, 1 - side, tangents[1 - side]))
+        if not isinstance(tangents[side], SymbolicZero):
+            wide = [array.astype(arrays[side].dtype) for array in arrays]
+            numbers, precision = equation.params["dimension_numbers"], equation.params["precision"]
+            term = lax.dot_general(*replaced(wide, side, tangents[side]), numbers, precision)
+            terms.append(term.astype(dtype))
+        return product(*arrays), sum(terms[1:], terms[0])
+
+    product.defjvp(push_forward, symbolic_zeros=True)
+    return product(*operands)
