@@ -11,6 +11,7 @@ from jaxops._src.core.native import export_checks
 from jaxops._src.core.recurrent_params import LSTMState, RNNWeights, init_rnn
 from jaxops._src.core.value_checks import debug_checks
 from jaxops._src.core.version import __version__
+from jaxops._src.flax.registration import register_nnx as _register_nnx
 from jaxops._src.ops.arithmetic import add, divide, multiply, subtract
 from jaxops._src.ops.groups import group
 from jaxops._src.ops.indexing import index_add, index_select, index_update
@@ -31,7 +32,8 @@ from jaxops._src.ops.segments import (
     segment_var,
 )
 from jaxops._src.programs.accelerate import accelerate
-from jaxops._src.programs.explain import Report, explain
+from jaxops._src.programs.explain import explain
+from jaxops._src.programs.report import Report
 
 __all__ = [
     "Bags",
@@ -78,6 +80,7 @@ __all__ = [
 ]
 
 _pickles.find_moved_modules()
+_register_nnx()
 
 
 def __getattr__(name: str) -> types.ModuleType:

@@ -12,9 +12,8 @@ from flax import nnx
 
 import jaxops
 import jaxops.nnx
-from jaxops._src.core import native
-from jaxops._src.programs.rewriting import Rewriter
-from jaxops._src.programs.sites import Settings
+from jaxops._src.programs.rewriting import rewrite
+from jaxops._src.programs.rule import Settings
 from tests.cases import Ops
 from tests.cells import cells
 from tests.graphs import test_sorts
@@ -194,11 +193,10 @@ def test_equal_layers_are_rewritten_once_and_unequal_ones_apart():
         (2_500_000, 1, np.float32, False),
     ],
 )
-def test_only_what_gains_is_taken(platform, edges, width, dtype, is_taken, monkeypatch):
-    monkeypatch.setattr(native, "problem_on", lambda _: None)
+def test_only_what_gains_is_taken(platform, edges, width, dtype, is_taken):
     arguments = S((edges // 15, width), dtype), S((edges,), np.int32), S((edges,), np.int32)
     jaxpr = jax.make_jaxpr(lambda x, s, t: jax.ops.segment_sum(x[s], t, len(x)))(*arguments)
-    assert (Rewriter(Settings(platform, reproducible=False))(jaxpr) is not jaxpr) == is_taken
+    assert (rewrite(jaxpr, Settings(platform)) is not jaxpr) == is_taken
 
 
 @pytest.mark.quick

@@ -49,7 +49,7 @@ def check(function, *arguments, is_taken=True):
     actual, plain = jax.jit(all_ways(everything))(*arguments), all_ways(lambda f: f)
     assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, jax.jit(plain)(*arguments))
     jax.tree.map(assert_rounded_once, actual, in_float64(plain, *arguments))
-    found = sites(everything(function), *arguments)
+    found = sites(with_gradients(everything(function)), *arguments)
     assert any(site.startswith("taken") for site in found) == is_taken, found
     return found
 
@@ -232,7 +232,8 @@ def test_on_a_mesh(kind, rng):
     function = function or jax.shard_map(on_a_shard, **options)
     with jax.set_mesh(make_mesh("auto" if kind == "auto" else "explicit")):
         arguments = jax.device_put(arguments, specs)
-        assert all(site.startswith("taken") for site in sites(everything(function), *arguments))
+        found = sites(with_gradients(everything(function, platform="cuda")), *arguments)
+        assert found and all(site.startswith("taken") for site in found)
         actual, expected = (
             jax.jit(with_gradients(f))(*arguments) for f in (everything(function), function)
         )

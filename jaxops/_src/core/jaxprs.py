@@ -1,5 +1,6 @@
 """What we need to know of JAX's equations, whose spelling differs between its versions."""
 
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
@@ -48,6 +49,14 @@ def bodies_of(equation: JaxprEqn) -> list[AnyJaxpr]:
         candidates = value if isinstance(value, tuple) else [value]
         bodies += [body for body in candidates if isinstance(body, Jaxpr | ClosedJaxpr)]
     return bodies
+
+
+def walk(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equation, and all that it holds, at any depth."""
+    yield equation
+    for body in bodies_of(equation):
+        for inner in without_constants(body).eqns:
+            yield from walk(inner)
 
 
 def file_of(equation: JaxprEqn) -> str:

@@ -28,6 +28,9 @@ class Caller:
     op: str
     implementation: Implementation
     split: Split | None = None  # on a mesh with explicit axes
+    # The call was planned for CUDA on a machine without a GPU. It lowers for CUDA as if the kernels
+    # were installed, and for other platforms as if no implementation had been asked for.
+    assumes_gpu: bool = False
 
     def resplit(self, **changes: Any) -> "Caller":
         split = self.split and dataclasses.replace(self.split, **changes)
@@ -192,8 +195,10 @@ class Primitive:
             or self.why_no_kernel(operands, **params)
             or self.why_none_on(platform, operands, **params)
         )
-        reason = no_kernel or native.problem_on(platform, compiles=self.needs_compiler(**params))
-        if caller.implementation == "native":
+        reason = no_kernel
+        if not reason and not (caller.assumes_gpu and platform == "cuda"):
+            reason = native.problem_on(platform, compiles=self.needs_compiler(**params))
+        if caller.implementation == "native" and (platform == "cuda" or not caller.assumes_gpu):
             if reason:
                 raise ValueError(
                     f"{caller.op}: implementation='native' is not available: {reason}. "

@@ -1,145 +1,191 @@
-"""Swaps a jaxpr's sites for calls of the same types, at any depth."""
+"""Applies the rules to a jaxpr, at any depth.
 
+A site is swapped for one `jit` whose results have exactly the site's types, so nothing around it
+has to change.
+"""
+
+import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
-from jax.extend import core
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 
-from jaxops._src.core import flat as jaxprs
-from jaxops._src.core import notes
-from jaxops._src.core.flat import Atom, Flat, Step
-from jaxops._src.programs import scans, sums
-from jaxops._src.programs.sites import LeftAloneError, Replacement, Settings
+from jaxops._src.core import graph as graphs
+from jaxops._src.core import jaxprs, notes
+from jaxops._src.core.graph import Equation, Graph
+from jaxops._src.core.jaxprs import AnyJaxpr
+from jaxops._src.core.picking import pick
+from jaxops._src.programs import calls, custom_rules, reproducibility, splicing, tags
+from jaxops._src.programs.placement import why_pinned
+from jaxops._src.programs.rule import Gain, LeftAloneError, Rule, Settings
+from jaxops._src.programs.rules import RULES
+from jaxops._src.programs.splicing import Splice
 
-_CONTAINERS = jaxprs.CALLS | jaxprs.CUSTOM_CALLS | {"scan", "cond", "while", "shard_map"}
-_SITES = {"gather", "scatter-add", "scan"}
+Result = TypeVar("Result")
+Jaxpr = TypeVar("Jaxpr", bound=AnyJaxpr)
+
 # So that a function which was compiled stays one that JAX knows. None means unchanged.
-_REWRITTEN = weakref.WeakKeyDictionary[Any, dict[Settings, Any]]()
+_REWRITTEN = weakref.WeakKeyDictionary[AnyJaxpr, dict[Settings, Any]]()
 
 
-def _is_entered(equation: Any) -> bool:
-    is_ours = jaxprs.file_of(equation).startswith(notes.OWN_FOLDER)
-    return equation.primitive.name in _CONTAINERS and not is_ours
+def run_rewritten(settings: Settings, function: Callable[..., Result], *tangents: Array) -> Result:
+    """`function(*tangents)`. It closes over all else that it needs, so what is static stays so."""
+    rebuilds = []
+
+    def arrays_of_result(*tangents: Array) -> list[Array]:
+        arrays, rebuild = pick(function(*tangents), lambda leaf: isinstance(leaf, Array))
+        rebuilds.append(rebuild)
+        return arrays
+
+    traced = jax.make_jaxpr(arrays_of_result)(*tangents)
+    program = _rewritten(traced, settings, len(tangents)) or traced
+    results = jax.core.eval_jaxpr(program.jaxpr, program.consts, *tangents)
+    return rebuilds[0](map(jnp.asarray, results))
 
 
-def _is_inlined(equation: Any) -> bool:
-    """Such as `jnp.take` and `jnp.where`, which a chain runs through. A user's own `jit` may have
-    shardings, donations and options."""
-    is_of_jax = jaxprs.file_of(equation).startswith(f"{notes.JAX_FOLDER}_src/numpy/")
-    return is_of_jax and not equation.effects and not jaxprs.body_of(equation).consts
+def rewrite(jaxpr: Jaxpr, settings: Settings) -> Jaxpr:
+    """It is returned as it is if no site is taken."""
+    known = {} if notes.current() else _REWRITTEN.setdefault(jaxpr, {})
+    if settings not in known:
+        known[settings] = _rewritten(jaxpr, settings)
+    return known[settings] or jaxpr
 
 
-def _has_sites(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name in _SITES
-        or (_is_entered(equation) and any(map(_has_sites, jaxprs.bodies_of(equation))))
-        for equation in jaxpr.eqns
-    )
+def _rewritten(jaxpr: Jaxpr, settings: Settings, tangent_count: int = 0) -> Jaxpr | None:
+    """The last arguments may be the tangents of a custom JVP rule."""
+    graph = graphs.from_jaxpr(jaxprs.opened(jaxpr), calls.is_inlined).pruned()
+    tangents = graph.reached_from(graph.arguments[-tangent_count:]) if tangent_count else set()
+    on_tangents = dataclasses.replace(settings, on_tangents=True)
+
+    # From the end, so that a gather is no site once its only sum has taken it in.
+    needed = set(graph.results)
+    splices = []
+    has_changed = False
+    for equation in reversed(graph.equations):
+        if not equation.traced.effects and needed.isdisjoint(equation.results):
+            continue
+        is_plain = tangents.isdisjoint(equation.operands)
+        splice = _changed(equation, graph, settings if is_plain else on_tangents)
+        has_changed |= splice is not None
+        splice = splicing.without_donating(splice or splicing.kept(equation), needed)
+        needed.update(splice.operands)
+        splices.append(splice)
+    if not has_changed:
+        return None
+    return graphs.to_jaxpr(splicing.assemble(graph, splices[::-1]), jaxpr)
 
 
-def _without_donating(step: Step, needed: set[Atom]) -> Step:
-    """A sum that took in an earlier gather now reads the table later."""
-    donated = step.params.get("donated_invars", ())
-    if not any(donated):
-        return step
-    flags = tuple(flag and a not in needed for flag, a in zip(donated, step.operands, strict=True))
-    equation = step.equation.replace(params=step.params | {"donated_invars": flags})
-    return Step(equation, step.operands, step.results)
+def _changed(equation: Equation, graph: Graph, settings: Settings) -> Splice | None:
+    rules = [rule for rule in RULES if equation.name in rule.sites]
+    is_checked = reproducibility.is_required(settings)
+    if not (rules or is_checked or calls.is_entered(equation.traced)):
+        return None
+    if settings.skips_tagged and tags.has_tag(equation.traced):
+        return None
+    with equation.traced.ctx.manager:
+        splice, verdict = _by_first_rule(rules, equation, graph, settings)
+        splice = splice or _with_new_bodies(equation, settings)
+        if splice is None and is_checked:
+            reason = str(verdict) if verdict else None
+            if guarded := reproducibility.check_left(equation, reason):
+                splice = splicing.replaced(equation, guarded, equation.operands)
+    if verdict is None or notes.current() is None:
+        return splice
+    source_info = tags.tagged(equation, verdict, settings.platform)
+    return (splice or splicing.kept(equation))._replace(source_info=source_info)
 
 
-def _in_manual_mesh(step: Step, function: Callable[[], Any]) -> Any:
-    """Calls it as if from the body of this `shard_map`, where its axes have names."""
-    params, results = step.params, []
-    options = {"mesh": params["mesh"], "check_vma": params["check_vma"]}
-    options["axis_names"] = params.get("newly_manual_axes") or params["manual_axes"]
-    body = jax.shard_map(lambda: results.append(function()), in_specs=(), out_specs=None, **options)
-    jax.make_jaxpr(body)()
-    return results[0]
-
-
-def _traced(function: Callable[..., Any], context: Any, *avals: Any) -> Any:
-    with context.manager:
-        return jax.make_jaxpr(function)(*avals)
-
-
-class Rewriter:
-    def __init__(self, settings: Settings, taken: str = notes.TAKEN) -> None:
-        self.settings, self.taken = settings, taken
-        self._traced = functools.cache(_traced)  # for a model's equal layers
-
-    def __call__(self, jaxpr: Any) -> Any:
-        """It is returned as it is if no site is taken."""
-        known = {} if notes.current() else _REWRITTEN.setdefault(jaxpr, {})
-        if self.settings not in known:
-            known[self.settings] = self._rewritten(jaxpr) if _has_sites(jaxpr) else None
-        return known[self.settings] or jaxpr
-
-    def _rewritten(self, jaxpr: Any) -> Any:
-        arguments, steps, results = jaxprs.flatten(jaxprs.opened(jaxpr), _is_inlined)
-        # From the end, so that a gather is no site once its only sum has taken it in.
-        needed, kept, has_changed = set(results), list[Step](), False
-        for step in reversed(steps):
-            if not step.equation.effects and needed.isdisjoint(step.results):
-                continue
-            new = self._changed(step, needed)
-            has_changed |= new is not None
-            kept.append(_without_donating(new or step, needed))
-            needed.update(kept[-1].operands)
-        return jaxprs.rebuilt(jaxpr, Flat(arguments, kept[::-1], results)) if has_changed else None
-
-    def _changed(self, step: Step, needed: set[Atom]) -> Step | None:
-        if step.name not in _SITES and not _is_entered(step.equation):
-            return None
-        with step.equation.ctx.manager:
-            if step.name in _SITES and (new := self._taken(step, needed)):
-                return new
-            if step.name == "shard_map":
-                return _in_manual_mesh(step, lambda: self._with_new_bodies(step))
-            return self._with_new_bodies(step) if step.name in _CONTAINERS else None
-
-    def _with_new_bodies(self, step: Step) -> Step | None:
-        bodies = {body: self(body) for body in jaxprs.bodies_of(step.equation)}
-        if all(old is new for old, new in bodies.items()):
-            return None
-
-        def swapped(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(swapped, value))
-            return bodies[value] if isinstance(value, core.Jaxpr | core.ClosedJaxpr) else value
-
-        params = {name: swapped(value) for name, value in step.params.items()}
-        return Step(step.equation.replace(params=params), step.operands, step.results)
-
-    def _taken(self, step: Step, needed: set[Atom]) -> Step | None:
-        shown = [atom.aval for atom in step.operands]
+def _by_first_rule(
+    rules: Sequence[Rule[Any]], site: Equation, graph: Graph, settings: Settings
+) -> tuple[Splice | None, Gain | LeftAloneError | None]:
+    """The replacement and its gain, or else the first refusal, if there is any."""
+    first_refusal = None
+    for rule in rules:
         try:
-            if step.name == "scan":
-                shown = scans.shown(step)
-                replacement = scans.replace_scan(step, needed)
-            else:
-                rule = sums.replace_gather if step.name == "gather" else sums.replace_scatter_add
-                replacement = rule(step, self.settings)
-            new = self._spliced(step, replacement)
-        except LeftAloneError as reason:
-            notes.add(step.name, shown, notes.LEFT, str(reason), step.equation)
-            return None
-        notes.add(step.name, shown, self.taken, replacement.reason, step.equation)
-        # What a scan has hoisted may hold sites.
-        return (step.name == "scan" and self._with_new_bodies(new)) or new
+            if found := _by_rule(rule, site, graph, settings):
+                return found
+        except LeftAloneError as refusal:
+            first_refusal = first_refusal or refusal
+    return None, first_refusal
 
-    def _spliced(self, site: Step, replacement: Replacement) -> Step:
-        avals = (atom.aval for atom in replacement.operands)
-        traced = self._traced(replacement.function, site.equation.ctx, *avals)
-        if traced.consts or traced.out_avals != [atom.aval for atom in site.results]:
-            raise LeftAloneError("its result would not keep its type")
-        flat, atoms = (
-            jaxprs.flatten(traced, lambda _: False),
-            [*replacement.operands, *site.results],
-        )
-        own = dict(zip(flat.arguments + flat.results, atoms, strict=True))
-        (call,) = flat.steps
-        equation = call.equation.replace(source_info=site.equation.source_info)
-        return Step(equation, [own[a] for a in call.operands], [own[a] for a in call.results])
+
+def _by_rule(
+    rule: Rule[Any], site: Equation, graph: Graph, settings: Settings
+) -> tuple[Splice, Gain] | None:
+    if reason := why_pinned(site):
+        raise LeftAloneError(reason)
+    if settings.on_tangents and site.name in calls.LOOPS:
+        raise LeftAloneError("it runs on the tangents of a custom JVP, which JAX must transpose")
+    if (match := rule.match(site, graph)) is None:
+        return None
+    if reason := settings.problem():
+        raise LeftAloneError(reason)
+    gain = rule.cost(match.plan, settings)
+    types = tuple(result.aval for result in site.results)
+    splice = splicing.replaced(
+        site, _replacement(rule, match.plan, settings, types), match.operands
+    )
+    if not splicing.has_same_types(splice):
+        raise LeftAloneError("its result would not keep its type")
+    return splice, gain
+
+
+@functools.lru_cache(maxsize=256)
+def _replacement(
+    rule: Rule[Any], plan: Hashable, settings: Settings, types: tuple[ShapedArray, ...]
+) -> Callable[..., list[Array]]:
+    """One function for equal sites, such as those of a model's layers, so JAX traces it once."""
+
+    @jax.jit
+    def accelerated(*operands: Array) -> list[Array]:
+        results = rule.emit(plan, operands, settings, lambda jaxpr: rewrite(jaxpr, settings))
+        return [splicing.with_weak_type_of(*pair) for pair in zip(types, results, strict=True)]
+
+    return lambda *operands: accelerated(*operands)
+
+
+def _with_new_bodies(equation: Equation, settings: Settings) -> Splice | None:
+    is_custom = equation.name in jaxprs.CUSTOM_CALLS
+    if not calls.is_entered(equation.traced) or (is_custom and not _may_wrap(equation, settings)):
+        if reproducibility.is_required(settings) and not calls.is_ours(equation.traced):
+            reproducibility.check_unentered(equation)
+        return None
+    if is_custom:
+        return _with_new_rules(equation, settings)
+
+    rewrite_body = functools.partial(rewrite, settings=settings)
+    if "_prim" in equation.params:
+        old = jaxprs.body_of(equation.traced)
+        if (new := rewrite_body(old)) is old:
+            return None
+        return splicing.replaced(equation, calls.checkpoint_of(new, equation), equation.operands)
+    if equation.name == "shard_map":
+        changed = calls.in_manual_mesh(equation, lambda: calls.with_bodies(equation, rewrite_body))
+    else:
+        changed = calls.with_bodies(equation, rewrite_body)
+    return changed and splicing.kept(changed)
+
+
+def _takes_nothing(settings: Settings) -> bool:
+    return bool(settings.problem()) and not reproducibility.is_required(settings)
+
+
+def _may_wrap(call: Equation, settings: Settings) -> bool:
+    if not calls.can_be_wrapped(call):
+        return False
+    return settings.reproducible or not calls.tells_zeros_apart(call)
+
+
+def _with_new_rules(call: Equation, settings: Settings) -> Splice | None:
+    old = jaxprs.body_of(call.traced)
+    new = rewrite(old, settings)
+    # A user's rule may hold sites that the value lacks. JAX's, such as that of `relu`, do not.
+    if new is old and (calls.is_of_jax(call.traced) or _takes_nothing(settings)):
+        return None
+    run = functools.partial(run_rewritten, settings)
+    return splicing.replaced(call, custom_rules.with_rewritten_rules(call, new, run), call.operands)

@@ -1,12 +1,13 @@
 """What a rule of `accelerate` is. docs/design.md shows how to add one."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
+from jaxops._src.core import native
 from jaxops._src.core.graph import Equation, Graph, Value
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import Caller
@@ -25,14 +26,35 @@ class LeftAloneError(Exception):
         self.obstacle = obstacle
 
 
+def refuse_unknown_parameters(equation: Equation, known: Collection[str]) -> None:
+    """A later JAX may give a primitive a parameter that changes its meaning."""
+    for name in equation.params:
+        if name not in known:
+            raise LeftAloneError(f"{equation.name} has the unknown parameter {name}")
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     platform: str
     reproducible: bool = False
+    # The site reads the tangents of a custom JVP rule, so JAX may transpose its replacement as is.
+    on_tangents: bool = False
+    # For `explain`, which asks what would become of the sites that no `accelerate` has seen.
+    skips_tagged: bool = False
+
+    @property
+    def assumes_gpu(self) -> bool:
+        return self.platform == "cuda" and native.default_platform() != "cuda"
+
+    def problem(self, *, compiles: bool = False) -> str | None:
+        """Why there are no kernels for the platform, or none in this installation."""
+        if reason := native.why_no_kernel(self.platform, None):
+            return reason
+        return None if self.assumes_gpu else native.problem_on(self.platform, compiles=compiles)
 
     def caller(self, op: str, implementation: Implementation = None) -> Caller:
         """For the primitives of a replacement."""
-        return Caller(op, implementation)
+        return Caller(op, implementation, assumes_gpu=self.assumes_gpu)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +66,16 @@ class Match(Generic[Plan]):
 class Gain(NamedTuple):
     reason: str
     added_bytes: int = 0  # an estimate of the temporary memory, beyond the site's own
+    # Why the site counts as left, if in the finished program its replacement binds no primitive.
+    otherwise: str = "in this program a kernel would not gain"
 
 
 class Rule(Protocol[Plan]):
     """Only `match` and `cost` may refuse a site, which they do with `LeftAloneError`."""
+
+    @property
+    def sites(self) -> frozenset[str]:
+        """The names of the equations that `match` is asked about, such as "scan"."""
 
     def match(self, site: Equation, graph: Graph) -> Match[Plan] | None:
         """What the site computes, on any platform. None if it is no site of this rule.
@@ -56,7 +84,7 @@ class Rule(Protocol[Plan]):
         """
 
     def cost(self, plan: Plan, settings: Settings) -> Gain:
-        """Why the replacement is better on this platform."""
+        """Why the replacement is better on this platform, which has kernels."""
 
     def emit(
         self, plan: Plan, operands: Sequence[Array], settings: Settings, rewrite: Rewrite

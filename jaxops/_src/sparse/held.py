@@ -17,8 +17,8 @@ from jaxops._src.primitives.rows.entries import Addressing, Operation
 from jaxops._src.primitives.rows.flatten import signed
 from jaxops._src.primitives.rows.map_and_dot import map_rows
 from jaxops._src.primitives.rows.terms import Term
-from jaxops._src.programs.accesses import access_of
-from jaxops._src.programs.sites import LeftAloneError
+from jaxops._src.programs.rule import LeftAloneError
+from jaxops._src.programs.sums.accesses import access_of
 
 Table = tuple[int, int]
 

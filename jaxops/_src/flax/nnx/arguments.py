@@ -13,7 +13,7 @@ from jaxops._src.core.picking import Rebuild, as_arguments, pick
 
 
 def pick_nodes(tree: Any) -> tuple[list[Any], Rebuild]:
-    return pick(tree, lambda own: isinstance(own, nnx.Pytree | nnx.Variable), keeps_the_rest=True)
+    return pick(tree, lambda leaf: isinstance(leaf, nnx.Pytree | nnx.Variable), keeps_the_rest=True)
 
 
 def _contents(variable: Any) -> list[Any]:
@@ -49,17 +49,17 @@ class Crossing:
     def call(self, function: Callable[[Any], Any], *states: Any) -> tuple[Any, Any]:
         """In the other trace, on copies of the nodes. Also returns what it changed in them."""
         with nnx.merge_context(self, True) as context:
-            own = context.merge(self._graph, *states)
-        graph, state = nnx.split(own)
+            copies = context.merge(self._graph, *states)
+        graph, state = nnx.split(copies)
         before = {path: _contents(variable) for path, variable in nnx.to_flat_state(state)}
-        out = function(own)
-        now, state = nnx.split(own)
+        out = function(copies)
+        now, state = nnx.split(copies)
         returned, rebuild = pick(out, lambda value: isinstance(value, nnx.Pytree))
-        known = {id(node) for _, node in nnx.iter_graph(own)} if returned else set()
+        known = {id(node) for _, node in nnx.iter_graph(copies)} if returned else set()
         self._is_whole = now != graph or not known.isdisjoint(map(id, returned))
         if self._is_whole:
             with nnx.split_context(self) as context:
-                return rebuild(itertools.repeat(_Returned())), context.split((own, returned))
+                return rebuild(itertools.repeat(_Returned())), context.split((copies, returned))
         # The others are not written back, since they may belong to a trace further out.
         return out, nnx.filter_state(state, lambda path, v: _has_changed(before[path], v))
 
@@ -73,14 +73,12 @@ class Crossing:
         return pick(out, lambda value: isinstance(value, _Returned))[1](iter(returned))
 
 
-def call_in_own_trace(run: Callable[..., Any], fn: Any, args: Any, kwargs: Any) -> Any:
+def call_in_other_trace(run: Callable[..., Any], fn: Any, args: Any, kwargs: Any) -> Any:
     """Calls `fn` within `run`, which traces the function that it is given."""
     nodes, rebuild = pick_nodes(as_arguments(fn, args, kwargs))
-    if not nodes:
-        return run(lambda: fn(*args, **kwargs))
 
-    def on_copies(own: Any) -> Any:
-        fn, args, kwargs = rebuild(iter(own))
+    def on_copies(copies: Any) -> Any:
+        fn, args, kwargs = rebuild(iter(copies))
         return fn(*args, **kwargs)
 
     with (crossing := Crossing(nodes)).states() as states:

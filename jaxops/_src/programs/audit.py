@@ -1,0 +1,199 @@
+"""Reads off a finished program what runs where. Each function gives one row for each site."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jaxops._src.core import jaxprs, native, notes
+from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.core.jaxprs import AnyJaxpr
+from jaxops._src.core.notes import Row
+from jaxops._src.core.primitive import PRIMITIVES
+from jaxops._src.core.sharding import is_divided
+from jaxops._src.programs import calls, tags
+from jaxops._src.programs.rule import LeftAloneError
+from jaxops._src.programs.rules import bag, sparse_product
+from jaxops._src.programs.tags import Decision
+
+# The equations from the program's top down to one, which is the last.
+Path = tuple[core.JaxprEqn, ...]
+# The tags along a site's path. Equal layers share a replacement, and so the tags inside it.
+SiteId = tuple[int, ...]
+
+
+def live_paths(program: AnyJaxpr) -> list[Path]:
+    """To every equation whose results are needed."""
+    jaxpr = jaxprs.opened(program)
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return list(_paths(live, ()))
+
+
+def _paths(jaxpr: AnyJaxpr, outer: Path) -> Iterator[Path]:
+    for equation in jaxprs.without_constants(jaxpr).eqns:
+        path = (*outer, equation)
+        yield path
+        for body in jaxprs.bodies_of(equation):
+            yield from _paths(body, path)
+
+
+def _site_id(path: Path) -> SiteId:
+    return tuple(tag for tag in map(tags.tag_of, path) if tag is not None)
+
+
+def _named(op: str, path: Path) -> str:
+    is_gradient = any("transpose(" in str(equation.source_info.name_stack) for equation in path)
+    return f"{op} gradient" if is_gradient else op
+
+
+def _row(path: Path, op: str, shapes: str, form: str, reason: str) -> Row:
+    """At the innermost line of the user's that the path has."""
+    sources = [equation.source_info for equation in reversed(path)]
+    source_info = next(filter(notes.source_of, sources), sources[0])
+    return notes.row_at(source_info, op, shapes, form, reason)
+
+
+def _shapes_of(equation: core.JaxprEqn) -> str:
+    """Of all operands. A loop has many, so of the two with the most axes that it slices."""
+    operands = equation.invars
+    if equation.primitive.name == "scan":
+        constants, carries = jaxprs.scan_counts(equation)
+        operands = operands[constants + carries :] or operands[constants:]
+    avals = [operand.aval for operand in operands if hasattr(operand.aval, "dtype")]
+    if equation.primitive.name in calls.LOOPS or calls.is_ours(equation):
+        avals = sorted(avals, key=lambda aval: -aval.ndim)[:2]
+    return notes.shapes_of(avals)
+
+
+class _Form(NamedTuple):
+    why_xla: str | None
+    is_on_shards: bool
+
+
+def _form_of(equation: core.JaxprEqn, platform: str) -> _Form:
+    """Asks one of our primitives the question that its lowering would."""
+    primitive = PRIMITIVES[equation.primitive]
+    params = dict(equation.params)
+    avals = [operand.aval for operand in equation.invars]
+    operands = params.pop("tree").unflatten(avals)
+    caller = params.pop("caller")
+    if platform == "cuda" and native.default_platform() != "cuda":
+        caller = dataclasses.replace(caller, assumes_gpu=True)
+    is_on_mesh = is_divided(avals)
+    is_on_shards = is_on_mesh and primitive.runs_on_shards(caller)
+    is_partitioned = is_on_mesh and not is_on_shards
+    reason = primitive.why_xla(platform, operands, caller, params, is_partitioned=is_partitioned)
+    return _Form(reason or primitive.why_plain, is_on_shards)
+
+
+def op_rows(paths: Sequence[Path], platform: str) -> Iterator[Row]:
+    """Of our primitives, whether the user or a rule bound them."""
+    seen = set[Hashable]()
+    for path in paths:
+        if path[-1].primitive not in PRIMITIVES:
+            continue
+        why_xla, is_on_shards = _form_of(path[-1], platform)
+        # Our outermost call has the user's shapes. What is in it has the lines of its first caller.
+        depth = next((i for i, equation in enumerate(path) if calls.is_ours(equation)), len(path))
+        outer = path[: depth + 1]
+        op = _named(path[-1].params["caller"].op, path)
+        form = notes.XLA if why_xla else notes.KERNEL
+        reason = why_xla or ("on each shard" if is_on_shards else "")
+        row = _row(outer, op, _shapes_of(outer[-1]), form, reason)
+        if (key := (row, *map(id, outer))) not in seen:
+            seen.add(key)
+            yield row
+
+
+def site_rows(paths: Sequence[Path], decisions: Sequence[Decision]) -> dict[SiteId, Row]:
+    """Of the tagged sites. One is taken if a kernel is among what became of it."""
+    places = dict[SiteId, Path]()
+    primitives = collections.defaultdict[SiteId, list[core.JaxprEqn]](list)
+    for path in paths:
+        if site := _site_id(path):
+            places.setdefault(site, path[:-1])
+            if path[-1].primitive in PRIMITIVES:
+                primitives[site].append(path[-1])
+    rows = {}
+    for site, outer in places.items():
+        decision = decisions[site[-1]]
+        equation = decision.site.traced
+        form, reason = _outcome(decision, primitives[site])
+        if form == notes.LEFT and decision.site.name in bag.RULE.sites:
+            continue  # Its gather has a row.
+        op = "reduce_sum" if decision.site.name in bag.RULE.sites else decision.site.name
+        rows[site] = _row((*outer, equation), op, _shapes_of(equation), form, reason)
+        if form != notes.LEFT and not isinstance(decision.verdict, LeftAloneError):
+            rows[site].memory = decision.verdict.added_bytes
+    return rows
+
+
+def _outcome(decision: Decision, primitives: Sequence[core.JaxprEqn]) -> tuple[str, str]:
+    """The form and the reason."""
+    verdict = decision.verdict
+    if isinstance(verdict, LeftAloneError):
+        return notes.LEFT, _with_obstacle(verdict)
+    # A loop's step may call our ops itself.
+    inside = jaxprs.walk(decision.site.traced)
+    called = {
+        equation.params["caller"].op for equation in inside if equation.primitive in PRIMITIVES
+    }
+    emitted = [equation for equation in primitives if equation.params["caller"].op not in called]
+    reasons = [_form_of(equation, decision.platform).why_xla for equation in emitted]
+    if not reasons:
+        return notes.LEFT, verdict.otherwise
+    if None in reasons:
+        return notes.TAKEN, verdict.reason
+    return notes.XLA, str(reasons[0])
+
+
+def _with_obstacle(refusal: LeftAloneError) -> str:
+    if refusal.obstacle is None:
+        return str(refusal)
+    source_info = refusal.obstacle.traced.source_info
+    line = notes.library_of(source_info) or notes.source_of(source_info)
+    return f"{refusal} ({refusal.obstacle.name} at {line})" if line else str(refusal)
+
+
+def unentered_rows(paths: Sequence[Path]) -> Iterator[Row]:
+    """Of the loops, float scatters and sparse products that the rewriter cannot reach."""
+    for path in paths:
+        *outer, equation = path
+        name = equation.primitive.name
+        is_float_scatter = name.startswith("scatter") and is_inexact(equation.outvars[0].aval.dtype)
+        if not (is_float_scatter or name in calls.LOOPS or name in sparse_product.RULE.sites):
+            continue
+        if outer and not tags.has_tag(equation) and not any(map(_is_accounted_for, outer)):
+            closed = [call for call in outer if not calls.is_entered(call)]
+            holder = jaxprs.kind_of((closed or outer)[0 if closed else -1])
+            reason = f"it lies in a {holder} that accelerate does not enter"
+            yield _row(path, name, _shapes_of(equation), notes.LEFT, reason)
+
+
+def _is_accounted_for(call: core.JaxprEqn) -> bool:
+    return calls.is_ours(call) or tags.has_tag(call)
+
+
+def associative_scan_rows(paths: Sequence[Path]) -> Iterator[Row]:
+    """It leaves no primitive, but a run of equations that JAX's function has bound."""
+    reason = (
+        "JAX has unrolled it into slices, which no rule takes; "
+        "jaxops.linear_scan has a kernel for h[t] = a[t] * h[t - 1] + b[t]"
+    )
+    for is_inside, run in itertools.groupby(paths, _is_in_associative_scan):
+        if is_inside:
+            path = next(run)
+            shapes = notes.shapes_of(operand.aval for operand in path[-1].invars[:1])
+            yield _row(path, _named("associative_scan", path), shapes, notes.LEFT, reason)
+
+
+def _is_in_associative_scan(path: Path) -> bool:
+    return not any(map(calls.is_ours, path)) and any(
+        frame.function_name == "associative_scan" and frame.file_name.startswith(notes.JAX_FOLDER)
+        for equation in path
+        for frame in notes.frames_of(equation.source_info)
+    )

@@ -1,0 +1,15 @@
+"""The rules of `accelerate`, one in each file. `programs/rule.py` says what a rule is."""
+
+from typing import Any
+
+from jaxops._src.programs.rule import Rule
+from jaxops._src.programs.rules import advice, bag, gather, scatter_add, sparse_product
+
+# The first that takes a site has it. If none does, the first that refuses it gives the reason.
+RULES: list[Rule[Any]] = [
+    scatter_add.RULE,
+    bag.RULE,
+    gather.RULE,
+    sparse_product.RULE,
+    advice.RULE,
+]

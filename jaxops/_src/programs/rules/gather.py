@@ -1,0 +1,101 @@
+"""`table[ids]`, whose gradient is a scatter-add. Its value stays XLA's, which can be fused."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+
+from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.core.graph import Equation, Graph
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import is_divided
+from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.primitives import rows
+from jaxops._src.primitives.rows import BY_POSITION, Entries
+from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
+from jaxops._src.programs.sums import costs, entries, fusion
+from jaxops._src.programs.sums.accesses import summing_access_of
+from jaxops._src.programs.sums.chains import fill_of
+
+
+class Gather(NamedTuple):
+    """Its operands are the table and the ids."""
+
+    gradient: costs.Work
+    result: ShapedArray
+    fill: float
+    params: tuple[tuple[str, object], ...]
+
+
+def gradient_of(gather: Equation) -> costs.Work:
+    return costs.Work(
+        summing_access_of(gather),
+        gather.results[0].aval.dtype,
+        promises_sorted_ids=gather.params["indices_are_sorted"],
+        is_on_mesh=is_divided(operand.aval for operand in gather.operands),
+    )
+
+
+class GatherRule:
+    sites = frozenset({"gather"})
+
+    def match(self, site: Equation, graph: Graph) -> Match[Gather] | None:
+        (result,) = site.results
+        if not is_inexact(result.aval.dtype):
+            return None
+        gradient = gradient_of(site)
+        gradient = gradient._replace(adds_values=not fusion.leads_to_memory(result, graph))
+        plan = Gather(gradient, result.aval, fill_of(site), tuple(site.params.items()))
+        return Match(plan, site.operands)
+
+    def cost(self, plan: Gather, settings: Settings) -> Gain:
+        gain = costs.gain_of(plan.gradient, settings)
+        reason = f"for its gradient: {gain.reason}"
+        otherwise = "only its gradient would gain, and none is taken through accelerate"
+        return Gain(reason, gain.added_bytes, otherwise)
+
+    def emit(
+        self, plan: Gather, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
+    ) -> list[Array]:
+        caller = entries.caller_for("index_select", settings)
+        if settings.on_tangents:  # JAX would transpose XLA's gather, and not ask for its JVP.
+            return [_look_up(*operands, plan=plan, fill=plan.fill, caller=caller)]
+        return [_gather(plan, caller, *operands)]
+
+
+def _layout(table: Array, ids: Array, *, plan: Gather, fill: float, caller: Caller) -> Layout:
+    split = entries.split_of(plan.gradient.target, jax.typeof(table), ids)
+    return plan.result.sharding.spec, split
+
+
+@jitted(_layout)
+def _look_up(table: Array, ids: Array, *, plan: Gather, fill: float, caller: Caller) -> Array:
+    access = plan.gradient.target
+    terms = Entries(access.side(ids), BY_POSITION)
+    found = rows.sum_rows(access.as_table(table), terms, access.values_shape(), caller)
+    if fill != 0:
+        is_filled = access.is_out_of_range(terms.source)[..., None, None]
+        found = jnp.where(is_filled, np.array(fill, found.dtype), found)
+    return access.values.restored(found)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _gather(plan: Gather, caller: Caller, table: Array, ids: Array) -> Array:
+    return lax.gather_p.bind(table, ids, **dict(plan.params))
+
+
+@_gather.defjvp
+def _gather_jvp(
+    plan: Gather, caller: Caller, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
+    table, ids = primals
+    tangent = _look_up(tangents[0], ids, plan=plan, fill=0, caller=caller)
+    return _gather(plan, caller, table, ids), tangent
+
+
+RULE = GatherRule()

@@ -1,0 +1,110 @@
+"""`base.at[ids].add(values)` and `.subtract`. Where the values are a chain, no array holds them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax import Array
+from jax.core import ShapedArray
+
+from jaxops._src.core.graph import Equation, Graph, number_in
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import is_divided
+from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.primitives import rows
+from jaxops._src.primitives.rows import BY_POSITION, Entries
+from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
+from jaxops._src.programs.sums import costs, entries, fusion
+from jaxops._src.programs.sums.accesses import summing_access_of
+from jaxops._src.programs.sums.chains import find_chain
+
+
+class ScatterAdd(NamedTuple):
+    """Its operands are the base if it has one, the ids, and the values or their chain's."""
+
+    work: costs.Work
+    result: ShapedArray
+    has_base: bool  # that is not known to be zeros
+    subtracts: bool
+
+    @property
+    def op(self) -> str:
+        if self.work.chain:
+            return "gather_reduce"
+        return "index_add" if self.has_base else "segment_sum"
+
+
+class ScatterAddRule:
+    sites = frozenset({"scatter-add", "scatter-sub"})
+
+    def match(self, site: Equation, graph: Graph) -> Match[ScatterAdd]:
+        target = summing_access_of(site)
+        base, ids, values = site.operands
+        dtype = base.aval.dtype
+        subtracts = site.name == "scatter-sub"
+        is_on_mesh = is_divided(operand.aval for operand in site.operands)
+        work = costs.Work(target, dtype, site.params["indices_are_sorted"], is_on_mesh)
+
+        chain, sources = find_chain(values, target.values) or (None, [])
+        copies = chain is not None and (subtracts or costs.copies_table(chain, dtype))
+        if chain and costs.is_worth_fusing(chain, copies=copies):
+            work = work._replace(chain=chain)
+        else:
+            sources = [values]
+            is_copied = subtracts or target.values.is_transposed
+            is_ready = fusion.is_in_memory(values) and not is_copied
+            adds_values = not is_ready and not fusion.comes_from_temporary(values)
+            work = work._replace(has_values_ready=is_ready, adds_values=adds_values)
+
+        has_base = number_in(base) != 0
+        plan = ScatterAdd(work, site.results[0].aval, has_base, subtracts)
+        return Match(plan, [base, ids, *sources] if has_base else [ids, *sources])
+
+    def cost(self, plan: ScatterAdd, settings: Settings) -> Gain:
+        gain = costs.gain_of(plan.work, settings)
+        return gain._replace(reason=f"as {plan.op}: {gain.reason}")
+
+    def emit(
+        self, plan: ScatterAdd, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
+    ) -> list[Array]:
+        base = operands[0] if plan.has_base else None
+        ids, *sources = operands[1:] if plan.has_base else operands
+        return [_add(base, ids, sources, plan=plan, caller=entries.caller_for(plan.op, settings))]
+
+
+def _layout(
+    base: Array | None, ids: Array, sources: list[Array], *, plan: ScatterAdd, caller: Caller
+) -> Layout:
+    split = entries.split_of(plan.work.target, plan.result, ids)
+    if plan.work.chain:  # Its table need not be divided as the result is.
+        split |= {"rows": (), "width": ()}
+    return plan.result.sharding.spec, split
+
+
+@jitted(_layout)
+def _add(
+    base: Array | None, ids: Array, sources: list[Array], *, plan: ScatterAdd, caller: Caller
+) -> Array:
+    target = plan.work.target
+    chain = plan.work.chain
+    if chain:
+        x, terms = entries.read_chain(chain, sources, target.side(ids), plan.result.dtype)
+    else:
+        x = target.as_values(sources[0])
+        terms = Entries(BY_POSITION, target.side(ids))
+    if plan.subtracts:
+        x = -x
+    else:  # checkify has no check for a subtraction.
+        entries.show_ids_to_checkify(target, ids)
+
+    heads = chain.heads if chain else 1
+    if base is None:
+        total = rows.sum_rows(x, terms, target.table_shape(heads), caller)
+    else:
+        total = rows.add_rows(target.as_table(base, heads), x, terms, caller)
+    if chain and chain.fill != 0:
+        fills = entries.sum_of_fills(chain, terms, total, caller)
+        total = total - fills if plan.subtracts else total + fills
+    return target.table.restored(total)
+
+
+RULE = ScatterAddRule()

@@ -1,0 +1,115 @@
+"""Turns an access or a chain into the row engine's operands, and sums them."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+
+from jaxops._src.core import sharding
+from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.core.primitive import Caller
+from jaxops._src.primitives import rows
+from jaxops._src.primitives.rows import BY_POSITION, Entries, Side
+from jaxops._src.programs.rule import Settings
+from jaxops._src.programs.sums.accesses import Access, Axes, Shape
+from jaxops._src.programs.sums.chains import Chain
+
+
+def caller_for(op: str, settings: Settings) -> Caller:
+    """On a GPU only the kernels are reproducible, so then nothing may choose the XLA form."""
+    needs_kernel = settings.reproducible and settings.platform == "cuda"
+    return settings.caller(op, "native" if needs_kernel else None)
+
+
+def split_of(access: Access, table: ShapedArray, ids: Array) -> dict[str, object]:
+    """The fields of a `Split`: the mesh axes that divide each of the engine's dimensions."""
+
+    def along(aval: ShapedArray, axes: Axes) -> sharding.Axes:
+        like = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding)
+        return sharding.merged(sharding.axes_of(like)[axis] for axis in axes)
+
+    groups = access.table
+    batch = [axes for axes in (groups.examples, groups.outer) if groups.size(axes) != 1]
+    return {
+        "batch": tuple(along(table, axes) for axes in batch),
+        "rows": along(table, groups.rows[:1]),
+        "width": along(table, groups.width),
+        "entries": along(jax.typeof(ids), access.id_order[len(groups.examples) : -1]),
+    }
+
+
+def show_ids_to_checkify(access: Access, ids: Array) -> None:
+    """Binds a gather with the site's ids and bounds. Nothing reads it, so it never runs."""
+    shape = access.table.shape
+    whole_axes = set(access.id_axes) - set(access.table.rows)
+    window = [size if axis in whole_axes else 1 for axis, size in enumerate(shape)]
+    offset_axes = tuple(range(ids.ndim - 1, ids.ndim - 1 + len(shape)))
+    numbers = lax.GatherDimensionNumbers(offset_axes, (), access.id_axes)
+    lax.gather(jnp.zeros(shape, bool), ids, numbers, window, mode="clip")
+
+
+def _by_entry(array: Array, axes: Axes, access: Access, heads: int) -> Array:
+    """[*batch, entries, heads], from an array whose axes become `axes` of the values."""
+    values = access.values
+    sizes = dict(zip(axes, array.shape, strict=True))
+    is_shared = all(sizes.get(axis, 1) == 1 for axis in values.outer)
+    kept = {*values.examples, *values.rows, *(() if is_shared else values.outer)}
+    for count, axis in enumerate(values.width, 1):
+        if values.size(values.width[:count]) <= heads:
+            kept.add(axis)
+    shape = [size if axis in kept else 1 for axis, size in enumerate(values.shape)]
+    spread = lax.broadcast_in_dim(array, shape, axes).transpose(values.order)
+    return spread.reshape(*access.batch(shared=is_shared), access.entries, heads)
+
+
+def _joined_weights(chain: Chain, weights: Sequence[Array], dtype: np.dtype) -> Array | None:
+    if not weights:
+        return None
+    # The engine reads a weight for each feature in any dtype. A converted one would be a copy.
+    is_read_in_place = len(weights) == 1 and 1 < chain.heads == chain.access.width
+    if not is_read_in_place:
+        weights = [weight.astype(accumulation_dtype(dtype)) for weight in weights]
+    pairs = zip(weights, chain.weights, strict=True)
+    parts = [_by_entry(weight, axes, chain.access, chain.heads) for weight, axes in pairs]
+    return functools.reduce(operator.mul, parts)
+
+
+def _joined_masks(chain: Chain, masks: Sequence[Array]) -> Array | None:
+    parts = [
+        _by_entry(mask if keeps else ~mask, axes, chain.access, 1)[..., 0]
+        for mask, (axes, keeps) in zip(masks, chain.masks, strict=True)
+    ]
+    return functools.reduce(operator.and_, parts) if parts else None
+
+
+def read_chain(
+    chain: Chain, operands: Sequence[Array], target: Side, dtype: np.dtype
+) -> tuple[Array, Entries]:
+    """The table in `dtype`, and the entries that lead from it to `target`."""
+    table, ids, *factors = operands
+    show_ids_to_checkify(chain.access, ids)
+    weights = _joined_weights(chain, factors[: len(chain.weights)], dtype)
+    keep = _joined_masks(chain, factors[len(chain.weights) :])
+    entries = Entries(chain.access.side(ids), target, weights, keep)
+    return chain.access.as_table(table.astype(dtype), chain.heads), entries
+
+
+def sum_of_fills(chain: Chain, entries: Entries, like: Array, caller: Caller) -> Array:
+    """What the ids out of range add to the sum `like`. All columns of a head get the same.
+
+    The kernels drop such entries. As a sum of its own, a fill gives its weight JAX's gradient.
+    """
+    is_filled = chain.access.is_out_of_range(entries.source)[..., None]
+    fill = np.array(chain.fill, accumulation_dtype(like.dtype))
+    terms = jnp.where(is_filled, fill, 0)
+    if entries.weights is not None:
+        terms *= jnp.where(is_filled, entries.weights.astype(terms.dtype), 0)
+    batch = terms.shape[:-2]
+    shape: Shape = (*batch, *like.shape[len(batch) : -1], 1)
+    in_order = Entries(BY_POSITION, entries.target, keep=entries.keep)
+    return rows.sum_rows(terms[..., None], in_order, shape, caller).astype(like.dtype)
