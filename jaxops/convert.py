@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._src.checkpoints.foreign import to_numpy
+from jaxops._src.checkpoints.state_dicts import Checkpoint
 from jaxops._src.core import validate
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.foreign import to_numpy
 from jaxops._src.core.recurrent_params import (
     Architecture,
     Params,
@@ -23,7 +24,6 @@ from jaxops._src.core.recurrent_params import (
     architecture_of,
     map_params,
 )
-from jaxops._src.core.state_dicts import Checkpoint
 
 __all__ = ["from_mxnet", "from_torch", "to_mxnet", "to_torch"]
 

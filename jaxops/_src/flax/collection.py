@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._src.checkpoints.state_dicts import Checkpoint, check_prefix, path_of
 from jaxops._src.core import validate
 from jaxops._src.core.bags import Bags
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, spec_of
-from jaxops._src.core.state_dicts import Checkpoint, check_prefix, path_of
 from jaxops._src.core.value_checks import check_range, checked
 from jaxops._src.flax import joined_bags, tables
 from jaxops._src.flax.joined_bags import OP, Stored, Table, by_width

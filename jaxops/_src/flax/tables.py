@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._src.checkpoints.state_dicts import OP, Checkpoint
 from jaxops._src.core import validate
-from jaxops._src.core.state_dicts import OP, Checkpoint
 
 default_init = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)  # Flax's
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._src.core.foreign import to_numpy
+from jaxops._src.checkpoints.foreign import to_numpy
 
 OP = "from_torch"
 # What torch.compile, DataParallel and DDP, FSDP and activation checkpointing put into keys.
