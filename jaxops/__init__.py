@@ -77,7 +77,8 @@ __all__ = [
     "subtract",
 ]
 
-_pickles.find_moved_modules()
+_pickles.name_classes_after(__name__)
+_pickles.alias_moved_modules()
 
 
 def __getattr__(name: str) -> types.ModuleType:

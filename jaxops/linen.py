@@ -1,5 +1,6 @@
 """Flax Linen modules."""
 
+from jaxops._src.core import pickles as _pickles
 from jaxops._src.flax.extra import require_flax
 
 require_flax(__name__)
@@ -9,3 +10,5 @@ from jaxops._src.flax.linen.recurrent import GRU, LSTM, RNN
 from jaxops._src.flax.linen.slstm import SLSTM
 
 __all__ = ["GRU", "LSTM", "RNN", "SLSTM", "Embed", "EmbeddingBag", "EmbeddingBagCollection"]
+
+_pickles.name_classes_after(__name__)

@@ -1,5 +1,6 @@
 """Flax NNX modules, and training with row-sparse tables."""
 
+from jaxops._src.core import pickles as _pickles
 from jaxops._src.flax.extra import require_flax
 
 require_flax(__name__)
@@ -23,3 +24,5 @@ __all__ = [
     "grad",
     "value_and_grad",
 ]
+
+_pickles.name_classes_after(__name__)

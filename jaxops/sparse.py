@@ -1,5 +1,6 @@
 """Row-sparse gradients and optimizers: a step costs what its ids do, whatever the table's size."""
 
+from jaxops._src.core import pickles as _pickles
 from jaxops._src.sparse.combined import CombinedState, combine
 from jaxops._src.sparse.gradient import RowGradient
 from jaxops._src.sparse.lookups import embedding_bag_grad, embedding_grad
@@ -28,3 +29,5 @@ __all__ = [
     "sgd",
     "value_and_grad",
 ]
+
+_pickles.name_classes_after(__name__)

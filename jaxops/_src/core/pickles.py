@@ -1,42 +1,64 @@
-"""Opens the pickles of earlier formats, which name each class by the module it was in then."""
+"""A pickle names each class by its module. This keeps those names valid when files move."""
 
 import importlib
-import importlib.abc
-import importlib.machinery
 import sys
 from types import ModuleType
-from typing import Any
 
 _ROOT = "jaxops._src."
-# From format 1: those whose classes can be in parameters, states, bags, modules and optimizers.
+# The modules of format 1 that have moved: where each is now, and what a pickle can name in it.
 _MOVED = {
-    "bags": "core.bags",
-    "modules": "flax",
-    "primitive": "core.primitive",
-    "primitives.rows.step": "primitives.rows.optimizer",
-    "recurrent_params": "core.recurrent_params",
+    "bags": ("core.bags", {"Bags"}),
+    "modules": ("flax", set()),
+    "modules.collection": ("flax.collection", {"Collection"}),
+    "modules.joined_bags": ("flax.joined_bags", {"Table"}),
+    "modules.linen": ("flax.linen", set()),
+    "modules.linen.lookups": (
+        "flax.linen.lookups",
+        {"Embed", "EmbeddingBag", "EmbeddingBagCollection"},
+    ),
+    "modules.linen.recurrent": ("flax.linen.recurrent", {"GRU", "LSTM", "RNN"}),
+    "modules.nnx": ("flax.nnx", set()),
+    "modules.nnx.gradients": ("flax.nnx.gradients", {"Gradients"}),
+    "modules.nnx.lookups": (
+        "flax.nnx.lookups",
+        {"Embed", "EmbeddingBag", "EmbeddingBagCollection"},
+    ),
+    "modules.nnx.optimizer": ("flax.nnx.optimizer", {"Optimizer"}),
+    "modules.nnx.recurrent": ("flax.nnx.recurrent", {"GRU", "LSTM", "RNN"}),
+    "modules.recurrent": ("flax.recurrent", {"default_recurrent_init"}),
+    "primitive": ("core.primitive", {"Caller"}),
+    "primitives.rows.step": ("primitives.rows.optimizer", {"Rule", "Settings"}),
+    "recurrent_params": ("core.recurrent_params", {"Architecture", "LSTMState", "RNNWeights"}),
 }
 
 
-def _present_name(name: str) -> str | None:
-    for old, new in _MOVED.items():
-        if f"{name}.".startswith(f"{_ROOT}{old}."):
-            return _ROOT + new + name.removeprefix(_ROOT + old)
-    return None
+class _Alias(ModuleType):
+    """Imports its target, which may need Flax, only when asked for one of `names`.
+
+    Tools that probe every entry of `sys.modules` for some attribute thus import nothing.
+    """
+
+    def __init__(self, name: str, target: str, names: set[str]) -> None:
+        super().__init__(name)
+        self._target = target
+        self._names = names
+
+    def __getattr__(self, name: str) -> object:
+        if name not in self._names:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(self._target), name)
 
 
-class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        present = _present_name(name)
-        if present is None:
-            return None
-        return importlib.machinery.ModuleSpec(name, self, loader_state=present, is_package=True)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        present = importlib.import_module(module.__spec__.loader_state)
-        vars(module)["__getattr__"] = lambda name: getattr(present, name)
+def alias_moved_modules() -> None:
+    """Lets old pickles open. Python imports `jaxops`, and so runs this, before any submodule."""
+    for old, (present, names) in _MOVED.items():
+        sys.modules[_ROOT + old] = _Alias(_ROOT + old, _ROOT + present, names)
 
 
-def find_moved_modules() -> None:
-    sys.meta_path.append(_MovedModules())
+def name_classes_after(module_name: str) -> None:
+    """Makes new pickles name the classes in a public module's `__all__` by that module."""
+    module = sys.modules[module_name]
+    for name in module.__all__:
+        exported = getattr(module, name)
+        if isinstance(exported, type):
+            exported.__module__ = module_name
