@@ -108,10 +108,10 @@ def beside_lstm(time: int, batch: int, hidden: int, dtype: str, *, backward: boo
 
 
 ROWS = {
-    "C1": (("sLSTM", 512, 64, 256, "bfloat16"), 6, 10),
-    "C2": (("sLSTM", 1024, 16, 768, "bfloat16"), 3.5, 6),
-    "C3": (("Light GRU", 512, 32, 512, "bfloat16"), 5, 8),
-    "C4": (("Layer-normed GRU", 256, 64, 256, "float32"), 0.95, 4),
+    "C1": (("sLSTM", 512, 64, 256, "bfloat16"), 9, 13),
+    "C2": (("sLSTM", 1024, 16, 768, "bfloat16"), 6, 9),
+    "C3": (("Light GRU", 512, 32, 512, "bfloat16"), 7, 10),
+    "C4": (("Layer-normed GRU", 256, 64, 256, "float32"), 8, 12),
 }
 _LAYERS = {
     "L2": (512, 64, 256, "float32"),

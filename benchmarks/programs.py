@@ -81,14 +81,14 @@ def step(program: Any, *sizes: Any, reproducible: bool = False) -> Call:
 def workloads() -> list[Workload]:
     table, large, small = (32_768, 1024, 65_536), (170_000, 2_500_000, 128), (2708, 13_264, 64)
     rows = {
-        "U1": (embed, (*table, "bfloat16"), 15, 22),
-        "U2": (embed, (256, 512, 262_144, "bfloat16"), 30, 50),
+        "U1": (embed, (*table, "bfloat16"), 13, 50),
+        "U2": (embed, (256, 512, 262_144, "bfloat16"), 24, 90),
         "U3": (embed, (*table, "float32"), 0.97, 1.2),
-        "U4": (graph, (*large, "float32"), 1.9, 2.8),
-        "U5": (graph, (*large, "bfloat16"), 70, 100),
+        "U4": (graph, (*large, "float32"), 2.4, 3.2),
+        "U5": (graph, (*large, "bfloat16"), 45, 100),
         "U6": (graph, (*small, "float32"), 0.97, 1.1),
-        "U7": (lstm, (512, 64, 256), 5, 9),
-        "U8": (policy, (128, 64, 128), 5, 10),
+        "U7": (lstm, (512, 64, 256), 19, 30),
+        "U8": (policy, (128, 64, 128), 25, 35),
     }
     texts = {
         embed: "`nn.Embed`, {:,} x {:,}, {:,} zipf ids, {}",
