@@ -21,6 +21,7 @@ from benchmarks import (
     lookups,
     policies,
     programs,
+    public_shapes,
     recurrent,
     repeat,
     report,
@@ -59,6 +60,7 @@ def main() -> None:
         recurrent,
         cells,
         programs,
+        public_shapes,
     )
     everything = [row for suite in suites for row in suite.workloads()]
     chosen = [workload for workload in everything if re.match(options.pattern, workload.name)]

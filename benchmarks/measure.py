@@ -21,6 +21,7 @@ _TOGETHER = {
     "policies": 24,
     "cells": 16,
     "programs": 11,
+    "public shapes": 8,
     "scans": 5,
     "training": 1,
 }
@@ -83,6 +84,10 @@ def _time_on_host(workload: Workload, prepared: Prepared, with_torch: bool) -> R
     row = {key: value for key, value in vars(workload).items() if key != "build"}
     row |= {"clock": "wall", "ours": ours.wall_time(), "xla": best[0], "bytes": call.least_bytes}
     row |= {"our_temporary": ours.temporary_bytes(), "xla_temporary": best[1]}
+    if call.without_gradient:
+        our_forward, xla_forward = call.without_gradient
+        row["our_forward_temporary"] = JaxContender(our_forward, call).temporary_bytes()
+        row["xla_forward_temporary"] = JaxContender(xla_forward, call).temporary_bytes()
     if call.path:
         row["path"] = call.path
     if with_torch and call.torch and workload.target != "extra":

@@ -15,6 +15,7 @@ Row = dict[str, Any]
 DOCS = Path(__file__).parents[1] / "docs"
 _UPPER_LIMITS = ("extra", "flat", "plain")
 _TARGETS = ("Must", "Goal", "Met", "At most")
+_WITHOUT_CHART = ("cpu", "scaling", "policies", "scans", "cells", "programs", "public shapes")
 
 
 def score(row: Row) -> float:
@@ -31,7 +32,17 @@ def score(row: Row) -> float:
     return min(row[peer] for peer in ("xla", "torch") if peer in row) / row["ours"]
 
 
+def _keeps_memory_promise(row: Row) -> bool:
+    """That of `accelerate`, with the gradient and without."""
+    return all(
+        row[f"our_{key}"] <= max(1.5 * row[f"xla_{key}"], row[f"xla_{key}"] + 256e6)
+        for key in ("temporary", "forward_temporary")
+    )
+
+
 def _verdict(row: Row) -> str:
+    if row["section"] == "public shapes" and not _keeps_memory_promise(row):
+        return "**no**: memory"
     if row["target"] in _UPPER_LIMITS:
         is_near = row["target"] == "plain" and row["ours"] - row["xla"] <= 50
         return "yes" if score(row) <= row["must"] or is_near else "**no**"
@@ -80,6 +91,12 @@ def _recurrent_line(row: Row, bandwidth: float) -> list[Any]:
 def _xla_line(row: Row, bandwidth: float) -> list[Any]:
     line = _large_line(row, bandwidth)
     return line[:4] + line[5:]
+
+
+def _public_shape_line(row: Row, bandwidth: float) -> list[Any]:
+    ours = row["our_forward_temporary"] / 1e6
+    plain = row["xla_forward_temporary"] / 1e6
+    return [*_xla_line(row, bandwidth)[:-1], f"{ours:,.0f} / {plain:,.0f}"]
 
 
 def _cpu_line(row: Row, bandwidth: float) -> list[Any]:
@@ -135,6 +152,9 @@ def tables(section: str, results: dict[str, Any]) -> str:
         header = f"Row | Program | `accelerate` | As it stands | {verdict} XLA"
         rows = table(header, lambda *line: _xla_line(*line)[:-1], "ratio", "deterministic")
         return f"{machine}\n\n{rows}"
+    if section == "public shapes":
+        header = f"Row | Program | `accelerate` | As it stands | {verdict} XLA | Without gradient"
+        return f"{machine}\n\n{table(header, _public_shape_line, 'ratio')}"
     if section == "cells":
         parts = [
             table(
@@ -215,7 +235,7 @@ def main() -> None:
         page.write_text(
             before + start + without_targets(tables(section, results)) + end + after, "utf-8"
         )
-        if section not in ("cpu", "scaling", "policies", "scans", "cells", "programs"):
+        if section not in _WITHOUT_CHART:
             draw_chart(section, results)
 
 

@@ -29,6 +29,8 @@ class Call:
     reference: Function | None = None  # where XLA's result is not defined, or not exact enough
     tolerance: float | None = None  # of the relative error, if not that of a sum in the dtype
     path: str | None = None  # that a recurrent layer takes
+    # Ours and XLA's forward pass alone, of which only the temporary memory is measured.
+    without_gradient: tuple[Function, Function] | None = None
     # Where a peer's state has another form: its own arguments, and what to compare of a contender.
     xla_arguments: Sequence[Any] | None = None
     torch_arguments: Sequence[Any] | None = None
