@@ -30,7 +30,7 @@ ACTIVATIONS = (
     "hard_sigmoid hard_silu hard_tanh elu celu selu gelu squareplus mish tanh identity log1mexp"
 )
 FUNCTIONS = (
-    "exp exp2 expm1 log log1p sqrt cbrt sin cos tan arcsin arccos arctan sinh cosh arcsinh arccosh "
+    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan arcsin arccos arctan sinh cosh arcsinh arccosh "
     "arctanh floor ceil round abs sign square negative reciprocal copy"
 )
 UNARY = [

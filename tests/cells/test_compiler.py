@@ -3,17 +3,23 @@
 import concurrent.futures
 import functools
 import itertools
+import pathlib
+import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops._src.core import native, nvrtc
+import jaxops
+from jaxops._src.codegen import nvrtc
+from jaxops._src.core import native
+from jaxops._src.primitives.cells import derivative
+from jaxops._src.primitives.cells.source import FORMAT
 from jaxops._src.primitives.recurrence import Cell, Path, choice
-from jaxops._src.primitives.recurrence.user_cell.cell import UserCell
-from jaxops._src.primitives.recurrence.user_cell.tracing import trace_cell
 from tests.cells import cells
 from tests.cells.problems import Problem
+from tests.cells.sources import parsed, sources_of
 from tests.recurrent.problems import PRECISIONS
 from tests.recurrent.test_plans import GPUS
 
@@ -32,13 +38,25 @@ def process(compiler):
     return lambda: nvrtc.Compiler(compiler._headers, lambda: 0)
 
 
-def plan(source, gates, has_sums, precision, hidden, gpu, *, is_aligned=True, batch=20, **options):
+def plan(
+    source,
+    gates,
+    has_sums,
+    precision,
+    hidden,
+    gpu,
+    *,
+    is_aligned=True,
+    batch=20,
+    source_format=FORMAT,
+    **options,
+):
     dtype, products = PRECISIONS[precision]
     sweep = choice.sweep_to_plan(
         Cell.LSTM, dtype, batch, hidden, tf32=products == "default", **options
     )
     probes = native.cuda.module.probes
-    return probes.user_plan(sweep, source, gates, has_sums, is_aligned, **GPUS[gpu])
+    return probes.user_plan(sweep, source, source_format, gates, has_sums, is_aligned, **GPUS[gpu])
 
 
 @pytest.mark.parametrize(
@@ -55,14 +73,55 @@ def test_both_passes_compile(name, precision, path, capability, compiler, rng):
     (function, gates, states, _), problem = cells.CELLS[name], Problem(name, precision=precision)
     closure, _, _, (like, *_) = problem.draw(rng)[0]
     with jax.enable_x64(precision == "float64"):
-        traced, _ = trace_cell("test", functools.partial(function, closure), like, states, gates)
-        cell = UserCell(traced)
+        dtype = PRECISIONS[precision][0]
+        cell = parsed(functools.partial(function, closure), like, states, gates, dtype).cell
     gpu = "A100" if capability < 90 else "H100"
-    for backward, source in enumerate([cell.forward_source(save=True), cell.backward_source()]):
+    for backward, source in enumerate(sources_of(cell)):
         options = {"backward": bool(backward), "path": path, "has_cuts": True}
-        _, program = plan(source, gates, cell.has_sums, precision, 64, gpu, **options)
+        _, program = plan(source, gates, derivative.has_sums(cell), precision, 64, gpu, **options)
         image = compiler(program, capability)
         assert b".entry jaxops_cell" in image if capability == 999 else image[:4] == b"\x7fELF"
+
+
+def cells_in(module):
+    """The attributes of each call in the text of a module: is_backward, source, gates, has_sums."""
+    for line in module.splitlines():
+        if target := re.search(r"@jaxops_cell_(forward|backward)", line):
+            source = re.search(r'source = "(.*?)"', line)[1].replace("\\0A", "\n")
+            gates = int(re.search(r"gates = (\d+)", line)[1])
+            yield target[1] == "backward", source, gates, "has_sums = true" in line
+
+
+@pytest.mark.parametrize("name", ["cell", "normed_cell", "accelerated"])
+def test_the_cells_of_format_2_compile(name, compiler):
+    path = pathlib.Path(__file__).parents[1] / f"stored/format2/{name}.cuda.export"
+    calls = list(cells_in(jax.export.deserialize(bytearray(path.read_bytes())).mlir_module()))
+    assert len(calls) == 2
+    for backward, *cell in calls:
+        _, program = plan(*cell, "tf32", 8, "H100", backward=backward, source_format=0)
+        assert compiler(program, 90)[:4] == b"\x7fELF"
+
+
+def test_streams_of_every_kind_compile(compiler):
+    def loss(w, inputs):
+        def step(h, now):
+            gates, scale, is_reset = now
+            message = (jnp.where(is_reset, 0, h) * scale).astype(w.dtype)
+            z, n = jnp.split(jnp.tanh(gates + message @ w), 2, 1)
+            h = z.astype(np.float32) * h + n.astype(np.float32)
+            return h, (h, z)
+
+        outputs = jax.lax.scan(step, jnp.zeros((4, 8)), (*inputs, inputs[1] > 0))[1]
+        return sum(output.astype(np.float32).sum() for output in outputs)
+
+    inputs = jnp.ones((9, 4, 16), np.float16), jnp.ones((9, 4, 1))
+    gradient = jax.jit(jax.grad(jaxops.accelerate(loss, platform="cuda"), (0, 1)))
+    traced = gradient.trace(jnp.ones((8, 16), np.float16), inputs)
+    calls = list(cells_in(traced.lower(lowering_platforms=("cuda",)).as_text()))
+    assert len(calls) == 2 and all("BySequence<float>" in call[1] for call in calls)
+    for backward, *cell in calls:
+        _, program = plan(*cell, "float16", 8, "H100", backward=backward)
+        assert compiler(program, 90)[:4] == b"\x7fELF"
 
 
 def test_every_function_compiles_for_the_gpu(compiler):
@@ -73,7 +132,7 @@ def test_every_function_compiles_for_the_gpu(compiler):
         return (sum(results),)
 
     like = jax.ShapeDtypeStruct((2, 8), np.float32)
-    source = UserCell(trace_cell("test", every, like, 1, 1)[0]).backward_source()
+    _, source = sources_of(parsed(every, like, 1, 1).cell)
     _, program = plan(source, 1, False, "tf32", 8, "H100", backward=True, is_aligned=False)
     assert compiler(program, 90)[:4] == b"\x7fELF"
 
@@ -132,8 +191,8 @@ def test_a_home_that_cannot_be_written_leaves_the_process_its_own_cache(
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     for name in ("JAXOPS_CACHE_DIR", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
-    image = (own := process())(TINY, 90)
-    assert without_nvrtc(own)(TINY, 90) == image
+    image = (compiler := process())(TINY, 90)
+    assert without_nvrtc(compiler)(TINY, 90) == image
 
 
 def test_an_error_has_the_compilers_words(process):

@@ -45,7 +45,7 @@ def test_transforms(kind, problem, best, rng):
             function = jax.shard_map(function, in_specs=specs, out_specs=(specs[2], specs[0]))
         with jax.set_mesh(make_mesh("auto" if kind == "auto" else "explicit")):
             traced = jax.jit(function).trace(*(placed := jax.device_put(arguments, specs)))
-            assert ("jaxops_recurrence_backward" in str(traced.jaxpr)) == (problem.cell != "mixing")
+            assert ("jaxops_cell_backward" in str(traced.jaxpr)) == (problem.cell != "mixing")
             actual = traced.lower().compile()(*placed)
     problem.assert_close(actual, problem.expected(*arguments))
 
@@ -99,7 +99,7 @@ def test_a_closure_of_any_dtype(best):
 
     arrays = np.ones((1, 2, 2), np.float32), np.eye(2, dtype=np.float32), [np.zeros((1, 2))]
     run = jax.jit(lambda: jaxops.scan_cell(cell, *arrays, implementation=best)[0])
-    assert "jaxops_recurrence_forward" in str(run.trace().jaxpr)
+    assert "jaxops_cell_forward" in str(run.trace().jaxpr)
     assert run().tolist() == [[[3, 7], [6, 14]]]
 
 
@@ -126,7 +126,7 @@ def test_the_default_is_one_call_for_each_pass(cell, compiler, rng):
 
 
 def test_without_nvrtc_the_default_warns_once_and_scans(compiler, monkeypatch, rng):
-    monkeypatch.setattr(compiler, "_library", None)
+    monkeypatch.setattr(compiler, "_found", None)
     native.warn_of_fallback.cache_clear()
     with pytest.warns(RuntimeWarning, match="need NVRTC .*pip install nvidia-cuda-nvrtc") as caught:
         texts = [lowered_for_cuda(Problem(cell, time=50), rng) for cell in ("lstm", "linear")]

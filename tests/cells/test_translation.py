@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 from jax import nn
 
-from jaxops._src.primitives.recurrence.user_cell.cell import UserCell, translated
-from jaxops._src.primitives.recurrence.user_cell.tracing import trace_cell
+from jaxops._src.ops.recurrent.cell_tracing import trace_cell
+from jaxops._src.ops.recurrent.parsed_cell import parse_cell
+from jaxops._src.primitives.cells import derivative
 from tests.cells import cells
 from tests.cells.problems import Problem
+from tests.cells.sources import parsed, sources_of
 from tools import write_cells
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("x64")]
@@ -34,16 +36,25 @@ struct F {
   static double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
   static double Exp(double x) { return exp(x); }
   static double Log1p(double x) { return log1p(x); }
+  static double RoundToFloat32(double x) { return float(x); }
   static double Tanh(double x) { return tanh(x); }
 };
-// A row has an element's arguments and cotangents, and gets its gradients and next state.
+template <typename...> struct Streams;
+template <typename, int> struct ByUnit;
+// A row has an element's parameters, state, inputs, products and cotangents. It gets the gradients
+// of the first four, and the next state.
 template <typename A, typename B> void Run(const double* in, double* out, int rows) {
   constexpr int s = A::kParameters, i = s + A::kStates, p = i + A::kGates, n = p + A::kGates;
   for (; rows--; in += n + A::kStates, out += n + A::kStates) {
-    double saved[A::kSlopes + A::kLinks + 1], kept[B::kKept + 1];
-    A::Forward(F{}, in, in + s, in + i, in + p, out + n, saved);
+    double kept[A::kKept + B::kKept + 1], saved[A::kSlopes + A::kLinks + 1], message;
+    A::Prepare(F{}, in, in + i, kept);
+    A::Step(F{}, in, kept, in + s, in + p, out + n, &message, saved);
+    double later[B::kCarried] = {}, earlier[B::kCarried], received = 0;
+    for (int k = 0; k < A::kStates; ++k) later[k] = in[n + k];
     B::Prepare(F{}, in, saved, kept);
-    B::Backward(F{}, in, kept, in + n, out, out + s, out + i, out + p);
+    B::Step(F{}, in, kept, later, &received, earlier, out + p, out + i);
+    for (int k = 0; k < A::kStates; ++k) out[s + k] = earlier[k];
+    for (int k = 0; k < s; ++k) out[k] = earlier[A::kStates + k];
   }
 }
 """
@@ -51,12 +62,13 @@ template <typename A, typename B> void Run(const double* in, double* out, int ro
 
 def compiled(translations, folder):
     """For each, a function (parameters, state, inputs, products, cotangents) -> flat results."""
+    passes = [sources_of(translation.cell, has_dy=False) for translation in translations]
     sources = [
-        f"namespace a{i} {{ {cell.forward_source(save=True)} }}\n"
-        f"namespace b{i} {{ {cell.backward_source()} }}\n"
+        f"namespace a{i} {{ {forward} }}\n"
+        f"namespace b{i} {{ {backward} }}\n"
         f'extern "C" void run{i}(const double* in, double* out, int rows) '
         f"{{ Run<a{i}::UserCell, b{i}::UserCell>(in, out, rows); }}"
-        for i, cell in enumerate(translations)
+        for i, (forward, backward) in enumerate(passes)
     ]
     (folder / "cells.cc").write_text(PRELUDE + "\n".join(sources))
     subprocess.run(
@@ -75,14 +87,17 @@ def compiled(translations, folder):
 
 def check(functions, states, gates, draw, folder):
     traced = [trace_cell("test", function, LIKE, states, gates) for function in functions]
-    translations = [UserCell(cell) for cell, _ in traced]
+    translations = [parse_cell(cell, LIKE.dtype) for cell, _ in traced]
     cotangents = tuple(np.cos(np.arange(LIKE.size) + i).reshape(LIKE.shape) for i in range(states))
-    for (cell, closure), own, run in zip(
+    for (cell, closure), translation, run in zip(
         traced, translations, compiled(translations, folder), strict=True
     ):
 
-        def spread(closure, own=own):
-            return [jnp.broadcast_to(array, LIKE.shape) for array in own.parameters_from(closure)]
+        def spread(closure, translation=translation):
+            return [
+                jnp.broadcast_to(array, LIKE.shape)
+                for array in translation.parameters_from(closure)
+            ]
 
         def expected(*arguments, cell=cell):
             new, pull_back = jax.vjp(cell, *arguments)
@@ -91,7 +106,7 @@ def check(functions, states, gates, draw, folder):
         arguments = [tuple(draw() for _ in range(n)) for n in (states, gates, gates)]
         parameters, to_closure = jax.vjp(spread, closure)
         results = run(parameters, *arguments, cotangents)
-        actual = *to_closure(results[: own.parameters])[0], *results[own.parameters :]
+        actual = *to_closure(results[: len(parameters)])[0], *results[len(parameters) :]
         wanted = jax.tree.leaves(jax.jit(expected)(closure, *arguments))
         for one, other in zip(actual, wanted, strict=True):
             np.testing.assert_allclose(one, other, 1e-11, 1e-13)
@@ -118,8 +133,9 @@ def test_cells_with_closures(names, tmp_path, rng):
 )
 def test_few_values_are_saved(name, most):
     function, gates, states, _ = cells.CELLS[name]
-    traced, _ = trace_cell("test", functools.partial(function, None), LIKE, states, gates)
-    assert sum(UserCell(traced).saved) <= most
+    cell = parsed(functools.partial(function, None), LIKE, states, gates).cell
+    forward = derivative.forward(cell, derivative.all_moving(cell))
+    assert len(forward.slopes + forward.links) <= most
 
 
 def test_the_built_in_cells_are_translated_as_they_stand():
@@ -139,19 +155,19 @@ mixes_tangents.defjvps(lambda tangent, *_: tangent - tangent.sum())
     [
         (lambda x: x - x.mean(0, keepdims=True), "operation reduce_sum"),
         (lambda x: x - x.sum(), "operation reduce_sum"),
-        (lambda x: x - x.sum(1)[None], "operation broadcast_in_dim"),
-        (lambda x: x * (x.sum(1) + np.arange(4.0))[:, None], "sequences beside one of units"),
+        (lambda x: x - x.sum(1)[None], "operation sub, which mixes units"),
         (lambda x: x * x[:, :1], "operation slice"),
         (lambda x: x * x[:1], "operation slice"),
         (lambda x: jnp.roll(x, 1, 1), "operation slice"),
         (lambda x: x.reshape(2, 8).reshape(4, 4), "operation reshape"),
         (nn.softmax, "operation reduce_max"),
-        (jnp.transpose, "operation transpose"),
+        (jnp.transpose, "sequences and units swapped"),
         (lambda x: x @ np.eye(4), "operation dot_general"),
         (lambda x: x[::-1], "operation rev"),
-        (lambda x: x.astype(jnp.bfloat16).astype(x.dtype), "array of bfloat16"),
+        (lambda x: x.astype(jnp.float8_e5m2).astype(x.dtype), "array of float8_e5m2"),
         (lambda x: (x.astype(np.int32) // 6).astype(x.dtype), "operation div on integers"),
         (lambda x: jax.debug.print("{}", x) or x, "operation debug_"),
+        (lambda x: jax.lax.exp(x, accuracy=jax.lax.AccuracyMode.HIGHEST), "parameter accuracy"),
         (mixes_tangents, "operation reduce_sum"),
         (
             lambda x: x * cells.clip_gradient(x.sum(1, keepdims=True)),
@@ -161,8 +177,7 @@ mixes_tangents.defjvps(lambda tangent, *_: tangent - tangent.sum())
 )
 def test_what_is_in_the_way_is_named(function, reason):
     square = jax.ShapeDtypeStruct((4, 4), np.float64)
-    cell, _ = trace_cell("test", lambda state, *_: (function(state[0]),), square, 1, 1)
-    assert re.search(reason, translated(cell))
+    assert re.search(reason, parsed(lambda state, *_: (function(state[0]),), square, 1, 1))
 
 
 def test_no_name_of_the_users_reaches_the_source():
@@ -170,6 +185,6 @@ def test_no_name_of_the_users_reaches_the_source():
         return jax.ad_checkpoint.checkpoint_name(jnp.tanh(x), "marker")
 
     step.__name__ = step.__qualname__ = "marker(); }"
-    cell, _ = trace_cell("test", lambda state, *_: (jax.jit(step)(state[0]),), LIKE, 1, 1)
-    assert "f.Tanh" in (source := UserCell(cell).forward_source(save=True))
+    cell = parsed(lambda state, *_: (jax.jit(step)(state[0]),), LIKE, 1, 1).cell
+    assert "f.Tanh" in (source := "".join(sources_of(cell)))
     assert "marker" not in source

@@ -229,7 +229,7 @@ PROGRAMS = {
         sizes=(2, 40),
     ),
     "accelerated": Program(
-        _with_all_gradients(jaxops.accelerate(_stock_lstm)),
+        _with_all_gradients(jaxops.accelerate(_stock_lstm, platform="cuda")),
         (None, None),
         _draw_stock_lstm,
         _check_stock_lstm,

@@ -16,9 +16,10 @@ from jaxops._src.primitives.cells.cell import Stream
 from jaxops._src.primitives.cells.derivative import Backward, Forward
 from jaxops._src.primitives.cells.operands import CellOperands, CellOptions, Gradients, Results
 from jaxops._src.primitives.recurrence.ffi import as_one_model, loop_attributes, room_to_align
+from jaxops._src.primitives.recurrence.layer import by_gate
 from jaxops._src.primitives.recurrence.padding import aligned, resized, resized_gates
 from jaxops._src.primitives.recurrence.step_sums import sum_outer_products
-from jaxops._src.primitives.recurrence.sweep import UNIT_ALIGNMENT, by_gate, has_few_steps
+from jaxops._src.primitives.recurrence.sweep import UNIT_ALIGNMENT, has_few_steps
 from jaxops._src.primitives.recurrence.timeline import Timeline
 
 Planes = tuple[Array, ...]  # of states or parameters: [1, b, padded hidden] each

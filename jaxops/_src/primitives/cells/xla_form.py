@@ -146,5 +146,5 @@ def backward(
         inputs=[written[writes.index(stream)][:, :, 0] for stream in program.d_inputs],
         parameters=[array[0] for array in final[count:]],
         state=[array[0] for array in final[:count]],
-        weights=sum_outer_products("dr,dk->drk", messages, written[0], options, dw_dtype)[0],
+        weights=sum_outer_products("dr,dn->drn", messages, written[0], options, dw_dtype)[0],
     )

@@ -64,7 +64,7 @@ def _cpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
             "on a CPU, the kernels run only a plain LSTM, GRU or tanh RNN in float32 or float64 "
             "whose one output is h"
         )
-    if reason := choice.why_slower_on_cpu(recurrence.size()) or settings.problem():
+    if reason := choice.why_slower_on_cpu(recurrence.size()):
         raise LeftAloneError(reason)
     op = "rnn" if found.kind.gates == 1 else found.kind.name.lower()
     return _BuiltInKernels(recurrence, settings.caller(op), found)

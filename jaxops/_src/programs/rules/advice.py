@@ -11,7 +11,6 @@ from jaxops._src.programs.rule import LeftAloneError, Rewrite, Settings
 from jaxops._src.programs.sums.accesses import why_nothing_collides
 
 _FOR_LOOPS = {
-    "scan": "no rule takes this loop; jaxops.scan_cell and jaxops.linear_scan run recurrences",
     "while": "its number of steps is not known while tracing; a scan's is",
 }
 _FOR_SCATTERS = {

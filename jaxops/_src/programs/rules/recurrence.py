@@ -20,13 +20,26 @@ from jaxops._src.programs.loops.forms import RecurrenceForms
 from jaxops._src.programs.loops.joined_products import with_products_apart
 from jaxops._src.programs.loops.loop import Loop, read_loop
 from jaxops._src.programs.loops.recurrence import Recurrence, first_product, read_recurrence
-from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
+from jaxops._src.programs.rule import (
+    Gain,
+    LeftAloneError,
+    Match,
+    Rewrite,
+    Settings,
+    refuse_unknown_parameters,
+)
+
+# In any version of JAX.
+_SCAN_PARAMETERS = {
+    *("jaxpr", "length", "reverse", "unroll"),
+    *("num_consts", "num_carry", "ft_in", "ft_out"),
+}
 
 
 class _RecurrenceRule:
-    def match(self, site: Equation, graph: Graph) -> Match[Recurrence] | None:
-        if site.name != "scan":
-            return None
+    sites = frozenset({"scan"})
+
+    def match(self, site: Equation, graph: Graph) -> Match[Recurrence]:
         _check_site(site)
         is_used = [bool(graph.users[value]) or value in graph.results for value in site.results]
         loop = read_loop(site.traced, is_used)
@@ -53,6 +66,7 @@ RULE = _RecurrenceRule()
 
 def _check_site(scan: Equation) -> None:
     avals = [value.aval for value in (*scan.operands, *scan.results)]
+    refuse_unknown_parameters(scan, _SCAN_PARAMETERS)
     if scan.traced.effects:
         raise LeftAloneError("its step has effects")
     sizes = [scan.params["length"], *(size for aval in avals for size in aval.shape)]
