@@ -155,8 +155,12 @@ def _step(recipe, floats, carry, now):
     if recipe.is_masked:
         new = jax.tree.map(partial(jnp.where, flags.is_valid), new, old)
 
-    outputs = {None: (), "first state": new[:1], "all states": new}
-    outputs["intermediates"] = (message, gates[0])
+    outputs = {
+        None: (),
+        "first state": new[:1],
+        "all states": new,
+        "intermediates": (message, gates[0]),
+    }
     distance = jnp.sqrt((new[0] - old[0]) ** 2) if recipe.unused else None
     if recipe.unused == "carry":
         path = path + distance

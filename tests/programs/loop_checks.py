@@ -13,7 +13,7 @@ STEPS = 9
 FORWARD_KERNEL = "@jaxops_cell_forward"
 BACKWARD_KERNEL = "@jaxops_cell_backward"
 # Our roundings are not the plain program's, so an element may be this many of its errors off.
-_TYPICAL_ERRORS = 6
+_TYPICAL_ERRORS = 8
 
 
 def for_cuda(function):

@@ -156,7 +156,9 @@ def _corrections(recipe):
         changes["reset"] = "selected"
     if recipe.unused or recipe.nan_in == "inputs of masked steps":
         changes["is_masked"] = True
-    has_custom_vjp = "custom_vjp" in f"{recipe.activation} {recipe.obstacle}"
+    has_custom_vjp = (
+        "custom_vjp" in recipe.activation or recipe.obstacle == "custom_vjp on the input"
+    )
     if recipe.derivative == "forward" and has_custom_vjp:  # JAX refuses that.
         changes["derivative"] = "forward over reverse"
     return changes

@@ -127,3 +127,10 @@ def test_functions_of_jax_reach_both_kernels(name, rng):
     assert_same_function(loop, *arguments)
     loop_checks.assert_taken(for_cuda(loop), *arguments)
     loop_checks.assert_gradient_is_a_kernel(reverse_mode(for_cuda(loop)), *arguments)
+
+
+@pytest.mark.all_cases
+@pytest.mark.parametrize("name", LIBRARY_FUNCTIONS)
+def test_functions_of_jax_reach_the_kernels_of_scan_cell(name, cuda_module, rng):
+    gradient = reverse_mode(rnn_as_scan_cell(LIBRARY_FUNCTIONS[name]))
+    loop_checks.assert_gradient_is_a_kernel(gradient, *draw(rng))

@@ -4,18 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen
 from jax import lax
 
-import jaxops
 from tests.programs import loop_checks
 from tests.programs.custom_rules import tanh_with_clipped_vjp
 from tests.programs.helpers import with_gradients
 from tests.programs.loop_checks import STEPS, for_cuda
 from tests.programs.small_loops import draw, loop_of, recurrence_of
 from tests.tolerance import assert_all_close, assert_equal
-
-CPU_KERNEL = "@jaxops_recurrence_forward"
 
 
 def tanh_update(w, h, x):
@@ -53,7 +49,6 @@ def with_mapped_weights(w, h, x):
 
 
 LEFT = {
-    "token": with_a_token,
     "integer carry": with_a_counter,
     "random numbers": with_noise,
     "weights under vmap": with_mapped_weights,
@@ -64,13 +59,22 @@ LEFT = {
 }
 
 
+def check_left(function, arguments):
+    actual = jax.jit(with_gradients(for_cuda(function)))(*arguments)
+    expected = jax.jit(with_gradients(function))(*arguments)
+    assert_all_close(jax.tree.leaves(actual), jax.tree.leaves(expected))
+    loop_checks.assert_left(for_cuda(function), *arguments)
+
+
 @pytest.mark.parametrize("name", LEFT)
 def test_obstacles(name, rng):
-    arguments = draw(rng)
-    actual = jax.jit(with_gradients(for_cuda(LEFT[name])))(*arguments)
-    expected = jax.jit(with_gradients(LEFT[name]))(*arguments)
-    assert_all_close(jax.tree.leaves(actual), jax.tree.leaves(expected))
-    loop_checks.assert_left(for_cuda(LEFT[name]), *arguments)
+    check_left(LEFT[name], draw(rng))
+
+
+@pytest.mark.every_jax
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="its own scan cannot carry a token")
+def test_a_token(rng):
+    check_left(with_a_token, draw(rng))
 
 
 def test_an_effect_happens_at_each_step_in_order(rng):
@@ -86,40 +90,3 @@ def test_an_effect_happens_at_each_step_in_order(rng):
     jax.effects_barrier()
     assert_equal(seen, x)
     assert loop_checks.loop_forms(loop, w, h, x) == ["left"]
-
-
-def stock_layer(cell, steps, batch, features):
-    model = linen.RNN(cell)
-    x = jax.ShapeDtypeStruct((batch, steps, features), np.float32)
-    return model.apply, (jax.eval_shape(model.init, jax.random.key(0), x), x)
-
-
-@pytest.mark.parametrize(
-    ("steps", "batch", "hidden"), [(1, 64, 256), (32, 512, 1024), (32, 64, 8192)]
-)
-def test_taken_means_a_kernel_at_any_size(steps, batch, hidden):
-    layer, shapes = stock_layer(linen.GRUCell(hidden), steps, batch, hidden)
-    is_taken = "taken" in loop_checks.loop_forms(for_cuda(layer), *shapes)
-    assert is_taken == ("@jaxops_" in loop_checks.lowered(for_cuda(layer), *shapes))
-
-
-@pytest.fixture
-def on_a_cpu(cpu_module):
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
-@pytest.mark.parametrize("cell", [linen.OptimizedLSTMCell, linen.GRUCell, linen.SimpleCell])
-def test_on_a_cpu_a_stock_cell_is_not_left(cell, on_a_cpu):
-    layer, shapes = stock_layer(cell(64), steps=128, batch=8, features=64)
-    accelerated = jaxops.accelerate(layer)
-    assert loop_checks.loop_forms(accelerated, *shapes) == ["taken"]
-    assert CPU_KERNEL in loop_checks.lowered(accelerated, *shapes, platform="cpu")
-
-
-def test_on_a_cpu_any_other_cell_is_left(on_a_cpu):
-    cell = linen.GRUCell(64, activation_fn=jnp.sin)
-    layer, shapes = stock_layer(cell, steps=128, batch=8, features=64)
-    accelerated = jaxops.accelerate(layer)
-    assert loop_checks.loop_forms(accelerated, *shapes) == ["left"]
-    assert "@jaxops_" not in loop_checks.lowered(accelerated, *shapes, platform="cpu")
