@@ -96,9 +96,7 @@ def _input(recipe, x, is_valid):
         x = jnp.where(is_valid, x, 0)
     if recipe.has_large_inputs:
         x = x / _LARGE_INPUTS
-    if recipe.obstacle == "custom_vjp on the input":
-        x = tanh_with_clipped_vjp(x)
-    return x
+    return ACTIVATIONS[recipe.of_input](x) if recipe.of_input else x
 
 
 def _reset(recipe, floats, state, is_reset):
@@ -117,6 +115,8 @@ def _products(recipe, floats, x, message):
     x = x.astype(dtype)
     w_ih = floats.w_ih.astype(dtype)
     w_hh = floats.w_hh.astype(dtype)
+    if recipe.obstacle == "custom_vjp on a weight":
+        w_hh = tanh_with_clipped_vjp(w_hh)
     if recipe.obstacle == "second product":
         message = jnp.tanh(message @ w_ih[:, : len(w_ih)])
     match recipe.product:

@@ -97,6 +97,7 @@ class Recipe:
     dtypes: str = "f32"
     message: str = "state"
     activation: str = "tanh"
+    of_input: str | None = None  # an activation, which is hoisted
     product: str = "one dot"
     norm: str | None = None
     reset: str | None = None
@@ -119,6 +120,7 @@ _OPTIONS = {
     "dtypes": [name for name in DTYPES if name != "f64"],
     "message": [*MESSAGES, "state"],
     "activation": [*ACTIVATIONS, "tanh"],
+    "of_input": [None, None, None, *ACTIVATIONS],
     "product": ["one dot", "one dot", "a dot for each gate", "joined with the input"],
     "norm": [None, None, None, None, "layer", "rms"],
     "reset": [None, None, "selected", "multiplied", "learned"],
@@ -132,7 +134,7 @@ _OPTIONS = {
     "vmap": [None, None, "inside", "outside"],
     "loss": ["inside", "outside"],
     "derivative": [*["reverse"] * 3, "forward", "forward over reverse", "reverse over reverse"],
-    "obstacle": [*[None] * 13, "second product", "softmax", "custom_vjp on the input"],
+    "obstacle": [*[None] * 13, "second product", "softmax", "custom_vjp on a weight"],
 }
 
 
@@ -156,9 +158,7 @@ def _corrections(recipe):
         changes["reset"] = "selected"
     if recipe.unused or recipe.nan_in == "inputs of masked steps":
         changes["is_masked"] = True
-    has_custom_vjp = (
-        "custom_vjp" in recipe.activation or recipe.obstacle == "custom_vjp on the input"
-    )
+    has_custom_vjp = "custom_vjp" in f"{recipe.activation} {recipe.of_input} {recipe.obstacle}"
     if recipe.derivative == "forward" and has_custom_vjp:  # JAX refuses that.
         changes["derivative"] = "forward over reverse"
     return changes

@@ -54,7 +54,6 @@ LEFT = {
     "weights under vmap": with_mapped_weights,
     "two products": recurrence_of(lambda w, h, x: tanh_update(w, jnp.tanh(h @ w.T), x)),
     "softmax": recurrence_of(lambda w, h, x: jax.nn.softmax(h @ w + x)),
-    "vjp on an input": recurrence_of(lambda w, h, x: tanh_update(w, h, tanh_with_clipped_vjp(x))),
     "vjp on a weight": recurrence_of(lambda w, h, x: tanh_update(tanh_with_clipped_vjp(w), h, x)),
 }
 

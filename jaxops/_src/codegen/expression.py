@@ -165,6 +165,10 @@ def substitute(
     return tuple(new[result] for result in results)
 
 
+def has_rules(results: Iterable[Expression]) -> bool:
+    return any(one.operation == "call" for one in in_order(results))
+
+
 def without_rules(results: Sequence[Expression]) -> tuple[Expression, ...]:
     """With each custom function's body in place of its call."""
     new = dict[Expression, Expression]()

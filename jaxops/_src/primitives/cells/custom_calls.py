@@ -21,6 +21,13 @@ from jaxops._src.primitives.cells.layout import where_varying
 from jaxops._src.primitives.cells.translation import Pieces, Translator, check_labels, repeated
 
 Item = TypeVar("Item")
+# The sets of operands in which an operation is linear.
+_LINEAR_IN = {
+    **{name: [{0}] for name in ("neg", "copy", "div", "round_to", "row_sum")},
+    **{name: [{0, 1}] for name in ("add", "add_any", "sub")},
+    "mul": [{0}, {1}],
+    "select_n": [{1, 2}],
+}
 
 
 def _floats(items: Iterable[Item], values: Sequence[Value]) -> list[Item]:
@@ -117,7 +124,10 @@ class RuleTranslator(Translator):
         found = self.run(graph, [*arguments, *linear])
         fitted = [*map(_fitted, found, [*results, *targets])]
         count = len(results)
-        return CustomRule(_joined(fitted[:count]), _joined(linear), _joined(fitted[count:]))
+        rule = CustomRule(_joined(fitted[:count]), _joined(linear), _joined(fitted[count:]))
+        if call.name == "custom_jvp_call" and not _is_linear(rule):
+            raise UntranslatableError("a custom_jvp that is not linear in its tangents")
+        return rule
 
     def _check_cotangents(
         self, call: Equation, rule: Graph, results: list[Pieces], arguments: list[Pieces]
@@ -134,6 +144,18 @@ class RuleTranslator(Translator):
             is_labelled = all(map(self.layout.fits, value.aval.shape, array.labels))
             if not is_labelled or len(set(array.labels) - {None}) < axes:
                 raise UntranslatableError(f"a custom_vjp on shape {value.aval.shape}")
+
+
+def _is_linear(rule: CustomRule) -> bool:
+    """Whether JAX can transpose it. If not, it still has a meaning in forward mode."""
+    ordered = ex.in_order([*rule.results, *rule.derivatives])
+    tangents = ex.depending_on(rule.linear, ordered)
+    for expression in tangents - set(rule.linear):
+        places = {i for i, operand in enumerate(expression.operands) if operand in tangents}
+        allowed = _LINEAR_IN.get(expression.operation, [])
+        if expression.dtype.kind != "f" or not any(places <= choice for choice in allowed):
+            return False
+    return tangents.isdisjoint(rule.results)
 
 
 def _fitted(array: Pieces, like: Pieces) -> Pieces:

@@ -164,13 +164,9 @@ def all_moving(cell: Cell) -> Moving:
     return Moving((True,) * len(cell.inputs), (True,) * len(cell.parameters))
 
 
-def _has_rules(cell: Cell) -> bool:
-    return any(one.operation == "call" for one in ex.in_order(cell.results))
-
-
 def check_rules(cell: Cell) -> None:
     """Raises `UntranslatableError` if a custom rule has no translation. JAX's own rules all do."""
-    if _has_rules(cell):
+    if ex.has_rules(cell.results):
         _whole(cell, all_moving(cell))
 
 
@@ -178,7 +174,7 @@ def check_rules(cell: Cell) -> None:
 def has_sums(cell: Cell) -> bool:
     """In any pass."""
     results = cell.results
-    if _has_rules(cell):
+    if ex.has_rules(cell.results):
         values, whole = _whole(cell, all_moving(cell))
         results = *ex.without_rules(results), *values, *_gradients(whole)
     return any(one.operation == "row_sum" for one in ex.in_order(results))

@@ -2,7 +2,7 @@
 
 The kernels see every array as [sequences, pieces * hidden], where a piece is one gate or state. The
 user's may have several axes of sequences, in any order, and may be broadcast along any axis. So
-each of its axes has a label: UNITS, the number of an axis of sequences, or None if it does not vary.
+each axis has a label: UNITS, the number of an axis of sequences, or None if it does not vary.
 """
 
 import dataclasses
@@ -52,7 +52,7 @@ class Layout:
         )
 
     def in_order(self, array: Array, labels: Labels) -> Array:
-        """With the axes of [*sequence_shape, pieces * hidden], and size 1 for those that it lacks."""
+        """As [*sequence_shape, pieces * hidden], but with size 1 along the axes that it lacks."""
         axes = self._labelled_axes(labels)
         ordered = lax.transpose(array, axes + _without(array.ndim, axes))
         places = [self._place(labels[axis]) for axis in axes]

@@ -12,6 +12,8 @@ import numpy as np
 
 from jaxops._src.codegen import expression as ex
 from jaxops._src.codegen.expression import Expression, UntranslatableError
+from jaxops._src.codegen.table import ELEMENTWISE
+from jaxops._src.core.dtypes import NATIVE_FLOATS
 from jaxops._src.core.graph import Equation, Graph, Value, broadcast_source, number_in
 from jaxops._src.primitives.cells.custom_calls import RuleTranslator
 from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_varying
@@ -57,6 +59,22 @@ def parse_step(
     return _Parser(step, given, varying, RuleTranslator(layout, real)).parse()
 
 
+def _of_numbers(step: Graph) -> set[Value]:
+    """The floats and flags that follow from numbers alone. A compiler folds them in the cell."""
+    found = set[Value]()
+    for equation in step.equations:
+        if equation.name not in ELEMENTWISE and equation.name != "broadcast_in_dim":
+            continue
+        dtype = equation.results[0].aval.dtype
+        operands = equation.operands
+        is_known = all(
+            one in found or (not one.producer and number_in(one) is not None) for one in operands
+        )
+        if is_known and (dtype in NATIVE_FLOATS or dtype == np.bool_):
+            found.update(equation.results)
+    return found
+
+
 class _Parser:
     def __init__(
         self,
@@ -81,6 +99,7 @@ class _Parser:
             if result not in varying
         ]
         self._inside = step.reached_from([*given, *in_every_step])
+        self._of_numbers = _of_numbers(step)
 
     def parse(self) -> ParsedStep:
         for equation in self._step.equations:
@@ -107,6 +126,8 @@ class _Parser:
             return self._arrays[value]
         if number_in(value) is not None:
             return self._translator.constant(value)
+        if value in self._of_numbers:
+            return self._translator.run(self._step.between([], [value]), [])[0]
         if (cut := value.producer) and self._is_cut_into_gates(cut, hint):
             parts = self._translator.apply(cut, [self._read(cut.operands[0], hint)])
             return parts[cut.results.index(value)]
@@ -144,7 +165,7 @@ class _Parser:
         )
 
     def _labels(self, value: Value, hints: Sequence[int | None]) -> Labels:
-        """One for each axis that is longer than 1: the hint if that fits, and else any that does."""
+        """One for each axis that is longer than 1: the hint if it fits, or else any that does."""
         shape = value.aval.shape
         state = self._layout.state_labels
         by_place = ((None,) * len(shape) + state)[len(state) :]

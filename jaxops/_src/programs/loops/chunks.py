@@ -1,7 +1,6 @@
 """Runs a loop in chunks of time, so that the arrays for all steps are only a chunk long."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,9 +13,8 @@ Run = Callable[[int, Arrays, Arrays], tuple[Arrays, Arrays]]
 
 
 def even_chunk(time: int, most: int) -> int:
-    """A divisor of `time` leaves no shorter chunk, which would be traced and compiled apart."""
-    divisors = (steps for steps in range(most, most * 2 // 3, -1) if time % steps == 0)
-    return next(divisors, math.ceil(time / math.ceil(time / most)))
+    """Up to `most` steps, and the least rest: XLA gives a rest's arrays memory of their own."""
+    return min(range(most, most * 2 // 3, -1), key=lambda steps: time % steps)
 
 
 def in_chunks(
@@ -30,7 +28,7 @@ def in_chunks(
     is_reversed: bool,
     recomputes: bool,
 ) -> tuple[Arrays, Arrays]:
-    """It overwrites `outputs`. With `recomputes`, a gradient saves only the carries between chunks."""
+    """Overwrites `outputs`. With `recomputes`, a gradient saves only each chunk's carries."""
 
     def chunk(size: int, start: Array | int, carries: Arrays) -> tuple[Arrays, Arrays]:
         # To reshape the whole into chunks instead would copy it, where `steps` is no divisor.

@@ -6,7 +6,8 @@ value therefore stays in float32, rounded, until it meets one that varies.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +77,19 @@ def over_time(
     return [array.astype(value.aval.dtype) for array, value in zip(arrays, results, strict=True)]
 
 
+def as_in_scan(
+    function: Callable[[list[Array]], list[Array]], arrays: Sequence[Array]
+) -> list[Array]:
+    """`function(arrays)`, as a scan of one step, for a function with custom rules.
+
+    A rule may call its own function. Outside a scan, JAX's second derivative applies the rule to
+    that call too. Inside one it differentiates the function's body, which can give another value.
+    """
+    stacks = [jnp.asarray(array)[None] for array in arrays]
+    _, results = lax.scan(lambda _, rows: (None, function(rows)), None, stacks, length=1)
+    return [result[0] for result in results]
+
+
 @contextlib.contextmanager
 def _at_line_of(equation: Equation) -> Iterator[None]:
     with source_info_util.user_context(equation.traced.source_info.traceback):
@@ -98,6 +112,8 @@ def _apply_wide(equation: Equation, operands: Sequence[Array]) -> list[Array]:
     if places:
         operands = list(map(lax.convert_element_type, operands, dtypes))
     with _at_line_of(equation):
+        if equation.name in jaxprs.CUSTOM_CALLS:
+            return as_in_scan(functools.partial(bind, equation), operands)
         return bind(equation, operands)
 
 

@@ -1,8 +1,8 @@
 """How many steps of a recurrence may run at once, within the promise on memory.
 
-The promise is 1.5 times the program's temporary memory or 256 MB more. These figures are estimates,
-so the limits here are lower. What a loop saves for its gradient adds up over a model's layers, while
-its other arrays do not.
+The promise is 1.5 times the program's temporary memory or 256 MB more. The figures here are
+estimates, so the limits are lower. What a loop saves for its gradient adds up over a model's
+layers, while its other arrays do not.
 """
 
 import math

@@ -1,8 +1,8 @@
 """Makes a step's message its first state, which is what the kernels multiply.
 
-A step computes `m = M(state, x[t])`, then `m @ W`, and then the rest. M moves to the end of the step
-before, where it reads `x[t + 1]`, and `m` is carried as one more state. Nothing crosses the product,
-so no value changes. The first step's M runs before the loop.
+A step computes `m = M(state, x[t])`, then `m @ W`, and then the rest. M moves to the end of the
+step before, where it reads `x[t + 1]`, and `m` is carried as one more state. Nothing crosses the
+product, so no value changes. The first step's M runs before the loop.
 """
 
 import enum

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._src.codegen.evaluation import bound, evaluate
-from jaxops._src.codegen.expression import Expression
+from jaxops._src.codegen.expression import Expression, has_rules
 from jaxops._src.core.graph import Value
 from jaxops._src.core.primitive import vary_together
 from jaxops._src.primitives.cells.cell import Stream
@@ -55,7 +55,7 @@ def run_steps(
         inputs=tuple(_fed(feed, stream, inputs, recurrence, time) for feed, stream in feeds),
         weights=_weights(recurrence, fixed),
         parameters=tuple(known[parameter] for parameter in cell.parameters),
-        state=tuple(evaluate(recurrence.retimed.first, known)),
+        state=tuple(_first_state(recurrence.retimed.first, known)),
     )
     results = engine(operands)
 
@@ -70,6 +70,14 @@ def run_steps(
         from_rows = functools.partial(layout.from_rows, labels=labels, shape=value.aval.shape)
         stacks[value] = jax.vmap(from_rows)(results.streams[stream]).astype(value.aval.dtype)
     return new_carries, hoisting.over_time(loop.step, loop.outputs, fixed, stacks, time)
+
+
+def _first_state(first: Sequence[Expression], known: Known) -> list[Array]:
+    if not has_rules(first):
+        return evaluate(first, known)
+    return hoisting.as_in_scan(
+        lambda arrays: evaluate(first, bound(known, arrays)), [*known.values()]
+    )
 
 
 def _constant(value: Value, fixed: hoisting.Arrays) -> Array:
