@@ -126,6 +126,27 @@ def check(use, params):
     return [row.reason for row in jaxops.explain(function, params, IDS).rows if row.form == "dense"]
 
 
+def carried_through_checkpoints(table, ids):
+    return lax.scan(jax.checkpoint(lambda table, ids: (table, jnp.sin(table[ids]))), table, ids)[1]
+
+
+def returned_by_a_checkpoint(table, ids):
+    doubled, rows = jax.checkpoint(lambda table: (2 * table, jnp.sin(table[ids])))(table)
+    return rows + doubled[ids]
+
+
+def behind_a_barrier(table, ids):
+    return lax.optimization_barrier(table)[ids]
+
+
+@pytest.mark.parametrize(
+    "use", [carried_through_checkpoints, returned_by_a_checkpoint, behind_a_barrier]
+)
+def test_a_gradient_stays_sparse_through_a_barrier(use, params):
+    """Under `jax_remat3`, a checkpoint's cotangents pass through one."""
+    assert check(use, params) == []
+
+
 @pytest.mark.parametrize("name", SPARSE)
 def test_lookups_stay_sparse(name, params):
     assert check(SPARSE[name], params) == []

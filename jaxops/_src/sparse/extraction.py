@@ -34,7 +34,7 @@ class _Interpreter:
 
     def writes_a_table(self, equation: Any) -> bool:
         bodies = jaxprs.bodies_of(equation) if jaxprs.kind_of(equation) in _ENTERED else []
-        inner = (own for body in bodies for own in body.eqns)
+        inner = (nested for body in bodies for nested in body.eqns)
         return held.written_table(equation) in self.tables or any(map(self.writes_a_table, inner))
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -45,9 +45,13 @@ class _Interpreter:
         plain = functools.cache(lambda: bind(equation, [*map(dense, operands)]))
         with equation.traced.ctx.manager:
             if equation.name in jaxprs.CALLS and (first or self.writes_a_table(equation.traced)):
-                return self.run(
-                    jaxprs.body_of(equation.traced), _behind_barrier(equation, operands)
-                )
+                # This keeps XLA from merging a checkpoint's work with the forward pass again.
+                # Under `jax_remat3` that barrier is an equation of its own.
+                if equation.params.get("prevent_cse"):
+                    operands = _behind_barrier(operands)
+                return self.run(jaxprs.body_of(equation.traced), operands)
+            if equation.name == "optimization_barrier" and first:
+                return _behind_barrier(operands)
             if equation.name == "scan" and self.writes_a_table(equation.traced):
                 return control_flow.through_scan(equation, operands, self.run, self.tables)
             if equation.name == "cond" and self.writes_a_table(equation.traced):
@@ -72,9 +76,8 @@ class _Interpreter:
             if any(value.aval.size != equation.results[0].aval.size for value in equation.operands):
                 return None, None
             pairs = zip(operands, equation.operands, strict=True)
-            return first.table, [
-                p for own, value in pairs for p in parts_of(own, first.table, value.producer)
-            ]
+            each = (parts_of(operand, first.table, value.producer) for operand, value in pairs)
+            return first.table, [part for parts in each for part in parts]
         change = _change_of_terms(equation, operands, first.table)
         if change is None or any(isinstance(part, Carried) for part in first.parts):
             return None, None
@@ -111,9 +114,10 @@ def _converted(term: Term, dtype: Any) -> Term:
 def _moved(equation: Equation, term: Term, rows: int) -> Term:
     """Where the gradient would be summed over devices, its terms are gathered instead."""
     if equation.name == "psum_invariant":
-        own = vary_together(jax.tree.leaves(term := terms.listed(term, rows)))
+        term = terms.listed(term, rows)
+        arrays = vary_together(jax.tree.leaves(term))
         axes = equation.params["axes"]
-        stacks = [lax.all_gather(one, axes, to="invarying") for one in own]
+        stacks = [lax.all_gather(array, axes, to="invarying") for array in arrays]
         return terms.unstacked(jax.tree.unflatten(jax.tree.structure(term), stacks))
     if equation.name == "reshard":
         whole = equation.results[0].aval.sharding.update(spec=jax.P())
@@ -134,10 +138,8 @@ def _is_reshape(equation: Equation) -> bool:
     return (moved := [axis for axis in order or () if old.shape[axis] != 1]) == sorted(moved)
 
 
-def _behind_barrier(equation: Equation, operands: list[Any]) -> list[Any]:
-    """What `checkpoint` does so that XLA cannot merge its work with the forward pass again."""
-    if not equation.params.get("prevent_cse"):
-        return operands
+def _behind_barrier(operands: list[Array | Held]) -> list[Array | Held]:
+    """Held gradients go around it, and so stay sparse."""
     arrays = {i: operand for i, operand in enumerate(operands) if isinstance(operand, Array)}
     arrays = lax.optimization_barrier(arrays)
     return [arrays.get(i, operand) for i, operand in enumerate(operands)]
