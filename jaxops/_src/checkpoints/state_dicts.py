@@ -62,7 +62,7 @@ class Weights:
         """Takes what it reads out of `unread`. A part may be reparametrized in turn."""
 
         def has(*suffixes: str) -> bool:
-            return all(any(own.startswith(stem + s) for own in unread) for s in suffixes)
+            return all(any(key.startswith(stem + s) for key in unread) for s in suffixes)
 
         for suffixes, combine in _FORMS.items():
             if has(*suffixes):
@@ -164,7 +164,8 @@ class Checkpoint:
     def owners(self) -> list[str]:
         """What the modules' keys start with. Inner state dicts count only if the outer has none."""
         indices = [self._outer] if self._outer.entries else [self._outer, *self._inner.values()]
-        owners = {e.owner for index in indices for own in index.entries.values() for e in own}
+        groups = (entries for index in indices for entries in index.entries.values())
+        owners = {entry.owner for entries in groups for entry in entries}
         quantized = (key for index in indices for key in index.quantized.values())
         return sorted(owners | {match[1] for key in quantized if (match := _QUANTIZED.match(key))})
 

@@ -43,8 +43,8 @@ def vary_together(arrays: Sequence[Array]) -> list[Array]:
     varying = [jax.typeof(array).mat.varying for array in arrays]
     everywhere = frozenset().union(*varying)
     return [
-        array if own == everywhere else lax.pcast(array, tuple(everywhere - own), to="varying")
-        for array, own in zip(arrays, varying, strict=True)
+        array if axes == everywhere else lax.pcast(array, tuple(everywhere - axes), to="varying")
+        for array, axes in zip(arrays, varying, strict=True)
     ]
 
 

@@ -45,11 +45,11 @@ def _gradient_of_a_in_slabs(point: Point, db: Array, like: ShapeDtypeStruct, tim
 
     def add_slab(index: Array, da: Array) -> Array:
         start = jnp.minimum(index * steps, count - 1 - steps)  # The last may overlap.
-        own, before = (
+        cotangents, states = (
             lax.dynamic_slice_in_dim(array, start + shift, steps, axis).astype(like.dtype)
             for array, shift in ((db, later), (h, 1 - later))
         )
-        slab = summed_to(own * before, like.update(shape=time.step_shape(like.shape, steps)))
+        slab = summed_to(cotangents * states, like.update(shape=time.step_shape(like.shape, steps)))
         return lax.dynamic_update_slice_in_dim(da, slab, start + later, axis)
 
     one = like.update(shape=time.step_shape(like.shape))
