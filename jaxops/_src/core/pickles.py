@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 
 _ROOT = "jaxops._src."
-# The modules of format 1 that have moved: where each is now, and what a pickle can name in it.
+# The modules that have moved: where each is now, and what an old pickle can name in it.
 _MOVED = {
     "bags": ("core.bags", {"Bags"}),
     "modules": ("flax", set()),
