@@ -30,8 +30,8 @@ ACTIVATIONS = (
     "hard_sigmoid hard_silu hard_tanh elu celu selu gelu squareplus mish tanh identity log1mexp"
 )
 FUNCTIONS = (
-    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan arcsin arccos arctan sinh cosh arcsinh arccosh "
-    "arctanh floor ceil round abs sign square negative reciprocal copy"
+    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan arcsin arccos arctan sinh cosh "
+    "arcsinh arccosh arctanh floor ceil round abs sign square negative reciprocal copy"
 )
 UNARY = [
     *(getattr(nn, name) for name in ACTIVATIONS.split()),

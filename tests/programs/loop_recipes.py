@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax, nn
 
@@ -112,6 +113,12 @@ class Recipe:
     loss: str = "inside"  # or outside accelerate
     derivative: str = "reverse"
     obstacle: str | None = None  # for which the loop must be left
+
+    @property
+    def is_left(self):
+        hoists_a_jvp = self.message == "spikes" or self.of_input == "custom_jvp"
+        is_unsure = hoists_a_jvp and self.has_checkpoint and jax.__version_info__ < (0, 12)
+        return is_unsure or bool(self.obstacle)
 
 
 # A repeated option is drawn more often.

@@ -36,7 +36,7 @@ def build_gradient(recipe, wrap):
 
 def check_kernels(recipe, shapes):
     print(recipe)
-    if recipe.obstacle:
+    if recipe.is_left:
         loop_checks.assert_left(build_loss(recipe, for_cuda), *shapes)
     else:
         loop_checks.assert_taken(build_loss(recipe, for_cuda), *shapes)

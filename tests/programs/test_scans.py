@@ -12,6 +12,7 @@ from jax import lax, nn
 import jaxops
 from tests.cases import normal
 from tests.programs.helpers import in_float64, sites, with_gradients
+from tests.programs.loop_checks import for_cuda
 from tests.sharding.meshes import make_mesh
 from tests.tolerance import assert_close_after_steps, assert_equal
 
@@ -20,14 +21,14 @@ TIME, BATCH, HIDDEN = 9, 4, 4
 
 
 def check(function, *arguments, expected=None, dtype=np.float32):
-    actual = jax.jit(with_gradients(jaxops.accelerate(function)))(*arguments)
+    actual = jax.jit(with_gradients(for_cuda(function)))(*arguments)
     assert jax.tree.map(lambda a: a.dtype, actual) == jax.tree.map(
         lambda a: a.dtype, jax.eval_shape(with_gradients(function), *arguments)
     )
     expected = in_float64(with_gradients(expected or function), *arguments)
     for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert_close_after_steps(one, other, dtype, 64 * TIME)
-    return sites(jaxops.accelerate(function), *arguments, op="scan")
+    return sites(for_cuda(function), *arguments, op="scan")
 
 
 def assert_taken(found):
@@ -154,6 +155,25 @@ def reset_afterwards(p, carry, x, flag):
     return reset(flag, new), new[0]
 
 
+def changed(function):
+    """The LSTM, with its first state passed through `function` afterwards."""
+
+    def step(p, carry, x, _):
+        h, c = lstm(p, carry, x)
+        return with_y((function(h, p), c))
+
+    return step
+
+
+@jax.custom_vjp
+def clipping(*arrays):
+    """The identity, whose gradient is no linear function of the cotangent."""
+    return arrays
+
+
+clipping.defvjp(lambda *arrays: (arrays, None), lambda _, g: tuple(a.clip(-0.1, 0.1) for a in g))
+
+
 TAKEN = {
     "plain": lambda p, carry, x, _: with_y(lstm(p, carry, x)),
     "no outputs": lambda p, carry, x, _: (lstm(p, carry, x), None),
@@ -167,6 +187,15 @@ TAKEN = {
         lstm(p, reset(flag, carry, p["bias"][:4]), x)
     ),
     "constant c": lambda p, carry, x, _: with_y((lstm(p, carry, x)[0], carry[1])),
+    "VJP on an input": lambda p, c, x, _: with_y(lstm(p, c, *clipping(x))),
+    "VJP on two states": lambda p, c, x, _: with_y(clipping(*lstm(p, c, x))),
+    "VJP before the product": lambda p, c, x, _: with_y(lstm(p, clipping(*c), x)),
+    "layer norm": changed(lambda h, _: nn.standardize(h)),
+    "norm before the product": lambda p, c, x, _: with_y(lstm(p, (nn.standardize(c[0], epsilon=0.25), c[1]), x)),
+    "dropout mask": lambda p, c, x, _: with_y(lstm(p, (c[0] * x, c[1]), x)),
+    "no input": lambda p, c, *_: with_y(lstm(p, c, p["bias"][:4])),
+    "last state as output": lambda p, c, x, _: (lstm(p, c, x), c),
+    "an input as state": lambda p, c, x, _: with_y((lstm(p, c, x)[0], x)),
     **{f.__name__: f for f in (joined, by_columns, masked, scaled, with_readout, reset_afterwards)},
 }
 
@@ -191,10 +220,10 @@ def test_steps_written_by_hand(name, rng):
 
 
 @pytest.mark.every_jax
-@pytest.mark.parametrize(("name", "reverse"), [("resets", True), ("reset_afterwards", True)])
-def test_resets_take_the_kernels_own(name, reverse, rng):
-    (found,) = check(scan_of(TAKEN[name], reverse), *draw(rng))
-    assert found == "taken: as scan_cell (gates: 4, states: 2), with resets"
+@pytest.mark.parametrize("name", ["resets", "reset_afterwards", "masked", "scaled"])
+def test_a_flag_costs_no_gate(name, rng):
+    (found,) = check(scan_of(TAKEN[name], reverse=True), *draw(rng))
+    assert found == "taken: as scan_cell (gates: 4, states: 2)"
 
 
 def test_without_a_batch_under_vmap(rng):
@@ -203,7 +232,7 @@ def test_without_a_batch_under_vmap(rng):
     def mapped(wrap):
         return jax.vmap(wrap(scan_of(TAKEN["plain"])), (None, 0, 1, 1))
 
-    assert_taken(check(mapped(jaxops.accelerate), p, *arguments, expected=mapped(lambda f: f)))
+    assert_taken(check(mapped(for_cuda), p, *arguments, expected=mapped(lambda f: f)))
 
 
 def test_with_two_batch_axes(rng):
@@ -220,34 +249,15 @@ def test_in_shard_map(rng):
     specs, plain = (jax.P(), state, steps, steps), scan_of(TAKEN["resets"])
     expected = in_float64(with_gradients(plain), *arguments)
     with jax.set_mesh(make_mesh("explicit")):
-        function = jaxops.accelerate(jax.shard_map(plain, in_specs=specs, out_specs=(state, steps)))
+        function = for_cuda(jax.shard_map(plain, in_specs=specs, out_specs=(state, steps)))
         arguments = jax.device_put(arguments, specs)
         assert_taken(sites(function, *arguments))
         actual = jax.jit(with_gradients(function))(*arguments)
     jax.tree.map(lambda *pair: assert_close_after_steps(*pair, np.float32, 576), actual, expected)
 
 
-def changed(function):
-    """The LSTM, with its first state passed through `function` afterwards."""
-
-    def step(p, carry, x, _):
-        h, c = lstm(p, carry, x)
-        return with_y((function(h, p), c))
-
-    return step
-
-
 def feeding_back(p, carry, x, _):
     return with_y(lstm(p, carry, x + jnp.tanh(carry[0] @ p["w_ih"][:, :4])))
-
-
-@jax.custom_vjp
-def clipping(*arrays):
-    """The identity, whose gradient is no linear function of the cotangent."""
-    return arrays
-
-
-clipping.defvjp(lambda *arrays: (arrays, None), lambda _, g: tuple(a.clip(-0.1, 0.1) for a in g))
 
 
 @jax.custom_jvp
@@ -266,41 +276,27 @@ def without_derivative(x):
 without_derivative.defjvp(lambda *_: 1 / 0)
 
 
-def wider_output(p, carry, x, _):
-    p, h, x = jax.tree.map(lambda array: array.astype(jnp.float16), (p, carry[0], x))
-    h = lstm(p, (h, h), x)[0].astype(np.float32)
-    return (h, carry[1] + h), carry[1] + h
-
-
 LEFT = {
     "VJP on a weight": (
         lambda p, c, x, _: with_y(lstm(p | {"w_hh": clipping(p["w_hh"])[0]}, c, x)),
         "custom VJP",
     ),
-    "VJP on an input": (lambda p, c, x, _: with_y(lstm(p, c, *clipping(x))), "custom VJP"),
-    "VJP on two states": (lambda p, c, x, _: with_y(clipping(*lstm(p, c, x))), "custom VJP"),
     "callback": (lambda p, c, x, _: with_y(lstm(p, c, on_the_host(x))), "pure_callback"),
     "no derivative": (changed(lambda h, _: without_derivative(h)), "cannot be traced"),
-    "wider output": (wider_output, "wider than its products"),
     "empty slice": (changed(lambda h, _: jnp.concatenate([h[:, :0], h], 1)), "mixes units"),
-    "softmax": (changed(lambda h, _: nn.softmax(h)), "mixes units"),
-    "layer norm": (changed(lambda h, _: nn.standardize(h)), "mixes units"),
+    "softmax": (changed(lambda h, _: nn.softmax(h)), "reduce_max"),
     "batch norm": (changed(lambda h, _: h - h.mean(0)), "mixes units"),
     "roll": (changed(lambda h, _: jnp.roll(h, 1, 1)), "mixes units"),
     "rolled sequences": (changed(lambda h, _: jnp.roll(h, 1, 0)), "mixes units"),
-    "transposed": (changed(lambda h, _: h.T), "no array like its state"),
+    "transposed": (changed(lambda h, _: h.T), "mixed up"),
     "symmetric": (changed(lambda h, _: h + h.T), "mixes units"),
-    "projection": (changed(lambda h, p: h @ p["w_hh"][:, :4]), "other than one state"),
-    "mixed sequences": (changed(lambda h, p: p["w_hh"][:, :4] @ h), "other than one state"),
+    "projection": (changed(lambda h, p: h @ p["w_hh"][:, :4]), "two different values"),
+    "mixed sequences": (changed(lambda h, p: p["w_hh"][:, :4] @ h), "mixes units"),
     "noise": (changed(lambda h, _: h + jax.random.normal(jax.random.key(0), h.shape)), "random"),
     "print": (changed(lambda h, _: jax.debug.callback(lambda _: None, h) or h), "effects"),
-    "feedback": (feeding_back, "other than one state"),
-    "only feedback": (lambda p, c, *_: with_y(lstm(p, c, c[0])), "takes no input"),
-    "both states": (lambda p, c, x, _: with_y(lstm(p, c, x + c[1])), "other than one state"),
-    "dropout mask": (
-        lambda p, c, x, _: with_y(lstm(p, (c[0] * x, c[1]), x)),
-        "other than one state",
-    ),
+    "feedback": (feeding_back, "two different values"),
+    "only feedback": (lambda p, c, *_: with_y(lstm(p, c, c[1])), "two different values"),
+    "both states": (lambda p, c, x, _: with_y(lstm(p, c, x + c[1])), "two different values"),
     "fast weights": (lambda p, c, x, _: with_y((jnp.tanh(c[0] @ x), c[1])), "weights that change"),
     "no product": (lambda p, c, x, _: with_y((c[0] / 2 + x, c[1])), "no product"),
 }
@@ -309,11 +305,9 @@ LEFT = {
 @pytest.mark.parametrize("name", LEFT)
 def test_near_misses_are_left_alone(name, rng):
     (step, reason), arguments = LEFT[name], draw(rng)
-    (found,) = sites(jaxops.accelerate(scan_of(step)), *arguments, op="scan")
+    (found,) = sites(for_cuda(scan_of(step)), *arguments, op="scan")
     assert found.startswith("left") and reason in found
-    programs = [
-        jax.jit(f).lower(*arguments) for f in (scan_of(step), jaxops.accelerate(scan_of(step)))
-    ]
+    programs = [jax.jit(f).lower(*arguments) for f in (scan_of(step), for_cuda(scan_of(step)))]
     assert name in ("print", "callback") or programs[0].as_text() == programs[1].as_text()
 
 
@@ -332,13 +326,10 @@ def test_a_discarded_first_state_reaches_no_gradient(reverse, rng):
 
 def test_around_a_gradient_it_says_to_go_inside(rng):
     function, arguments = with_gradients(scan_of(TAKEN["plain"])), draw(rng)
-    found = sites(jaxops.accelerate(function), *arguments, op="scan")
+    found = sites(for_cuda(function), *arguments, op="scan")
     assert any("put accelerate inside" in site for site in found)
-    jax.tree.map(
-        assert_equal,
-        jax.jit(jaxops.accelerate(function))(*arguments),
-        jax.jit(function)(*arguments),
-    )
+    actual, expected = jax.jit(for_cuda(function))(*arguments), in_float64(function, *arguments)
+    jax.tree.map(lambda *pair: assert_close_after_steps(*pair, np.float32, 576), actual, expected)
 
 
 def test_a_lookup_in_the_step_is_hoisted_and_taken(rng):
@@ -346,5 +337,6 @@ def test_a_lookup_in_the_step_is_hoisted_and_taken(rng):
     ids = rng.integers(0, HIDDEN, (TIME, BATCH), np.int32)
     run = scan_of(lambda p, carry, ids, _: with_y(lstm(p, carry, p["w_ih"][:, :4][ids])))
     assert_taken(check(run, p, carry, ids, flags))
-    rows = jaxops.explain(jaxops.accelerate(run, reproducible=True), p, carry, ids, flags).rows
+    everything = jaxops.accelerate(run, reproducible=True, platform="cuda")
+    rows = jaxops.explain(with_gradients(everything), p, carry, ids, flags).rows
     assert [row.form for row in rows if row.op == "gather"] == ["taken"]

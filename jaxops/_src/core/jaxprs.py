@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 from typing import TypeAlias
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr  # From jax 0.11 on they are one class.
 
 CALLS = frozenset({"jit", "closed_call", "checkpoint"})
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+# A custom JVP may call its own function. Outside a scan, a second derivative applies the rule to
+# that call too. Inside one, these versions differentiate the function's body instead.
+SCAN_DROPS_INNER_RULES = jax.__version_info__ < (0, 12)
 
 # Under the upgrade flags, such as `jax_remat3`, one primitive holds an object of these classes.
 _UPGRADED_KINDS = {

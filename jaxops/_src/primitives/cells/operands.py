@@ -20,6 +20,9 @@ Leaf = TypeVar("Leaf")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CellOptions(SweepOptions):
     cell: Cell
+    # Whether the user's step is under a checkpoint, which changes what JAX makes of a custom rule
+    # in a second derivative.
+    is_checkpointed: bool = False
 
 
 class CellOperands(NamedTuple):

@@ -59,6 +59,10 @@ def parse_step(
     return _Parser(step, given, varying, RuleTranslator(layout, real)).parse()
 
 
+def _is_literal(value: Value) -> bool:
+    return value.producer is None and number_in(value) is not None
+
+
 def _of_numbers(step: Graph) -> set[Value]:
     """The floats and flags that follow from numbers alone. A compiler folds them in the cell."""
     found = set[Value]()
@@ -66,10 +70,7 @@ def _of_numbers(step: Graph) -> set[Value]:
         if equation.name not in ELEMENTWISE and equation.name != "broadcast_in_dim":
             continue
         dtype = equation.results[0].aval.dtype
-        operands = equation.operands
-        is_known = all(
-            one in found or (not one.producer and number_in(one) is not None) for one in operands
-        )
+        is_known = all(one in found or _is_literal(one) for one in equation.operands)
         if is_known and (dtype in NATIVE_FLOATS or dtype == np.bool_):
             found.update(equation.results)
     return found

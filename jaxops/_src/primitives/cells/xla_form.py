@@ -57,6 +57,12 @@ def forward(
     weights = operands.weights
     weights = _rounded(weights, cell.dtype, cell.real) if is_wide else weights.astype(cell.dtype)
 
+    def compute(symbols: tuple[Expression, ...], arrays: list[Array]) -> list[Array]:
+        return evaluate(results, bound(symbols, arrays))
+
+    if is_wide and options.is_checkpointed:
+        compute = jax.checkpoint(compute, prevent_cse=False, static_argnums=0)
+
     def step(
         _: int, state: Carry, now: tuple[Sequence[Array], Array | None]
     ) -> tuple[Carry, Results[Array]]:
@@ -68,7 +74,7 @@ def forward(
         known |= _pieces(cell.inputs, inputs, state[0])
         if is_active is not None:  # The cell may be NaN in the padding, and so its derivatives.
             known = {key: jnp.where(is_active[:, None], array, 0) for key, array in known.items()}
-        values = bound(results, evaluate(results, known))
+        values = bound(results, compute(tuple(known), list(known.values())))
         slopes, links = (
             stacked([values[residual].astype(cell.real) for residual in group])
             for group in (program.slopes, program.links)

@@ -22,7 +22,9 @@ from jaxops._src.core import jaxprs
 from jaxops._src.core.dtypes import NATIVE_FLOATS
 from jaxops._src.core.graph import Equation, Graph, Value, bind, from_jaxpr
 from jaxops._src.primitives.cells.custom_calls import traced_rule
+from jaxops._src.programs import calls
 from jaxops._src.programs.loops.loop import Loop
+from jaxops._src.programs.rule import LeftAloneError
 
 Arrays = dict[Value, Array]
 
@@ -46,6 +48,24 @@ def check_hoisting(equation: Equation, *, with_rule: bool = True) -> None:
         body = from_jaxpr(jaxprs.body_of(equation.traced)).equations
         for inner in body + (traced_rule(equation).equations if with_rule else []):
             check_hoisting(inner, with_rule=False)
+
+
+def check_checkpointed_rules(loop: Loop, products: Sequence[Equation]) -> None:
+    """Where a scan drops inner rules, a checkpoint in it keeps them for what it computes again.
+
+    The cells' primitives do the same, but `as_in_scan` cannot. It makes no difference to JAX's own
+    rules, which are true derivatives.
+    """
+    if not (loop.checkpoints and jaxprs.SCAN_DROPS_INNER_RULES):
+        return
+    messages = [operand for product in products for operand in product.operands]
+    in_cell = set(loop.step.between([], loop.next).equations)
+    in_cell -= set(loop.step.between([], messages).equations)
+    for equation in loop.step.equations:
+        is_users = equation.name == "custom_jvp_call" and not calls.is_of_jax(equation.traced)
+        if is_users and not (equation in in_cell and equation.results[0] in loop.recurring):
+            reason = "before jax 0.12, a checkpoint changes this custom rule's second derivative"
+            raise LeftAloneError(reason, equation)
 
 
 def constant_arrays(loop: Loop, constants: Sequence[Array]) -> Arrays:
@@ -80,14 +100,18 @@ def over_time(
 def as_in_scan(
     function: Callable[[list[Array]], list[Array]], arrays: Sequence[Array]
 ) -> list[Array]:
-    """`function(arrays)`, as a scan of one step, for a function with custom rules.
-
-    A rule may call its own function. Outside a scan, JAX's second derivative applies the rule to
-    that call too. Inside one it differentiates the function's body, which can give another value.
-    """
+    """`function(arrays)`, with the second derivatives that its custom rules have in a scan."""
+    if not jaxprs.SCAN_DROPS_INNER_RULES:
+        return function(list(arrays))
     stacks = [jnp.asarray(array)[None] for array in arrays]
     _, results = lax.scan(lambda _, rows: (None, function(rows)), None, stacks, length=1)
     return [result[0] for result in results]
+
+
+def is_one_step(scan: Equation) -> bool:
+    """Whether `as_in_scan` made it."""
+    body = jaxprs.without_constants(jaxprs.body_of(scan.traced))
+    return body.debug_info.func_filename == __file__
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_var
 from jaxops._src.primitives.cells.parser import Hoisted, ParsedStep, Product, parse_step
 from jaxops._src.primitives.cells.translation import Pieces, check_labels, repeated
 from jaxops._src.primitives.recurrence.sweep import Precision, Size
-from jaxops._src.programs.loops.hoisting import check_hoisting
+from jaxops._src.programs.loops.hoisting import check_checkpointed_rules, check_hoisting
 from jaxops._src.programs.loops.loop import Loop
 from jaxops._src.programs.loops.retiming import FLAG_DTYPE, Retimed, retime
 from jaxops._src.programs.rule import LeftAloneError
@@ -89,6 +89,7 @@ def read_recurrence(loop: Loop) -> Recurrence:
         second = parsed.stages[1].products[0].equation
         raise LeftAloneError("its step multiplies two different values by weights", second)
     ((message, products),) = parsed.stages
+    check_checkpointed_rules(loop, [product.equation for product in products])
     dtype = _product_dtype(products, real)
     outputs, streams = _outputs(emitted, parsed.results[len(carries) :], real)
     unretimed = _cell(parsed, carries, dtype, outputs)

@@ -12,7 +12,7 @@ from jaxops._src.core.graph import Equation, Graph, without_repeats
 from jaxops._src.core.notes import shapes_of
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.primitives.cells.parser import ParseError
-from jaxops._src.programs.loops import memory
+from jaxops._src.programs.loops import hoisting, memory
 from jaxops._src.programs.loops.deferred import run_loop
 from jaxops._src.programs.loops.engines import engine_for
 from jaxops._src.programs.loops.fingerprints import fingerprint
@@ -39,7 +39,11 @@ _SCAN_PARAMETERS = {
 class _RecurrenceRule:
     sites = frozenset({"scan"})
 
-    def match(self, site: Equation, graph: Graph) -> Match[Recurrence]:
+    def match(self, site: Equation, graph: Graph) -> Match[Recurrence] | None:
+        if hoisting.is_one_step(site):
+            return None
+        if "transpose(" in str(site.traced.source_info.name_stack):
+            raise LeftAloneError("it is another loop's backward pass; put accelerate inside grad")
         _check_site(site)
         is_used = [bool(graph.users[value]) or value in graph.results for value in site.results]
         loop = read_loop(site.traced, is_used)
