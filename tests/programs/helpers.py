@@ -1,5 +1,7 @@
 """Compares a function under `accelerate` with itself, in float64."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,5 +43,14 @@ def in_float64(function, *arguments):
 def sites(function, *arguments, op=None):
     """What `accelerate` did with each."""
     rows = jaxops.explain(function, *arguments).rows
-    kinds = [op] if op else ["gather", "scatter-add", "scan"]
+    kinds = [op] if op else ["gather", "scatter-add", "scatter-sub", "reduce_sum", "scan"]
     return [f"{row.form}: {row.reason}" for row in rows if row.op in kinds]
+
+
+def lowered_for_cuda(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def has_atomics(text):
+    """Whether StableHLO has a scatter of floats."""
+    return bool(re.search(r'"stablehlo\.scatter"[^^]*\^bb0\(%\w+: tensor<b?f', text))

@@ -2,6 +2,8 @@
 
 import enum
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +11,17 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.experimental import checkify, compute_on
 
 import jaxops
 import jaxops.nnx
+from jaxops._src.core import native
 from jaxops._src.programs.rewriting import rewrite
 from jaxops._src.programs.rule import Settings
 from tests.cases import Ops
 from tests.cells import cells
 from tests.graphs import test_sorts
-from tests.programs.helpers import sites
+from tests.programs.helpers import lowered_for_cuda, sites
 from tests.tolerance import assert_close
 
 pytestmark = pytest.mark.every_jax
@@ -45,6 +49,96 @@ def test_static_arguments_and_results_pass_through():
     assert (accelerated.__name__, accelerated.__doc__) == ("function", "Its words.")
     with pytest.raises(TypeError, match="accelerate: fn must be a function"):
         jaxops.accelerate(3)
+
+
+@pytest.mark.parametrize("outer", [lambda function: function, jax.jit])
+def test_arguments_are_as_under_jit(outer):
+    def loss(scale, batch):
+        batch["x"] = batch["x"][batch["ids"].argsort()] * scale
+        return batch["x"][0]
+
+    batch = {"x": (x := np.float32([1, 2, 3])), "ids": jnp.asarray(IDS)}
+    assert outer(jax.grad(lambda scale: jaxops.accelerate(loss)(scale, batch)))(1.0) == 2
+    assert batch["x"] is x
+
+
+def test_a_platform_is_checked_and_one_without_kernels_gets_the_functions_own_program():
+    with pytest.raises(ValueError, match=r"platform must be one of .*'cuda'.* got 'gpu'"):
+        jaxops.accelerate(total, platform="gpu")
+    arguments = S((3, 2), jnp.bfloat16), IDS
+    accelerated = jaxops.accelerate(total, reproducible=True, platform="tpu")
+    assert lowered_for_cuda(accelerated, *arguments) == lowered_for_cuda(total, *arguments)
+    assert sites(accelerated, *arguments) == [
+        "left: there are no native kernels for the tpu platform"
+    ]
+
+
+def test_deciding_for_cuda_needs_no_compiled_module(monkeypatch):
+    for name in ("cpu", "cuda"):
+        monkeypatch.setattr(native, name, native.Extension(problem="missing", is_left_out=True))
+    function = jaxops.accelerate(total, reproducible=True, platform="cuda")
+    with jax.default_device(jax.devices("cpu")[0]):
+        x = jnp.ones((3, 7))
+        assert sites(function, x, IDS) == ["taken: as segment_sum: reproducible is set"]
+        assert "jaxops_rows_map" in lowered_for_cuda(function, x, IDS)
+        assert function(x, IDS)[:, 0].tolist() == [1, 0, 2]
+
+
+def test_a_site_on_the_host_is_left():
+    if jax.__version_info__ < (0, 11):
+        placed = compute_on.compute_on("device_host")(jax.jit(total))
+    else:
+        options = {"compute_type": "device_host", "out_memory_spaces": jax.memory.Space.Device}
+        placed = compute_on.compute_on(total, **options)
+    function = jaxops.accelerate(placed, reproducible=True, platform="cuda")
+    (site,) = sites(function, S((3, 2), jnp.bfloat16), IDS)
+    assert site.startswith("left") and "compute_on" in site
+
+
+def test_a_loop_that_carries_a_token_is_left():
+    def function(x):
+        def step(carry, _):
+            token, x = carry
+            return (jax.lax.after_all(token), total(x, IDS)), None
+
+        return jax.lax.scan(step, (jax.lax.create_token(), x), length=2)[0][1]
+
+    accelerated, x = jaxops.accelerate(function), jnp.ones(3, jnp.bfloat16)
+    assert jax.jit(accelerated)(x).tolist() == [0, 0, 3]
+    assert "no array" in sites(accelerated, x, op="scan")[0]
+
+
+def test_a_site_with_an_unknown_parameter_is_left():
+    traced = jax.make_jaxpr(lambda x: x.at[IDS].add(x))(S((3,), jnp.bfloat16))
+    *others, site = traced.eqns
+    equations = [*others, site.replace(params=site.params | {"from_a_later_jax": True})]
+    later = traced.jaxpr.replace(eqns=equations)
+    assert rewrite(traced, Settings("cuda")) is not traced
+    assert rewrite(later, Settings("cuda")) is later
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, ids: x[ids],
+        lambda x, ids: x.at[ids].add(x),
+        lambda x, ids: total(x[ids], IDS),
+        lambda x, ids: x[ids].sum(0),
+    ],
+)
+def test_checkify_finds_the_same_ids_out_of_range(function, has_gradient):
+    def error_of(function, ids):
+        def loss(x):
+            return function(x, jnp.int32(ids)).sum()
+
+        program = jax.value_and_grad(loss) if has_gradient else loss
+        checked = checkify.checkify(program, checkify.index_checks)
+        return jax.jit(checked)(jnp.ones((3, 16), jnp.bfloat16))[0].get()
+
+    accelerated = jaxops.accelerate(function)
+    assert error_of(accelerated, [0, 7, 1]) == error_of(function, [0, 7, 1])
+    assert error_of(accelerated, [0, 2, 2]) is None
 
 
 def test_a_jit_inside_keeps_its_donation_and_is_compiled_once():
@@ -145,6 +239,18 @@ def test_changes_to_the_structure_of_nnx_objects_are_kept(wrap):
     assert model.extra.bias[...].tolist() == [0] and norm.mean[...].tolist() == [1] * 4
     assert out["own"] is model.embed and out["number"] == 3
     assert wrap(lambda model: model)(model) is model
+
+
+def test_nnx_arguments_need_no_import_of_ours_and_jaxops_imports_no_flax():
+    script = """
+import sys, jaxops
+assert "flax" not in sys.modules
+from flax import nnx
+stream = nnx.Rngs(0).default
+jaxops.accelerate(lambda stream: stream())(stream)
+assert stream.count[...] == 1
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
 def test_a_module_that_it_makes_can_be_changed_afterwards():

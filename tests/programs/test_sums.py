@@ -10,7 +10,8 @@ from flax import linen
 from jax import lax
 
 import jaxops
-from tests.programs.helpers import in_float64, sites, with_gradients
+from jaxops._src.programs.sums import fusion
+from tests.programs.helpers import has_atomics, in_float64, lowered_for_cuda, sites, with_gradients
 from tests.sharding.meshes import make_mesh
 from tests.tolerance import assert_equal, assert_rounded_once
 
@@ -51,6 +52,9 @@ def check(function, *arguments, is_taken=True):
     jax.tree.map(assert_rounded_once, actual, in_float64(plain, *arguments))
     found = sites(with_gradients(everything(function)), *arguments)
     assert any(site.startswith("taken") for site in found) == is_taken, found
+    if is_taken:
+        text = lowered_for_cuda(with_gradients(everything(function, platform="cuda")), *arguments)
+        assert "jaxops_rows_map" in text and not has_atomics(text)
     return found
 
 
@@ -68,7 +72,13 @@ def nested(function, rng):
         return x
 
     doubling.defjvps(lambda tangent, *_: 2 * tangent)
-    plain = [function, jax.jit(function), jax.checkpoint(function), scanned, branching]
+
+    def with_a_rule(x, *rest):
+        custom = jax.custom_jvp(function)
+        custom.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
+        return custom(x, *rest)
+
+    plain = [function, jax.jit(function), jax.checkpoint(function), scanned, branching, with_a_rule]
     return pick(rng, [*plain, lambda x, *rest: function(doubling(x), *rest)])
 
 
@@ -87,7 +97,8 @@ def test_generated_reads_and_writes(seed):
 
     def function(x, ids):
         rows = at(x, ids).get(**options, fill_value=fill)
-        return rows if seed % 3 == 0 else at(x, ids).add(jnp.nan_to_num(rows) + 1, **options)
+        update = at(x, ids).subtract if seed % 5 == 0 else at(x, ids).add
+        return rows if seed % 3 == 0 else update(jnp.nan_to_num(rows) + 1, **options)
 
     x, ids = halves(rng, shape, dtype), [draw_ids(rng, entries, shape[a], kind) for a in axes]
     if in_axes := pick(rng, [None, (0, 0), (None, 0), (0, None), (-1, 0)]):
@@ -113,7 +124,8 @@ def test_generated_chains(seed):
         if masks:
             messages = jnp.where(mask.reshape(shapes[0]), messages, 0)
         if has_base:
-            return x.at[targets].add(messages, mode=write)
+            update = x.at[targets].subtract if seed % 3 == 0 else x.at[targets].add
+            return update(messages, mode=write)
         return jax.ops.segment_sum(messages, targets, 5, mode=write)
 
     arguments = [halves(rng, (4, *width), dtype), weights, draw_ids(rng, 7, 4), draw_ids(rng, 7, 4)]
@@ -126,6 +138,62 @@ def test_generated_chains(seed):
         function = jax.vmap(function, in_axes)
     found = check(nested(function, rng), *arguments)
     assert in_axes or any("as gather_reduce" in site for site in found), found
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_generated_bags(seed):
+    rng = np.random.default_rng(seed)
+    entries, width = pick(rng, [(5,), (3, 4), (2, 3, 2)]), pick(rng, [(16,), (2, 8)])
+    axes = tuple(rng.choice(len(entries), rng.integers(len(entries)) + 1, replace=False).tolist())
+    dtype, fill = pick(rng, [np.float32, jnp.bfloat16, np.float16]), pick(rng, [None, 0, 1.5])
+    by_entry = (*entries, *[1] * len(width))
+    shapes = [by_entry, (*entries, *width[:-1], 1)]
+    weights = [halves(rng, pick(rng, shapes), dtype) for _ in range(rng.integers(2))]
+
+    def function(x, weights, ids, mask):
+        rows = x.at[ids].get(mode=MODES[seed % 4], fill_value=fill)
+        rows = functools.reduce(jnp.multiply, weights, rows)
+        return (jnp.where(mask, rows, 0) if seed % 3 == 0 else rows).sum(axes)
+
+    arguments = [halves(rng, (4, *width), dtype), weights, draw_ids(rng, entries, 4)]
+    arguments.append(rng.random(by_entry) < 0.7)
+    if seed % 5 == 0:
+        arguments = jax.tree.map(lambda array: np.stack([array, np.flip(array)]), arguments)
+        function = jax.vmap(function)
+    found = check(nested(function, rng), *arguments)
+    assert any("as embedding_bag" in site for site in found), found
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_the_gradient_of_a_large_bag_reads_each_cotangent_in_place(
+    axis, is_batched, rng, monkeypatch
+):
+    monkeypatch.setattr(fusion, "MOST_ADDED_BYTES", 0)
+
+    def function(cotangents, weights, ids):
+        rows = jnp.expand_dims(cotangents, axis) * weights[..., None]
+        return jnp.zeros((4, 2), rows.dtype).at[ids].add(rows)
+
+    arguments = halves(rng, (3, 2)), halves(rng, (3, 3)), draw_ids(rng, (3, 3), 4, "int32")
+    if is_batched:
+        arguments = [np.stack([array, np.flip(array)]) for array in arguments]
+        function = jax.vmap(function)
+    assert "as gather_reduce" in check(function, *arguments)[0]
+
+
+@pytest.mark.parametrize(("count", "is_squared"), [(40, True), (1200, False)])
+def test_long_products_before_a_sum(count, is_squared):
+    """A search that forks at each square would never end, and one that recurses would overflow."""
+
+    def function(x, ids):
+        rows = x[ids]
+        for _ in range(count):
+            rows = lax.mul(rows, rows if is_squared else np.float32(-1))
+        return jax.ops.segment_sum(rows, ids, 3)
+
+    x, ids = np.ones((3, 2), np.float32), np.int32([2, 0, 2])
+    assert everything(function)(x, ids)[:, 0].tolist() == [1, 0, 2]
 
 
 @pytest.mark.parametrize("mode", ["promise_in_bounds", "clip", "fill"])
@@ -174,6 +242,7 @@ def test_weak_types_stay_weak():
 
     ids = np.int32([1, 1, 3])
     actual, expected = everything(function)(ids), function(ids)
+    assert any(site.startswith("taken") for site in sites(everything(function), ids))
     assert [*map(jax.typeof, actual)] == [*map(jax.typeof, expected)]
     jax.tree.map(assert_equal, actual, expected)
 

@@ -54,7 +54,7 @@ class BagRule:
             return None
         if site is not total and (chain.table.dtype != result.dtype or result.dtype.itemsize != 2):
             return None
-        if not costs.is_worth_fusing(chain, copies=costs.copies_table(chain, result.dtype)):
+        if not costs.is_worth_fusing(chain, result.dtype):
             return None
         chain = chain._replace(access=_with_entries_last(chain.access, axes))
         is_on_mesh = is_divided(operand.aval for operand in operands)
@@ -70,8 +70,9 @@ class BagRule:
             raise LeftAloneError("on a mesh, only its gather is taken")
         if chain.access.width < _LEAST_WIDTH and gradient.values_bytes <= fusion.MOST_ADDED_BYTES:
             raise LeftAloneError("for rows this short, only its gather is taken")
-        gain = costs.gain_of(gradient, settings)
-        return gain._replace(reason=f"as embedding_bag, for its gradient: {gain.reason}")
+        reason = f"as embedding_bag, for its gradient: {costs.gain_of(gradient, settings).reason}"
+        added = costs.copied_bytes(chain, plan.result.dtype)
+        return costs.within_memory(Gain(reason, added), settings)
 
     def emit(
         self, plan: Bag, operands: Sequence[Array], settings: Settings, rewrite: Rewrite

@@ -15,7 +15,7 @@ from jaxops._src.primitives.rows import BY_POSITION, Entries
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import costs, entries, fusion
 from jaxops._src.programs.sums.accesses import summing_access_of
-from jaxops._src.programs.sums.chains import find_chain
+from jaxops._src.programs.sums.chains import find_chain, find_repeated_rows
 
 
 class ScatterAdd(NamedTuple):
@@ -39,21 +39,24 @@ class ScatterAddRule:
     def match(self, site: Equation, graph: Graph) -> Match[ScatterAdd]:
         target = summing_access_of(site)
         base, ids, values = site.operands
-        dtype = base.aval.dtype
         subtracts = site.name == "scatter-sub"
-        is_on_mesh = is_divided(operand.aval for operand in site.operands)
-        work = costs.Work(target, dtype, site.params["indices_are_sorted"], is_on_mesh)
+        is_ready = fusion.is_in_memory(values) and not (subtracts or target.values.is_transposed)
+        work = costs.Work(
+            target,
+            base.aval.dtype,
+            promises_sorted_ids=site.params["indices_are_sorted"],
+            is_on_mesh=is_divided(operand.aval for operand in site.operands),
+            has_values_ready=is_ready,
+            adds_values=not is_ready and not fusion.comes_from_temporary(values),
+        )
 
-        chain, sources = find_chain(values, target.values) or (None, [])
-        copies = chain is not None and (subtracts or costs.copies_table(chain, dtype))
-        if chain and costs.is_worth_fusing(chain, copies=copies):
+        sources = [values]
+        found = find_chain(values, target.values)
+        if not found and work.adds_values and work.values_bytes > fusion.MOST_ADDED_BYTES:
+            found = find_repeated_rows(values, target.values)
+        if found and costs.is_worth_fusing(found[0], work.dtype, is_negated=subtracts):
+            chain, sources = found
             work = work._replace(chain=chain)
-        else:
-            sources = [values]
-            is_copied = subtracts or target.values.is_transposed
-            is_ready = fusion.is_in_memory(values) and not is_copied
-            adds_values = not is_ready and not fusion.comes_from_temporary(values)
-            work = work._replace(has_values_ready=is_ready, adds_values=adds_values)
 
         has_base = number_in(base) != 0
         plan = ScatterAdd(work, site.results[0].aval, has_base, subtracts)
@@ -86,6 +89,8 @@ def _add(
 ) -> Array:
     target = plan.work.target
     chain = plan.work.chain
+    if not plan.subtracts:  # checkify has no check for a subtraction.
+        ids = entries.shown_to_checkify(target, ids)
     if chain:
         x, terms = entries.read_chain(chain, sources, target.side(ids), plan.result.dtype)
     else:
@@ -93,8 +98,6 @@ def _add(
         terms = Entries(BY_POSITION, target.side(ids))
     if plan.subtracts:
         x = -x
-    else:  # checkify has no check for a subtraction.
-        entries.show_ids_to_checkify(target, ids)
 
     heads = chain.heads if chain else 1
     if base is None:

@@ -1,10 +1,10 @@
 """The sums of `jax.experimental.sparse`, which its primitives hide until they are lowered."""
 
-from collections.abc import Sequence
+import importlib
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax import Array
 from jax.extend import core
 
@@ -15,9 +15,8 @@ from jaxops._src.programs.sums.accesses import FLOATS
 
 
 class SparseProduct(NamedTuple):
-    primitive: core.Primitive
+    definition: Callable[..., object]
     params: tuple[tuple[str, object], ...]
-    dtype: np.dtype
 
 
 class SparseProductRule:
@@ -36,7 +35,11 @@ class SparseProductRule:
         dtype = site.results[0].aval.dtype
         if dtype not in FLOATS:
             raise LeftAloneError(f"its dtype is {dtype}")
-        plan = SparseProduct(site.traced.primitive, tuple(site.params.items()), dtype)
+        # Not the primitive's `impl`, which for a product only binds the primitive again.
+        module = importlib.import_module(f"jax.experimental.sparse.{site.name.split('_')[0]}")
+        if (definition := getattr(module, f"_{site.name}_impl", None)) is None:
+            raise LeftAloneError("this version of JAX does not show its definition")
+        plan = SparseProduct(definition, tuple(site.params.items()))
         return Match(plan, site.operands)
 
     def cost(self, plan: SparseProduct, settings: Settings) -> Gain:
@@ -51,7 +54,7 @@ class SparseProductRule:
         self, plan: SparseProduct, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
         def definition(*operands: Array) -> list[Array]:
-            return jax.tree.leaves(plan.primitive.impl(*operands, **dict(plan.params)))
+            return jax.tree.leaves(plan.definition(*operands, **dict(plan.params)))
 
         with notes.paused():  # Its gathers and scatters are no sites of the user's.
             expanded = rewrite(jax.make_jaxpr(definition)(*operands))

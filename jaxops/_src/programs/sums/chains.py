@@ -28,7 +28,7 @@ class Mask(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """Its operands are the table, the ids, the weights and the masks."""
+    """Its operands are the table, the ids if it has any, the weights and the masks."""
 
     access: Access
     table: ShapedArray
@@ -36,6 +36,7 @@ class Chain(NamedTuple):
     heads: int  # the parts of a row that have weights of their own
     weights: tuple[Axes, ...]  # for each axis of each weight, that of the values which it becomes
     masks: tuple[Mask, ...]
+    has_ids: bool = True
 
 
 class _Factor(NamedTuple):
@@ -61,23 +62,47 @@ class _Path(NamedTuple):
 
 def find_chain(summed: Value, layout: Grouped | None = None) -> tuple[Chain, list[Value]] | None:
     """With its operands. Given a `layout`, the gathered rows must have it."""
-    paths = [_Path(summed)]
+    for path in _paths_from(summed):
+        gather = path.rows.producer
+        if gather is None or gather.name != "gather" or path.rows.aval.shape != summed.aval.shape:
+            continue
+        access = _access_or_none(gather)
+        if access and layout in (None, access.values) and _suits_kernels(path, access.values):
+            return _chain(path, access, gather.operands, fill_of(gather))
+    return None
+
+
+def find_repeated_rows(summed: Value, layout: Grouped) -> tuple[Chain, list[Value]] | None:
+    """A chain whose rows are a broadcast along the entries, as in the gradient of a bag."""
+    for path in _paths_from(summed):
+        table, axes = broadcast_source(path.rows)
+        sizes = dict(zip(axes, table.aval.shape, strict=True))
+        shape = tuple(sizes.get(axis, 1) for axis in range(len(layout.shape)))
+        repeated = {axis for axis, size in enumerate(shape) if size != layout.shape[axis]}
+        if repeated and repeated <= set(layout.rows) and _suits_kernels(path, layout):
+            # An entry's id is its own position, which is clipped to 0 along a repeated axis.
+            id_order = tuple(range(len(layout.examples) + len(layout.rows) + 1))
+            access = Access(layout._replace(shape=shape), layout, id_order, layout.rows, Mode.CLIP)
+            chain, operands = _chain(path, access, [table], fill=0)
+            return chain._replace(has_ids=False), operands
+    return None
+
+
+def _paths_from(summed: Value) -> Iterator[_Path]:
+    """Each way to read `summed` as rows with weights and masks, depth first."""
+    pending = [_Path(summed)]
     seen = set[Value]()
-    while paths:
-        path = paths.pop()
-        producer = path.rows.producer
+    while pending:
+        path = pending.pop()
+        link = path.rows.producer
         aval = path.rows.aval
-        if producer is None or path.rows in seen or why_pinned(producer):
+        if path.rows in seen or aval.dtype not in FLOATS or (link and why_pinned(link)):
             continue
         seen.add(path.rows)
-        if aval.shape != summed.aval.shape or aval.dtype not in FLOATS:
-            continue
-        if producer.name == "gather":
-            if found := _chain_from(producer, path, layout):
-                return found
-        elif len(path.weights) + len(path.masks) <= _MOST_FACTORS and _is_link(producer):
-            paths += _steps_back(producer, path)
-    return None
+        yield path
+        has_room = len(path.weights) + len(path.masks) < _MOST_FACTORS
+        if link and _is_link(link) and has_room and aval.shape == summed.aval.shape:
+            pending += _steps_back(link, path)
 
 
 def _is_link(equation: Equation) -> bool:
@@ -143,23 +168,25 @@ def fill_of(gather: Equation) -> float:
     return float(np.asarray(fill, gather.results[0].aval.dtype))
 
 
-def _chain_from(
-    gather: Equation, path: _Path, layout: Grouped | None
-) -> tuple[Chain, list[Value]] | None:
+def _access_or_none(gather: Equation) -> Access | None:
     if not all(isinstance(operand.aval.size, int) for operand in gather.operands):
         return None
     try:
-        access = access_of(gather)
+        return access_of(gather)
     except LeftAloneError:  # The gather stays a site of its own, and is reported there.
         return None
-    if layout not in (None, access.values) or not _suits_kernels(path, access.values):
-        return None
+
+
+def _chain(
+    path: _Path, access: Access, read: Sequence[Value], fill: float
+) -> tuple[Chain, list[Value]]:
+    """`read` has the table, and its ids."""
     chain = Chain(
         access,
-        table=gather.operands[0].aval,
-        fill=fill_of(gather),
+        table=read[0].aval,
+        fill=fill,
         heads=_count_heads(path.weights, access.values),
         weights=tuple(weight.axes for weight in path.weights),
         masks=tuple(Mask(mask.axes, bool(mask.keeps)) for mask in path.masks),
     )
-    return chain, [*gather.operands, *(factor.value for factor in path.weights + path.masks)]
+    return chain, [*read, *(factor.value for factor in path.weights + path.masks)]

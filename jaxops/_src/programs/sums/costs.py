@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxops._src.programs.rule import Gain, LeftAloneError, Settings
+from jaxops._src.programs.sums import fusion
 from jaxops._src.programs.sums.accesses import Access
 from jaxops._src.programs.sums.chains import Chain
-from jaxops._src.programs.sums.fusion import MOST_ADDED_BYTES, bytes_in
 
 _CACHED_MB = 24  # A larger array no longer stays in the L2 cache.
 _MARGIN = 1.1
@@ -43,13 +43,16 @@ class Work(NamedTuple):
         return self.target.values.size(self.target.values.order) * self.dtype.itemsize
 
 
-def copies_table(chain: Chain, dtype: np.dtype) -> bool:
-    return chain.access.table.is_transposed or chain.table.dtype != dtype
+def copied_bytes(chain: Chain, dtype: np.dtype) -> int:
+    """Of its table, if the kernel cannot read that as it lies."""
+    is_copied = chain.access.table.is_transposed or chain.table.dtype != dtype
+    return chain.table.size * dtype.itemsize if is_copied else 0
 
 
-def is_worth_fusing(chain: Chain, *, copies: bool) -> bool:
+def is_worth_fusing(chain: Chain, dtype: np.dtype, *, is_negated: bool = False) -> bool:
     values = chain.access.values
-    if copies and chain.table.size > values.size(values.order):
+    is_copied = is_negated or copied_bytes(chain, dtype)
+    if is_copied and chain.table.size > values.size(values.order):
         return False
     # The fills are a second sum, with a column for each head.
     return chain.fill == 0 or chain.heads <= _MOST_FILLED_HEADS
@@ -58,8 +61,7 @@ def is_worth_fusing(chain: Chain, *, copies: bool) -> bool:
 def _time_to_read_chain(work: Work, chain: Chain) -> float:
     table_mb = chain.table.size * work.dtype.itemsize / 1e6
     time = work.values_bytes / 1e6 * (0.27 if table_mb > _CACHED_MB else 0.12)
-    if copies_table(chain, work.dtype):
-        time += 0.7 * table_mb
+    time += 0.7 * copied_bytes(chain, work.dtype) / 1e6
     # Weights and fills are read at random, a sector of 8 numbers at a time.
     if chain.weights or chain.masks:
         time += 2.5e-5 * work.entries * max(chain.heads / 8, 1)
@@ -107,27 +109,29 @@ def _why_faster_on_gpu(work: Work) -> str:
     return estimate
 
 
-def _added_bytes(work: Work, platform: str) -> int:
-    if work.chain:
-        copies = copies_table(work.chain, work.dtype)
-        return bytes_in(work.chain.table.update(dtype=work.dtype)) if copies else 0
-    # On a CPU, XLA writes out the values of every scatter.
-    return work.values_bytes if work.adds_values and platform != "cpu" else 0
+def _why_better(work: Work, settings: Settings) -> str:
+    if work.dtype.itemsize == 2:
+        return "XLA would round each partial sum to half precision"
+    if settings.reproducible:
+        return "reproducible is set"
+    if work.is_on_mesh:
+        raise LeftAloneError("on a mesh, its cost is known only inside shard_map")
+    return _why_faster_on_cpu(work) if settings.platform == "cpu" else _why_faster_on_gpu(work)
 
 
 def gain_of(work: Work, settings: Settings) -> Gain:
-    added = _added_bytes(work, settings.platform)
-    is_half = work.dtype.itemsize == 2
-    if added > MOST_ADDED_BYTES and not settings.reproducible:
+    reason = _why_better(work, settings)
+    if work.chain:
+        added = copied_bytes(work.chain, work.dtype)
+    else:  # On a CPU, XLA writes out the values of every scatter.
+        added = work.values_bytes if work.adds_values and settings.platform != "cpu" else 0
+    return within_memory(Gain(reason, added), settings)
+
+
+def within_memory(gain: Gain, settings: Settings) -> Gain:
+    if gain.added_bytes > fusion.MOST_ADDED_BYTES and not settings.reproducible:
         raise LeftAloneError(
-            f"the kernel would need an array of {added / 1e6:,.0f} MB that XLA never builds; "
-            "reproducible=True takes it all the same"
+            f"the kernel would need an array of {gain.added_bytes / 1e6:,.0f} MB that XLA never "
+            "builds; reproducible=True takes it all the same"
         )
-    if is_half:
-        return Gain("XLA would round each partial sum to half precision", added)
-    if settings.reproducible:
-        return Gain("reproducible is set", added)
-    if work.is_on_mesh:
-        raise LeftAloneError("on a mesh, its cost is known only inside shard_map")
-    why_faster = _why_faster_on_cpu if settings.platform == "cpu" else _why_faster_on_gpu
-    return Gain(why_faster(work), added)
+    return gain

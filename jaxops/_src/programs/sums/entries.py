@@ -16,7 +16,7 @@ from jaxops._src.core.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Entries, Side
 from jaxops._src.programs.rule import Settings
-from jaxops._src.programs.sums.accesses import Access, Axes, Shape
+from jaxops._src.programs.sums.accesses import Access, Axes, Grouped, Shape
 from jaxops._src.programs.sums.chains import Chain
 
 
@@ -43,14 +43,18 @@ def split_of(access: Access, table: ShapedArray, ids: Array) -> dict[str, object
     }
 
 
-def show_ids_to_checkify(access: Access, ids: Array) -> None:
-    """Binds a gather with the site's ids and bounds. Nothing reads it, so it never runs."""
+def shown_to_checkify(access: Access, ids: Array) -> Array:
+    """The ids, after a gather that has the site's bounds, for `checkify` to check.
+
+    A choice that is always false reads the gather. So JAX keeps it, and XLA removes it.
+    """
     shape = access.table.shape
     whole_axes = set(access.id_axes) - set(access.table.rows)
     window = [size if axis in whole_axes else 1 for axis, size in enumerate(shape)]
     offset_axes = tuple(range(ids.ndim - 1, ids.ndim - 1 + len(shape)))
     numbers = lax.GatherDimensionNumbers(offset_axes, (), access.id_axes)
-    lax.gather(jnp.zeros(shape, bool), ids, numbers, window, mode="clip")
+    zeros = lax.gather(jnp.zeros(shape, ids.dtype), ids, numbers, window, mode="clip")
+    return jnp.where(False, zeros.ravel()[0], ids)
 
 
 def _by_entry(array: Array, axes: Axes, access: Access, heads: int) -> Array:
@@ -87,12 +91,22 @@ def _joined_masks(chain: Chain, masks: Sequence[Array]) -> Array | None:
     return functools.reduce(operator.and_, parts) if parts else None
 
 
+def _positions(values: Grouped) -> Array:
+    """[*examples, *entries, coordinates]: each entry's place among its example's."""
+    shape = [values.shape[axis] for axis in values.examples + values.rows]
+    return jnp.stack(list(jnp.indices(shape, np.int32)[len(values.examples) :]), axis=-1)
+
+
 def read_chain(
     chain: Chain, operands: Sequence[Array], target: Side, dtype: np.dtype
 ) -> tuple[Array, Entries]:
     """The table in `dtype`, and the entries that lead from it to `target`."""
-    table, ids, *factors = operands
-    show_ids_to_checkify(chain.access, ids)
+    table, *factors = operands
+    if chain.has_ids:
+        ids = shown_to_checkify(chain.access, factors.pop(0))
+    else:
+        table = table.reshape(chain.access.table.shape)
+        ids = _positions(chain.access.values)
     weights = _joined_weights(chain, factors[: len(chain.weights)], dtype)
     keep = _joined_masks(chain, factors[len(chain.weights) :])
     entries = Entries(chain.access.side(ids), target, weights, keep)

@@ -1,20 +1,14 @@
 """Which arrays XLA never writes out. A kernel would need them in memory."""
 
-from jax.core import ShapedArray
-
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, Value
 
-MOST_ADDED_BYTES = 2**28
+MOST_ADDED_BYTES = 2**28  # by one site: the promise on memory
 # XLA runs these apart, so their operands and results lie in memory.
 _UNFUSED = {
     *("dot_general", "ragged_dot_general", "conv_general_dilated", "fft", "sort", "ffi_call"),
     *("scan", "while", "cond", "custom_linear_solve", "shard_map", "pallas_call"),
 }
-
-
-def bytes_in(aval: ShapedArray) -> int:
-    return aval.size * aval.dtype.itemsize
 
 
 def _is_unfused(equation: Equation) -> bool:

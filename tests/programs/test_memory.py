@@ -1,0 +1,71 @@
+"""A sum takes no more memory under `accelerate`. These programs are compiled, and never run."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.programs.helpers import lowered_for_cuda, sites
+
+S = jax.ShapeDtypeStruct
+ALLOWANCE = 2**28
+BAGS = S((100_000, 128), np.float32), S((16_384, 100), np.int32), S((16_384, 100), np.float32)
+
+
+def temporary_bytes(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def padded_bags(table, ids, weights):
+    bags = (jnp.take(table, ids, 0) * weights[..., None]).sum(1)
+    return jnp.mean((bags / weights.sum(1, keepdims=True)) ** 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_bag_never_holds_its_rows(dtype):
+    table, ids, weights = BAGS
+    arguments = table.update(dtype=dtype), ids, weights.update(dtype=dtype)
+    step = jax.value_and_grad(jaxops.accelerate(padded_bags, platform="cuda"), (0, 2))
+    (site,) = sites(step, *arguments)
+    assert site.startswith("taken: as embedding_bag")
+    assert "16384x100x128x" not in lowered_for_cuda(step, *arguments)
+    assert temporary_bytes(step, *arguments) < ALLOWANCE
+
+
+def test_nor_does_a_bags_gradient_that_was_taken_first():
+    step = jaxops.accelerate(jax.value_and_grad(padded_bags), platform="cuda")
+    assert all(site.startswith("taken") for site in sites(step, *BAGS))
+    assert temporary_bytes(step, *BAGS) < ALLOWANCE
+
+
+def outer_products(x, ids, y):
+    return jax.ops.segment_sum(x[:, :, None] * y[:, None, :], ids, 1000).sum()
+
+
+def reduced_rows(x, ids, y):
+    return jnp.tanh(jnp.tile(x[:1000], 32)[ids]).sum()
+
+
+@pytest.mark.parametrize("function", [outer_products, reduced_rows])
+def test_a_site_that_would_build_what_xla_fuses_is_left(function):
+    rows = S((2**18, 32), jnp.bfloat16)
+    arguments = rows, S((2**18,), np.int32), rows
+
+    def report(**options):
+        accelerated = jaxops.accelerate(function, platform="cuda", **options)
+        return jaxops.explain(jax.value_and_grad(accelerated), *arguments)
+
+    (left,) = report().rows
+    assert left.form == "left" and "537 MB" in left.reason
+    (taken,) = [row for row in report(reproducible=True).rows if row.form == "taken"]
+    assert taken.memory == 2**29 and "+536.9 MB" in str(report(reproducible=True))
+
+
+def test_rows_that_xla_holds_too_are_taken():
+    def loss(x, ids, w):
+        return jax.ops.segment_sum(jnp.tanh(jax.nn.relu(x[ids]) @ w), ids, 1000).sum()
+
+    arguments = S((1000, 1024), jnp.bfloat16), S((2**18,), np.int32), S((1024, 1024), jnp.bfloat16)
+    step = jax.value_and_grad(jaxops.accelerate(loss, platform="cuda"))
+    assert [site.split(":")[0] for site in sites(step, *arguments)] == ["taken", "taken"]
