@@ -99,7 +99,7 @@ def test_a_loop_that_carries_a_token_is_left():
     def function(x):
         def step(carry, _):
             token, x = carry
-            return (jax.lax.after_all(token), total(x, IDS)), None
+            return (token, total(x, IDS)), None
 
         return jax.lax.scan(step, (jax.lax.create_token(), x), length=2)[0][1]
 

@@ -33,6 +33,12 @@ def with_vjp(function, transposed, **options):
     return custom
 
 
+def with_optimized_remat(function, transposed):
+    custom = jax.custom_vjp(function)
+    custom.defvjp(lambda x: (function(x), x), lambda _, g: (transposed(g),), optimize_remat=True)
+    return custom
+
+
 def with_jvp(function, *, calls_itself):
     custom = jax.custom_jvp(function)
     linear = custom if calls_itself else function
@@ -47,6 +53,7 @@ WRAPPERS = {
     "recursive jvp": lambda function, _: with_jvp(function, calls_itself=True),
     "checkpoint": lambda function, _: jax.checkpoint(function),
     "vjp in a checkpoint": lambda *pair: jax.checkpoint(with_vjp(*pair)),
+    "optimize_remat": lambda *pair: jax.checkpoint(with_optimized_remat(*pair)),
     "vjp in a jit": lambda *pair: jax.jit(with_vjp(*pair)),
 }
 
@@ -100,6 +107,10 @@ def test_rules_that_are_no_derivatives_hold_in_every_order(kind, rng):
         jax.tree.map(assert_close, actual, jax.jit(lambda: derivatives(loss))())
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 11) and jax.config.jax_custom_vjp3,
+    reason="there JAX lets no custom_vjp close over a tracer",
+)
 def test_rules_may_close_over_arguments_and_have_effects():
     seen = []
 
@@ -148,14 +159,29 @@ def test_a_loop_on_a_rules_tangents_can_be_transposed():
     assert_equal(jax.grad(jaxops.accelerate(custom))(jnp.ones(3)), np.float32([0.25, 0.5, 1]))
 
 
-def test_a_sum_inside_a_linear_solve(rng):
+def by_cg(matrix, b):
+    return cg(matrix, b, tol=0, maxiter=3)[0]
+
+
+def by_root(matrix, b):
+    def iterate(matrix, b):
+        return lax.fori_loop(0, 30, lambda _, x: x - matrix(x) + b, b)
+
+    def solve_linear(matrix, b):
+        return lax.custom_linear_solve(matrix, b, iterate, symmetric=True)
+
+    return lax.custom_root(lambda x: matrix(x) - b, b, lambda *_: iterate(matrix, b), solve_linear)
+
+
+@pytest.mark.parametrize("solve", [by_cg, by_root])
+def test_a_sum_inside_a_solve(solve, rng):
     sources, targets = np.int32([0, 1, 1, 2, 0, 2, 0, 1]), np.int32([1, 0, 2, 1, 2, 0, 1, 0])
 
     def loss(b, scale):
         def matrix(x):
             return x - scale * jax.ops.segment_sum(x[sources], targets, 3)
 
-        return cg(matrix, b, tol=0, maxiter=3)[0].sum()
+        return solve(matrix, b).sum()
 
     b, scale = rng.normal(size=3).astype(np.float32), np.float32(0.125)
     adjacency = np.zeros((3, 3))
@@ -166,6 +192,6 @@ def test_a_sum_inside_a_linear_solve(rng):
     accelerated = jaxops.accelerate(loss, reproducible=True, platform="cuda")
     step = jax.value_and_grad(accelerated, (0, 1))
     jax.tree.map(assert_close, jax.jit(step)(b, scale), expected)
-    assert all(site.startswith("taken") for site in sites(step, b, scale))
+    assert {site.split(":")[0] for site in sites(step, b, scale, op="scatter-add")} == {"taken"}
     assert not has_atomics(lowered_for_cuda(step, b, scale))
     assert has_atomics(lowered_for_cuda(loss, b, scale))

@@ -142,3 +142,11 @@ def test_a_rule_that_rewrites_late_or_refuses(monkeypatch):
     assert found == {"scan": ("left", 1), "scatter-add": ("taken", 1)}
     (site,) = sites(looped(lambda x, ids: lax.sort(x)), X, IDS)
     assert re.fullmatch(r"left: it sorts \(sort at test_explain.py:\d+\)", site)
+
+
+def test_a_sum_in_a_loop_has_one_row_although_its_ids_are_prepared_before_it():
+    def loss(x, ids):
+        return lax.scan(lambda x, _: (jnp.sin(total(x[ids], ids)), None), x, length=2)[0].sum()
+
+    (site,) = sites(jax.value_and_grad(for_gpu(loss)), HALF, IDS, op="scatter-add")
+    assert site.startswith("taken")

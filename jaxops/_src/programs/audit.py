@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import partial_eval
 
@@ -16,6 +17,7 @@ from jaxops._src.core.notes import Row
 from jaxops._src.core.primitive import PRIMITIVES
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.programs import calls, tags
+from jaxops._src.programs.placement import is_placed
 from jaxops._src.programs.rule import LeftAloneError
 from jaxops._src.programs.rules import bag, sparse_product
 from jaxops._src.programs.tags import Decision
@@ -42,7 +44,8 @@ def _paths(jaxpr: AnyJaxpr, outer: Path) -> Iterator[Path]:
 
 
 def _site_id(path: Path) -> SiteId:
-    return tuple(tag for tag in map(tags.tag_of, path) if tag is not None)
+    """JAX may repeat an equation's tag in its body."""
+    return tuple(dict.fromkeys(tag for tag in map(tags.tag_of, path) if tag is not None))
 
 
 def _named(op: str, path: Path) -> str:
@@ -58,12 +61,12 @@ def _row(path: Path, op: str, shapes: str, form: str, reason: str) -> Row:
 
 
 def _shapes_of(equation: core.JaxprEqn) -> str:
-    """Of all operands. A loop has many, so of the two with the most axes that it slices."""
+    """Of its operands. Of a loop or one of our ops, only the two with the most axes."""
     operands = equation.invars
-    if equation.primitive.name == "scan":
+    if equation.primitive.name == "scan":  # What it slices says most, and else its carries.
         constants, carries = jaxprs.scan_counts(equation)
         operands = operands[constants + carries :] or operands[constants:]
-    avals = [operand.aval for operand in operands if hasattr(operand.aval, "dtype")]
+    avals = [operand.aval for operand in operands if isinstance(operand.aval, ShapedArray)]
     if equation.primitive.name in calls.LOOPS or calls.is_ours(equation):
         avals = sorted(avals, key=lambda aval: -aval.ndim)[:2]
     return notes.shapes_of(avals)
@@ -118,14 +121,18 @@ def site_rows(paths: Sequence[Path], decisions: Sequence[Decision]) -> dict[Site
             places.setdefault(site, path[:-1])
             if path[-1].primitive in PRIMITIVES:
                 primitives[site].append(path[-1])
+    with_primitives = {site[-1] for site in primitives}
     rows = {}
     for site, outer in places.items():
+        if site[-1] in with_primitives and site not in primitives:
+            continue  # A part of a replacement that JAX moved out of a loop, such as work on ids.
         decision = decisions[site[-1]]
         equation = decision.site.traced
-        form, reason = _outcome(decision, primitives[site])
-        if form == notes.LEFT and decision.site.name in bag.RULE.sites:
+        form, reason = _outcome(decision, primitives.get(site, []))
+        is_bag = decision.site.name in bag.RULE.sites
+        if is_bag and form == notes.LEFT:
             continue  # Its gather has a row.
-        op = "reduce_sum" if decision.site.name in bag.RULE.sites else decision.site.name
+        op = "reduce_sum" if is_bag else decision.site.name
         rows[site] = _row((*outer, equation), op, _shapes_of(equation), form, reason)
         if form != notes.LEFT and not isinstance(decision.verdict, LeftAloneError):
             rows[site].memory = decision.verdict.added_bytes
@@ -163,19 +170,25 @@ def unentered_rows(paths: Sequence[Path]) -> Iterator[Row]:
     """Of the loops, float scatters and sparse products that the rewriter cannot reach."""
     for path in paths:
         *outer, equation = path
-        name = equation.primitive.name
-        is_float_scatter = name.startswith("scatter") and is_inexact(equation.outvars[0].aval.dtype)
-        if not (is_float_scatter or name in calls.LOOPS or name in sparse_product.RULE.sites):
-            continue
-        if outer and not tags.has_tag(equation) and not any(map(_is_accounted_for, outer)):
-            closed = [call for call in outer if not calls.is_entered(call)]
-            holder = jaxprs.kind_of((closed or outer)[0 if closed else -1])
-            reason = f"it lies in a {holder} that accelerate does not enter"
-            yield _row(path, name, _shapes_of(equation), notes.LEFT, reason)
+        if outer and _must_have_row(equation) and not any(map(_is_accounted_for, path)):
+            # If all are of a kind that it enters, the innermost is one that it cannot wrap.
+            holder = next((call for call in outer if not calls.is_entered(call)), outer[-1])
+            reason = f"it lies in a {jaxprs.kind_of(holder)} that accelerate does not enter"
+            if is_placed(holder):
+                reason = "it is placed by compute_on"
+            yield _row(path, equation.primitive.name, _shapes_of(equation), notes.LEFT, reason)
 
 
-def _is_accounted_for(call: core.JaxprEqn) -> bool:
-    return calls.is_ours(call) or tags.has_tag(call)
+def _must_have_row(equation: core.JaxprEqn) -> bool:
+    name = equation.primitive.name
+    if name.startswith("scatter"):
+        result = equation.outvars[0].aval
+        return isinstance(result, ShapedArray) and is_inexact(result.dtype)
+    return name in calls.LOOPS or name in sparse_product.RULE.sites
+
+
+def _is_accounted_for(equation: core.JaxprEqn) -> bool:
+    return calls.is_ours(equation) or tags.has_tag(equation)
 
 
 def associative_scan_rows(paths: Sequence[Path]) -> Iterator[Row]:

@@ -1,7 +1,4 @@
-"""The equations that hold other jaxprs: which of them are entered, and how each gets new bodies."""
-
-from collections.abc import Callable
-from typing import TypeVar
+"""The equations that hold other jaxprs, and which of them `accelerate` enters."""
 
 import jax
 from jax import Array
@@ -11,14 +8,16 @@ from jax.extend import core
 from jaxops._src.core import jaxprs, notes
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.graph import Equation
-from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.programs.placement import is_placed
-
-Result = TypeVar("Result")
 
 LOOPS = frozenset({"scan", "while"})
 _CONTROL_FLOW = {*LOOPS, "cond", "shard_map", "custom_linear_solve"}
-_CONTAINERS = {*jaxprs.CALLS, *jaxprs.CUSTOM_CALLS, *_CONTROL_FLOW, "eval_jaxpr"}
+# From jax 0.12 on, `custom_root` is a primitive with a JVP rule of its own.
+WITH_RULES = frozenset({*jaxprs.CUSTOM_CALLS, "CustomRoot"})
+# These mean what their definitions do: a forward rule under `optimize_remat`, and the Jacobian that
+# `custom_root` solves with. They hold Python functions, so their definitions take their place.
+EXPANDED = frozenset({"remat_opt", "OptRemat", "_RootLinearMap"})
+_CONTAINERS = {*jaxprs.CALLS, *_CONTROL_FLOW, *WITH_RULES, *EXPANDED, "eval_jaxpr"}
 # What a custom call can have under JAX's upgrade flags, and a call around it would lose.
 _EXTRA_RULES = ("with_logs", "remat_rules", "bwd_accums")
 
@@ -69,48 +68,20 @@ def tells_zeros_apart(call: Equation) -> bool:
 
     A call around it would turn those zeros into arrays.
     """
-    holder = call.params.get("_prim")
-    is_symbolic = holder.symbolic_zeros if holder else call.params["symbolic_zeros"]
+    params = call.params["_prim"].params if "_prim" in call.params else call.params
+    is_symbolic = bool(params.get("symbolic_zeros"))
     return is_symbolic and sum(is_inexact(result.aval.dtype) for result in call.results) > 1
 
 
-def with_bodies(equation: Equation, rewrite: Callable[[AnyJaxpr], AnyJaxpr]) -> Equation | None:
-    """None if `rewrite` changes none of the jaxprs among its parameters."""
-    bodies = {body: rewrite(body) for body in jaxprs.bodies_of(equation.traced)}
-    if all(old is new for old, new in bodies.items()):
-        return None
+def definition_of(call: Equation) -> core.ClosedJaxpr:
+    """What gives the value of a call that is WITH_RULES or EXPANDED."""
+    if call.name == "remat_opt":
+        return call.params["fwd_jaxpr"]
+    if call.name in jaxprs.CUSTOM_CALLS:
+        return jaxprs.body_of(call.traced)
+    holder = call.params["_prim"]
 
-    def swapped(param: object) -> object:
-        if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
-            return bodies[param]
-        if type(param) is tuple:
-            return tuple(map(swapped, param))
-        if hasattr(param, "_make"):  # a named tuple
-            return param._make(map(swapped, param))  # type: ignore[call-overload]
-        return param
+    def expanded(*operands: Array) -> list[Array]:
+        return jax.tree.leaves(holder.expand(*holder.in_tree.unflatten(operands)))
 
-    params = {name: swapped(param) for name, param in equation.params.items()}
-    return Equation(equation.traced.replace(params=params), equation.operands, equation.results)
-
-
-def checkpoint_of(body: core.ClosedJaxpr, like: Equation) -> Callable[..., list[Array]]:
-    """For `jax_remat3`, under which a checkpoint's body is no parameter that could be swapped."""
-    holder = like.params["_prim"]
-    prevent_cse = getattr(holder, "prevent_cse", True)
-    return jax.checkpoint(core.jaxpr_as_fun(body), policy=holder.policy, prevent_cse=prevent_cse)
-
-
-def in_manual_mesh(shard_map: Equation, function: Callable[[], Result]) -> Result:
-    """Calls `function` as if from the body of `shard_map`, where the mesh's axes have names."""
-    params = shard_map.params
-    results = []
-    body = jax.shard_map(
-        lambda: results.append(function()),
-        mesh=params["mesh"],
-        in_specs=(),
-        out_specs=None,
-        axis_names=params.get("newly_manual_axes") or params["manual_axes"],
-        check_vma=params["check_vma"],
-    )
-    jax.make_jaxpr(body)()
-    return results[0]
+    return jax.make_jaxpr(expanded)(*(operand.aval for operand in call.operands))

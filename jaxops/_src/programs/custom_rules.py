@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jaxops._src.core import graph
+from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.graph import Equation
 
 Result = TypeVar("Result")
@@ -31,7 +32,7 @@ def with_rewritten_rules(call: Equation, body: core.ClosedJaxpr, run: Run) -> Fu
     def value(*operands: Array) -> list[Array]:
         return core.jaxpr_as_fun(body)(*operands)
 
-    wrap = _with_jvp if call.name == "custom_jvp_call" else _with_vjp
+    wrap = _with_vjp if call.name == "custom_vjp_call" else _with_jvp
     return wrap(value, call, run)
 
 
@@ -63,7 +64,8 @@ def _is_zero(tangent: Array | SymbolicZero) -> bool:
 
 def _with_vjp(value: Function, call: Equation, run: Run) -> Function:
     # The residual is JAX's pullback, which is a pytree. It gives a dict, by the operands' places.
-    def forward(*primals: CustomVJPPrimal) -> tuple[list[Array], Any]:
+    def forward(*given: CustomVJPPrimal | Array) -> tuple[list[Array], Any]:
+        primals = list(map(_as_primal, given))
         operands = [primal.value for primal in primals]
         point = {i: primal.value for i, primal in enumerate(primals) if primal.perturbed}
 
@@ -79,6 +81,13 @@ def _with_vjp(value: Function, call: Equation, run: Run) -> Function:
     wrapped = jax.custom_vjp(value)
     wrapped.defvjp(forward, backward, symbolic_zeros=True)
     return wrapped
+
+
+def _as_primal(given: CustomVJPPrimal | Array) -> CustomVJPPrimal:
+    """Under `jax_remat3`, jax 0.11 hands a forward rule bare arrays."""
+    if isinstance(given, CustomVJPPrimal):
+        return given
+    return CustomVJPPrimal(given, perturbed=is_inexact(given.dtype))
 
 
 def _instantiated(cotangent: Array | SymbolicZero) -> Array:

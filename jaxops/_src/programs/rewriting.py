@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxops._src.core import jaxprs, notes
 from jaxops._src.core.graph import Equation, Graph
 from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.core.picking import pick
-from jaxops._src.programs import calls, custom_rules, reproducibility, splicing, tags
+from jaxops._src.programs import bodies, calls, reproducibility, splicing, tags
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import Gain, LeftAloneError, Rule, Settings
 from jaxops._src.programs.rules import RULES
@@ -77,7 +77,7 @@ def _rewritten(jaxpr: Jaxpr, settings: Settings, tangent_count: int = 0) -> Jaxp
         splices.append(splice)
     if not has_changed:
         return None
-    return graphs.to_jaxpr(splicing.assemble(graph, splices[::-1]), jaxpr)
+    return cast(Jaxpr, graphs.to_jaxpr(splicing.assemble(graph, splices[::-1]), jaxpr))
 
 
 def _changed(equation: Equation, graph: Graph, settings: Settings) -> Splice | None:
@@ -89,7 +89,10 @@ def _changed(equation: Equation, graph: Graph, settings: Settings) -> Splice | N
         return None
     with equation.traced.ctx.manager:
         splice, verdict = _by_first_rule(rules, equation, graph, settings)
-        splice = splice or _with_new_bodies(equation, settings)
+        if splice is None:
+            rewrite_body = functools.partial(rewrite, settings=settings)
+            run = functools.partial(run_rewritten, settings)
+            splice = bodies.with_new_bodies(equation, settings, rewrite_body, run)
         if splice is None and is_checked:
             reason = str(verdict) if verdict else None
             if guarded := reproducibility.check_left(equation, reason):
@@ -127,9 +130,8 @@ def _by_rule(
         raise LeftAloneError(reason)
     gain = rule.cost(match.plan, settings)
     types = tuple(result.aval for result in site.results)
-    splice = splicing.replaced(
-        site, _replacement(rule, match.plan, settings, types), match.operands
-    )
+    replacement = _replacement(rule, match.plan, settings, types)
+    splice = splicing.replaced(site, replacement, match.operands)
     if not splicing.has_same_types(splice):
         raise LeftAloneError("its result would not keep its type")
     return splice, gain
@@ -143,49 +145,10 @@ def _replacement(
 
     @jax.jit
     def accelerated(*operands: Array) -> list[Array]:
-        results = rule.emit(plan, operands, settings, lambda jaxpr: rewrite(jaxpr, settings))
+        # A rule may ask again for each derivative, and `explain` must not count that twice.
+        rewrite_part = functools.cache(functools.partial(rewrite, settings=settings))
+        results = rule.emit(plan, operands, settings, rewrite_part)
         return [splicing.with_weak_type_of(*pair) for pair in zip(types, results, strict=True)]
 
+    # Given a jitted function itself, `make_jaxpr` would give its body, and not a call of it.
     return lambda *operands: accelerated(*operands)
-
-
-def _with_new_bodies(equation: Equation, settings: Settings) -> Splice | None:
-    is_custom = equation.name in jaxprs.CUSTOM_CALLS
-    if not calls.is_entered(equation.traced) or (is_custom and not _may_wrap(equation, settings)):
-        if reproducibility.is_required(settings) and not calls.is_ours(equation.traced):
-            reproducibility.check_unentered(equation)
-        return None
-    if is_custom:
-        return _with_new_rules(equation, settings)
-
-    rewrite_body = functools.partial(rewrite, settings=settings)
-    if "_prim" in equation.params:
-        old = jaxprs.body_of(equation.traced)
-        if (new := rewrite_body(old)) is old:
-            return None
-        return splicing.replaced(equation, calls.checkpoint_of(new, equation), equation.operands)
-    if equation.name == "shard_map":
-        changed = calls.in_manual_mesh(equation, lambda: calls.with_bodies(equation, rewrite_body))
-    else:
-        changed = calls.with_bodies(equation, rewrite_body)
-    return changed and splicing.kept(changed)
-
-
-def _takes_nothing(settings: Settings) -> bool:
-    return bool(settings.problem()) and not reproducibility.is_required(settings)
-
-
-def _may_wrap(call: Equation, settings: Settings) -> bool:
-    if not calls.can_be_wrapped(call):
-        return False
-    return settings.reproducible or not calls.tells_zeros_apart(call)
-
-
-def _with_new_rules(call: Equation, settings: Settings) -> Splice | None:
-    old = jaxprs.body_of(call.traced)
-    new = rewrite(old, settings)
-    # A user's rule may hold sites that the value lacks. JAX's, such as that of `relu`, do not.
-    if new is old and (calls.is_of_jax(call.traced) or _takes_nothing(settings)):
-        return None
-    run = functools.partial(run_rewritten, settings)
-    return splicing.replaced(call, custom_rules.with_rewritten_rules(call, new, run), call.operands)

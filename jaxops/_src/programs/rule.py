@@ -73,6 +73,9 @@ class Gain(NamedTuple):
 class Rule(Protocol[Plan]):
     """Only `match` and `cost` may refuse a site, which they do with `LeftAloneError`."""
 
+    def __hash__(self) -> int:
+        """It is part of the key under which a replacement is cached."""
+
     @property
     def sites(self) -> frozenset[str]:
         """The names of the equations that `match` is asked about, such as "scan"."""

@@ -20,6 +20,11 @@ def _is_unfused(equation: Equation) -> bool:
     return any(name in _UNFUSED or name.startswith("jaxops_") for name in names)
 
 
+def _is_scatter(equation: Equation) -> bool:
+    """Its result lies in memory, but XLA may compute its values inside it."""
+    return equation.name.startswith("scatter")
+
+
 def _is_as_large(value: Value, other: Value) -> bool:
     size = getattr(value.aval, "size", 0)  # A token has none.
     return isinstance(size, int) and size >= other.aval.size
@@ -39,7 +44,7 @@ def comes_from_temporary(value: Value) -> bool:
     while pending:
         if (producer := pending.pop().producer) is None:
             continue
-        if _is_unfused(producer):
+        if _is_unfused(producer) or _is_scatter(producer):
             return True
         sources = {operand for operand in producer.operands if _is_as_large(operand, value)} - seen
         seen |= sources
@@ -60,7 +65,8 @@ def leads_to_memory(value: Value, graph: Graph) -> bool:
         users = graph.users[current]
         if current in results or any(map(_is_unfused, users)):
             return True
-        made = {result for user in users for result in user.results if _is_as_large(result, value)}
+        made = {result for user in users if not _is_scatter(user) for result in user.results}
+        made = {result for result in made if _is_as_large(result, value)}
         pending += made - seen
         seen |= made
     return False
