@@ -278,15 +278,12 @@ def test_equal_layers_are_rewritten_once_and_unequal_ones_apart():
     def network(w, x):
         return sum(layer(slope, w, x).sum() for slope in (0.5, 0.5, 2.0))
 
-    arguments = np.eye(2, dtype=np.float32), np.ones((3, 1, 2), np.float32)
-    calls = [
-        e
-        for e in jax.make_jaxpr(jaxops.accelerate(network))(*arguments).eqns
-        if e.primitive.name == "jit"
-    ]
+    arguments = np.eye(2, dtype=np.float32), np.ones((9, 1, 2), np.float32) / 8
+    accelerated = jaxops.accelerate(network, platform="cuda")
+    calls = [e for e in jax.make_jaxpr(accelerated)(*arguments).eqns if e.primitive.name == "jit"]
     first, second, third = (call.params["jaxpr"] for call in calls)
     assert first is second is not third
-    assert_close(*(jax.grad(f)(*arguments) for f in (jaxops.accelerate(network), network)))
+    assert_close(*(jax.grad(f)(*arguments) for f in (accelerated, network)))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])

@@ -14,7 +14,7 @@ from tests.cases import normal
 from tests.programs.helpers import in_float64, sites, with_gradients
 from tests.programs.loop_checks import for_cuda
 from tests.sharding.meshes import make_mesh
-from tests.tolerance import assert_close_after_steps, assert_equal
+from tests.tolerance import assert_close_after_steps
 
 # The batch is as large as the state is wide, so that a mistake about an axis would fit.
 TIME, BATCH, HIDDEN = 9, 4, 4
@@ -191,7 +191,9 @@ TAKEN = {
     "VJP on two states": lambda p, c, x, _: with_y(clipping(*lstm(p, c, x))),
     "VJP before the product": lambda p, c, x, _: with_y(lstm(p, clipping(*c), x)),
     "layer norm": changed(lambda h, _: nn.standardize(h)),
-    "norm before the product": lambda p, c, x, _: with_y(lstm(p, (nn.standardize(c[0], epsilon=0.25), c[1]), x)),
+    "norm before the product": lambda p, c, x, _: with_y(
+        lstm(p, (nn.standardize(c[0], epsilon=0.25), c[1]), x)
+    ),
     "dropout mask": lambda p, c, x, _: with_y(lstm(p, (c[0] * x, c[1]), x)),
     "no input": lambda p, c, *_: with_y(lstm(p, c, p["bias"][:4])),
     "last state as output": lambda p, c, x, _: (lstm(p, c, x), c),

@@ -86,7 +86,8 @@ def _form_of(equation: core.JaxprEqn, platform: str) -> _Form:
     caller = params.pop("caller")
     if platform == "cuda" and native.default_platform() != "cuda":
         caller = dataclasses.replace(caller, assumes_gpu=True)
-    is_on_mesh = is_divided(avals)
+    with equation.ctx.manager:  # In `shard_map`, the mesh's axes are manual.
+        is_on_mesh = is_divided(avals)
     is_on_shards = is_on_mesh and primitive.runs_on_shards(caller)
     is_partitioned = is_on_mesh and not is_on_shards
     reason = primitive.why_xla(platform, operands, caller, params, is_partitioned=is_partitioned)

@@ -14,7 +14,7 @@ Run = Callable[[int, Arrays, Arrays], tuple[Arrays, Arrays]]
 
 def even_chunk(time: int, most: int) -> int:
     """Up to `most` steps, and the least rest: XLA gives a rest's arrays memory of their own."""
-    return min(range(most, most * 2 // 3, -1), key=lambda steps: time % steps)
+    return min(range(most, most // 2, -1), key=lambda steps: time % steps)
 
 
 def in_chunks(

@@ -4,11 +4,9 @@ Which form is quickest within the promise on memory depends on whether a derivat
 how many copies `vmap` makes. `accelerate` runs inside those transformations and sees neither.
 """
 
-import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 import jax
 from jax import Array
@@ -17,47 +15,9 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops._src.core.derivatives import pull_back_linear
-from jaxops._src.core.primitive import with_moving
 from jaxops._src.core.sharding import is_divided
-
-Function = Callable[..., Sequence[Array]]
-
-
-class Forms(Protocol):
-    """Functions with the same results. `copies` is how many of them `vmap` runs side by side."""
-
-    def original(self, *operands: Array) -> Sequence[Array]: ...
-
-    def without_derivative(self, copies: int) -> Function: ...
-
-    def for_derivative(self, copies: int, moving: Sequence[bool]) -> Function:
-        """`moving` says which operands have tangents."""
-
-    def results_reached(self, moving: Sequence[bool]) -> set[int]:
-        """The places of the results that then have tangents."""
-
-
-class _Batch(NamedTuple):
-    size: int
-    axes: tuple[int | None, ...]  # of the operands
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class _Mapped:
-    forms: Forms
-    batches: tuple[_Batch, ...] = ()  # from the innermost `vmap` outwards
-
-    def __repr__(self) -> str:
-        return f"{self.copies} copies"
-
-    @property
-    def copies(self) -> int:
-        return math.prod(batch.size for batch in self.batches)
-
-    def __call__(self, function: Function) -> Function:
-        for size, axes in self.batches:
-            function = jax.vmap(function, axes, axis_size=size)
-        return function
+from jaxops._src.programs.loops.deferred_jvp import push_forward
+from jaxops._src.programs.loops.mapped_forms import Batch, Forms, MappedForms
 
 
 class _Axis(Protocol):
@@ -66,21 +26,22 @@ class _Axis(Protocol):
 
 
 def run_loop(forms: Forms, operands: Sequence[Array]) -> list[Array]:
-    return _bind(_Mapped(forms), operands)
+    return _bind(MappedForms(forms), operands)
 
 
-def _bind(mapped: _Mapped, operands: Sequence[Array]) -> list[Array]:
+def _bind(mapped: MappedForms, operands: Sequence[Array]) -> list[Array]:
     """The parameter `jaxpr` is what runs if nothing else happens to the call."""
-    function = mapped(mapped.forms.without_derivative(mapped.copies))
-    jaxpr = jax.make_jaxpr(function)(*map(jax.typeof, operands))
+    jaxpr = jax.make_jaxpr(mapped.without_derivative())(*map(jax.typeof, operands))
     return _loop_p.bind(*operands, mapped=mapped, jaxpr=jaxpr)
 
 
-def _abstract_eval(*avals: ShapedArray, mapped: _Mapped, jaxpr: ClosedJaxpr) -> list[ShapedArray]:
+def _abstract_eval(
+    *avals: ShapedArray, mapped: MappedForms, jaxpr: ClosedJaxpr
+) -> list[ShapedArray]:
     return [aval.update(weak_type=False) for aval in jaxpr.out_avals]
 
 
-def _run(*operands: Array, mapped: _Mapped, jaxpr: ClosedJaxpr) -> list[Array]:
+def _run(*operands: Array, mapped: MappedForms, jaxpr: ClosedJaxpr) -> list[Array]:
     return jaxpr_as_fun(jaxpr)(*operands)
 
 
@@ -89,41 +50,31 @@ def _batch(
     operands: Sequence[Array],
     axes: Sequence[int | None],
     *,
-    mapped: _Mapped,
+    mapped: MappedForms,
     jaxpr: ClosedJaxpr,
 ) -> tuple[Sequence[Array], list[int | None]]:
     if all(one is None for one in axes):
         return _loop_p.bind(*operands, mapped=mapped, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
-    more = _Mapped(mapped.forms, (*mapped.batches, _Batch(axis.size, tuple(axes))))
+    more = MappedForms(mapped.forms, (*mapped.batches, Batch(axis.size, tuple(axes))))
     is_known = isinstance(axis.size, int) and axis.size > 0
     if not is_known or axis.spmd_name or is_divided(map(jax.typeof, operands)):
-        results = more(more.forms.original)(*operands)
+        results = more.original()(*operands)
     else:
         results = _bind(more, operands)
     return results, [0] * len(results)
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Array], *, mapped: _Mapped, jaxpr: ClosedJaxpr
+    primals: Sequence[Array], tangents: Sequence[Array], *, mapped: MappedForms, jaxpr: ClosedJaxpr
 ) -> tuple[Sequence[Array], list[Array | ad.Zero]]:
-    moving = [not isinstance(one, ad.Zero) and one.dtype != jax.dtypes.float0 for one in tangents]
-    function = mapped(mapped.forms.for_derivative(mapped.copies, moving))
-    restricted, points = with_moving(function, primals, moving)
-    directions = [tangent for tangent, moves in zip(tangents, moving, strict=True) if moves]
-    results, derivatives = jax.jvp(restricted, points, directions)
-    # An array of zeros would turn an infinite slope further on to NaN, as JAX's own does not.
-    reached = mapped.forms.results_reached(moving)
-    return results, [
-        derivative if place in reached else ad.Zero(jax.typeof(derivative))
-        for place, derivative in enumerate(derivatives)
-    ]
+    return push_forward(mapped, primals, tangents, _abstract_eval(mapped=mapped, jaxpr=jaxpr))
 
 
 def _transpose(
-    cotangents: Sequence[Array], *operands: Array, mapped: _Mapped, jaxpr: ClosedJaxpr
+    cotangents: Sequence[Array], *operands: Array, mapped: MappedForms, jaxpr: ClosedJaxpr
 ) -> list[Array | None]:
     """Of a loop that is linear itself."""
-    original = mapped(mapped.forms.original)
+    original = mapped.original()
     nonzero = [None if isinstance(one, ad.Zero) else one for one in cotangents]
     pairs = pull_back_linear(lambda arrays: list(original(*arrays)), operands, nonzero)
     found = iter(cotangent for _, cotangent in pairs)

@@ -13,8 +13,8 @@ from jax.extend.core import jaxpr_as_fun
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, bind
 from jaxops._src.programs.loops import chunks, memory
-from jaxops._src.programs.loops.deferred import Function
 from jaxops._src.programs.loops.engines import Engine
+from jaxops._src.programs.loops.mapped_forms import Function
 from jaxops._src.programs.loops.recurrence import Recurrence
 from jaxops._src.programs.loops.steps import run_steps
 from jaxops._src.programs.rule import Rewrite
@@ -43,7 +43,7 @@ class RecurrenceForms:
             return self.original
         return self._whole if steps == time else self._chunked(steps, recomputes=False)
 
-    def for_derivative(self, copies: int, moving: Sequence[bool]) -> Function:
+    def for_gradient(self, copies: int, moving: Sequence[bool]) -> Function:
         loop = self.recurrence.loop
         has_kernel = self.engine.has_kernel(copies, trains=True)
         if not has_kernel and not self.engine.trains_faster_without_kernel:

@@ -24,8 +24,10 @@ SPARE_BYTES = 192 * 2**20
 _PEAK_RATIO = 1.4
 _SAVED_RATIO = 1.15
 _SPARE_SAVED_BYTES = 2**21
-# A chunk pays for its launches and for laying out the weights from about so many steps on.
+# A chunk pays for its launches and for laying out the weights from about 8 steps on, and from about
+# 128 on they hardly count.
 FEWEST_STEPS = 8
+_AMPLE_STEPS = 128
 # Recomputing saves memory only if there are several chunks.
 _LEAST_CHUNKS = 4
 
@@ -105,7 +107,9 @@ def steps_to_recompute(
     time: int, each: StepBytes, copies: int, *, saved: int, original: int
 ) -> int:
     in_step = saved / time + max(each.forward, each.backward) + 2 * each.copied
-    steps = int(_allowed(copies * original) / (copies * in_step))
+    # A `vmap` around the gradient comes too late to be counted, and would multiply spare bytes.
+    lean = int(original * _PEAK_RATIO / in_step)
+    steps = lean if lean >= _AMPLE_STEPS else int(_allowed(copies * original) / (copies * in_step))
     return min(steps, max(math.ceil(time / _LEAST_CHUNKS), 2 * FEWEST_STEPS), time)
 
 
