@@ -62,16 +62,16 @@ def _call_jvp(function: CustomFunction, operands: Arrays) -> Arrays:
         return evaluate(function.results, bound(function.arguments, arguments))
 
     @call.defjvp
-    def push_forward(arguments: Arrays, tangents: Arrays) -> tuple[Arrays, list[object]]:
+    def push_forward(arguments: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
         rule = function.rule()
         known = bound(function.arguments, arguments)
         known |= bound(rule.linear, _floats(tangents, function.arguments))
         both = evaluate([*rule.results, *rule.derivatives], known)
         results = both[: len(rule.results)]
         derivatives = iter(both[len(rule.results) :])
+        no_tangent = cast(Array, np.zeros(arguments[0].shape, jax.dtypes.float0))
         return results, [
-            next(derivatives) if one.dtype.kind == "f" else np.zeros(one.shape, jax.dtypes.float0)
-            for one in results
+            next(derivatives) if one.dtype.kind == "f" else no_tangent for one in results
         ]
 
     return call(*operands)

@@ -16,9 +16,10 @@ from jax.core import ShapedArray
 from jax.extend import core
 
 from jaxops._src.core import jaxprs
-from jaxops._src.core.jaxprs import AnyJaxpr
+from jaxops._src.core.jaxprs import AnyJaxpr, aval_of
 
 Meaning = TypeVar("Meaning")  # of a value, to one interpreter: an array, an expression, a number
+_Atom = core.Var | core.Literal
 Number = bool | int | float | complex
 
 
@@ -134,10 +135,12 @@ def from_jaxpr(
         inner = jaxprs.without_constants(jaxpr)
         values = dict(zip(inner.invars, operands, strict=True))
         for variable, constant in zip(inner.constvars, jaxprs.constants_of(jaxpr), strict=True):
-            values[variable] = Value(variable.aval, constant)
+            values[variable] = Value(aval_of(variable), constant)
 
-        def read(atom: core.Var | core.Literal) -> Value:
-            return Value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
+        def read(atom: _Atom) -> Value:
+            return (
+                Value(aval_of(atom), atom.val) if isinstance(atom, core.Literal) else values[atom]
+            )
 
         for traced in inner.eqns:
             given = [read(atom) for atom in traced.invars]
@@ -147,14 +150,16 @@ def from_jaxpr(
                 # A jitted function is traced once, so it has the lines of its first caller.
                 located = traced.replace(source_info=call.source_info) if call else traced
                 equation = Equation(located, given, [])
-                results = [Value(variable.aval, None, equation) for variable in traced.outvars]
+                results = [Value(aval_of(variable), None, equation) for variable in traced.outvars]
                 equation.results = results
                 equations.append(equation)
             values.update(zip(traced.outvars, results, strict=True))
         return [read(atom) for atom in inner.outvars]
 
     if arguments is None:
-        arguments = [Value(variable.aval) for variable in jaxprs.without_constants(jaxpr).invars]
+        arguments = [
+            Value(aval_of(variable)) for variable in jaxprs.without_constants(jaxpr).invars
+        ]
     results = add(jaxpr, arguments, None)
     return Graph(list(arguments), equations, results)
 
@@ -164,15 +169,16 @@ def to_jaxpr(graph: Graph, like: AnyJaxpr) -> AnyJaxpr:
     inner = jaxprs.without_constants(like)
     equations = []
 
-    def add(equation: Equation, operands: list[Any]) -> list[core.Var]:
+    def add(equation: Equation, operands: list[_Atom]) -> Sequence[_Atom]:
         results = [core.Var(value.aval) for value in equation.results]
         equations.append(equation.traced.replace(invars=operands, outvars=results))
         return results
 
-    def literal(value: Value) -> core.Literal:
+    def literal(value: Value) -> _Atom:
         return core.Literal(value.constant, value.aval)
 
-    results = graph.interpret([*inner.constvars, *inner.invars], add, literal)
+    arguments: list[_Atom] = [*inner.constvars, *inner.invars]
+    results = graph.interpret(arguments, add, literal)
     new = inner.replace(eqns=equations, outvars=results, debug_info=inner.debug_info)
     return new if inner is like else like.replace(jaxpr=new)
 

@@ -1,10 +1,11 @@
 """What we need to know of JAX's equations, whose spelling differs between its versions."""
 
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias, cast
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr  # From jax 0.11 on they are one class.
 
@@ -73,7 +74,12 @@ def file_of(equation: JaxprEqn) -> str:
 
 def without_constants(jaxpr: AnyJaxpr) -> Jaxpr:
     """It still has the variables of its constants, but not their values."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
+    return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
+
+
+def aval_of(atom: Var | Literal) -> ShapedArray:
+    """A token has no shape, so whatever may meet one must check for it first."""
+    return cast(ShapedArray, atom.aval)
 
 
 def constants_of(jaxpr: AnyJaxpr) -> list[object]:
@@ -91,7 +97,7 @@ def scan_counts(scan: JaxprEqn) -> tuple[int, int]:
     axis than in the body, which holds in every version of JAX, unlike the parameters' names."""
     body = without_constants(body_of(scan))
 
-    def count_whole(outside: list, inside: list) -> int:
+    def count_whole(outside: Sequence[Var | Literal], inside: Sequence[Var | Literal]) -> int:
         pairs = zip(outside, inside, strict=True)
         return sum(getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in pairs)
 

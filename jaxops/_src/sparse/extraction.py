@@ -149,7 +149,7 @@ def _note_dense(name: str, table: Any, cause: Equation | None) -> None:
     reason = "it is used other than by looking up whole rows"
     if cause is not None:
         reason += f": a part of it comes from the operation {cause.name}"
-    notes.add(f"gradient of {name}", [table], notes.DENSE, reason, cause and cause.traced)
+    notes.add(f"gradient of {name}", [table], notes.DENSE, reason, cause.traced if cause else None)
 
 
 def pull_back_rows(

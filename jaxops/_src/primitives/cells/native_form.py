@@ -5,6 +5,7 @@ Inside `as_one_model`, every array has a first axis of models.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +23,7 @@ from jaxops._src.primitives.recurrence.step_sums import sum_outer_products
 from jaxops._src.primitives.recurrence.sweep import UNIT_ALIGNMENT, has_few_steps
 from jaxops._src.primitives.recurrence.timeline import Timeline
 
+Item = TypeVar("Item")
 Planes = tuple[Array, ...]  # of states or parameters: [1, b, padded hidden] each
 
 
@@ -77,6 +79,10 @@ def _stacked(planes: Planes) -> Array | None:
     return jnp.stack(planes) if planes else None
 
 
+def _first(arrays: Sequence[Item]) -> Item | None:
+    return arrays[0] if arrays else None
+
+
 def _shape(stream: Stream, rows: Sequence[int], hidden: int, real: np.dtype) -> ShapeDtypeStruct:
     """Of an array that a kernel writes. A gradient by sequence has a wide term for each unit."""
     dtype = real if stream.is_by_sequence else stream.dtype
@@ -89,7 +95,11 @@ def forward(operands: CellOperands, options: CellOptions, program: Forward) -> R
     padding = _Padding(operands, options)
 
     def call(
-        weights: Array, reads: list[Array], planes: Planes, lengths: Array, cuts: Array
+        weights: Array,
+        reads: list[Array],
+        planes: Planes,
+        lengths: Array | None,
+        cuts: Array | None,
     ) -> tuple[object, Planes]:
         rows = reads[0].shape[:3]
         units = (*rows, 1, padding.padded)
@@ -144,28 +154,21 @@ def backward(
         weights: Array,
         steps: tuple[Array, list[Array], Array, Array],
         planes: Planes,
-        lengths: Array,
-        cuts: Array,
+        lengths: Array | None,
+        cuts: Array | None,
     ) -> tuple[object, Planes]:
         messages, reads, slopes, links = steps
         rows = messages.shape[:3]
         later = _stacked(planes[:carried])
         parameters = _stacked(planes[carried:])
-        first_read, *other_reads = reads or [None]
         writes = [_shape(stream, rows, padding.padded, cell.real) for stream in program.d_inputs]
-        first_write, *other_writes = writes or [None]
-        d_products = ShapeDtypeStruct((*rows, 1, padding.padded, cell.gates), cell.dtype)
+        room = room_to_align(weights, None, cell.gates)
+        by_unit = ShapeDtypeStruct((*rows, 1, padding.padded, cell.gates), cell.dtype)
         first_written, d_products, earlier, _, *written = _call(
             "jaxops_cell_backward",
             source.backward_source(cell, *programs),
-            [first_read, slopes, links, weights, parameters, lengths, later, cuts, *other_reads],
-            [
-                first_write,
-                d_products,
-                later,
-                room_to_align(weights, None, cell.gates),
-                *other_writes,
-            ],
+            [_first(reads), slopes, links, weights, parameters, lengths, later, cuts, *reads[1:]],
+            [_first(writes), by_unit, later, room, *writes[1:]],
             padding.options,
         )
         return (d_products, [first_written, *written][: len(writes)]), jnp.unstack(earlier)

@@ -119,6 +119,11 @@ def _plain_vjp(
     return jax.vjp(plain, operands._replace(bounds=Bounds()))
 
 
+def _as_linearized(operands: CellOperands, options: CellOptions, moving: Moving) -> list[Array]:
+    """The results after a first derivative, which replaces each custom function by its rule."""
+    return _for_each_example(lambda example: _plain_vjp(example, options, moving)[0], operands)
+
+
 class _CellPrimitive(Primitive):
     """The choice between the kernels and the XLA form."""
 
@@ -204,12 +209,9 @@ class _Forward(_CellPrimitive):
         save: bool,
     ) -> tuple[list[Array], list[Array]]:
         if moving is not None:
-            # The first derivative replaced each custom function by its rule, as `jax.vjp` does.
-            def linearized(operands: CellOperands) -> list[Array]:
-                return _for_each_example(lambda one: _plain_vjp(one, options, moving)[0], operands)
-
             results = self(operands, caller=caller, options=options, moving=moving, save=save)
-            return results, push_forward(linearized, operands, tangents)
+            as_linearized = functools.partial(_as_linearized, options=options, moving=moving)
+            return results, push_forward(as_linearized, operands, tangents)
 
         moving = Moving(
             tuple(tangent is not None for tangent in tangents.inputs),
@@ -217,11 +219,11 @@ class _Forward(_CellPrimitive):
         )
         arrays = self(operands, caller=caller, options=options, moving=moving, save=True)
         structure = jax.tree.structure(_result_shapes(operands, options, moving, save=True))
-        results = jax.tree.unflatten(structure, arrays)
-        saved = results._replace(streams=results.streams[:1], state=())
+        forward = jax.tree.unflatten(structure, arrays)
+        saved = forward._replace(streams=forward.streams[:1], state=())
         linearized_operands = Linearized(_Residuals(operands, saved), tangents)
         derivatives = _tangent(linearized_operands, caller=caller, options=options, moving=moving)
-        return [*results.streams, *results.state], derivatives
+        return [*forward.streams, *forward.state], derivatives
 
     def transpose(
         self, operands: CellOperands, *cotangents: Array | None, options: CellOptions, **_: Any

@@ -158,7 +158,7 @@ class Translator:
 
 def merged_labels(equation: Equation, operands: Sequence[Labels]) -> Labels:
     """Those of the result, where each operand has the result's rank or is a scalar."""
-    merged = []
+    merged = list[int | None]()
     for axis in range(equation.results[0].aval.ndim):
         found = {labels[axis] for labels in operands if labels} - {None}
         if len(found) > 1 or not found.isdisjoint(merged):

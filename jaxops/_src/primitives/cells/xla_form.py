@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from jaxops._src.primitives.recurrence.timeline import Timeline
 from jaxops._src.primitives.recurrence.xla_sweep import Carry, stacked, sweep, unstacked
 
 Known = dict[Expression, Array]
+Steps = TypeVar("Steps")
 
 
 def _pieces(streams: Sequence[Stream], arrays: Sequence[Array], like: Array) -> Known:
@@ -37,7 +39,7 @@ def _joined(stream: Stream, values: Known) -> Array:
     return (row.sum(1, keepdims=True) if stream.is_by_sequence else row).astype(stream.dtype)
 
 
-def _in_one_direction(carry: Sequence[Array], steps: object) -> tuple[Carry, object]:
+def _in_one_direction(carry: Sequence[Array], steps: Steps) -> tuple[Carry, Steps]:
     return tuple(array[None] for array in carry), jax.tree.map(lambda a: a[:, :, None], steps)
 
 

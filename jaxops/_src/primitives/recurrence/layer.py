@@ -117,7 +117,7 @@ class Saved(NamedTuple):
     """What a forward pass leaves for the backward pass. See cells.py and padding.py."""
 
     y: Array  # [t, b, d, r]
-    slopes: Array  # [t, b, d, h, g]
+    slopes: Array | None  # [t, b, d, h, g]
     links: Array | None  # [t, b, d, h, 2]
     unprojected: Array | None  # [t, b, d, h]
 

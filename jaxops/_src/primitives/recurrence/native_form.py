@@ -19,7 +19,7 @@ def _square_weights(layer: Layer, options: Options) -> Array:
     """[d, h, h, g]"""
     if layer.w_hr is None:
         return layer.w_hh
-    exact = dataclasses.replace(options, precision=lax.Precision.HIGHEST)
+    exact = dataclasses.replace(options, precision=(lax.Precision.HIGHEST, lax.Precision.HIGHEST))
     return exact.einsum("dkr,drhg->dkhg", layer.w_hr, layer.w_hh)
 
 
@@ -54,6 +54,7 @@ def sweep_forward(
 def sweep_backward(
     layer: Layer, saved: Saved, dy: Array, d_state: State, options: Options
 ) -> SweepGradients:
+    assert saved.slopes is not None
     timeline, wide = Timeline(layer, options), layer.wide
     dm, d_last = dy, d_state
     if layer.w_hr is not None:

@@ -45,9 +45,10 @@ def in_chunks(
 
     count, rest = divmod(time, steps)
     starts = lax.iota(np.int32, count) * steps + (rest if is_reversed else 0)
+    state: tuple[Arrays, Arrays] = list(carries), list(outputs)
     state, _ = lax.scan(
         lambda state, start: (advance(steps, start, state), None),
-        (list(carries), list(outputs)),
+        state,
         starts,
         reverse=is_reversed,
     )

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -86,8 +87,11 @@ def _split(trace: Trace, *tracers: Array, jvp: _Jvp) -> list[Array]:
 
 
 def _split_in_checkpoint(
-    policy: Callable[..., object], unknown: list[bool], is_kept: list[bool], equation: core.JaxprEqn
-) -> object:
+    policy: Callable[..., Any],
+    unknown: Sequence[bool],
+    is_kept: Sequence[bool],
+    equation: core.JaxprEqn,
+) -> tuple[Any, ...]:
     """A checkpoint splits equations, not traces. This one becomes a `jit`, which JAX can split."""
     to_split = equation.params["jvp"].to_split
     # A `jit` would drop a result that is one of its operands.

@@ -45,8 +45,7 @@ def _of_graph(graph: Graph, orders: int) -> Hashable:
 
 
 def fingerprint(loop: Loop) -> Hashable:
-    scan = loop.scan
-    types = tuple(variable.aval for variable in (*scan.invars, *scan.outvars))
+    types = *loop.operand_types, *loop.result_types
     places = loop.carry_places, loop.output_places
-    options = loop.time, loop.is_reversed, scan.params["unroll"], loop.checkpoints
+    options = loop.time, loop.is_reversed, loop.scan.params["unroll"], loop.checkpoints
     return _of_graph(loop.step, _ORDERS), types, places, options

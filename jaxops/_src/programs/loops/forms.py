@@ -48,11 +48,10 @@ class RecurrenceForms:
         has_kernel = self.engine.has_kernel(copies, trains=True)
         if not has_kernel and not self.engine.trains_faster_without_kernel:
             return self.original
-        avals = [variable.aval for variable in loop.scan.invars]
         whole = jax.jit(self._whole)  # so that JAX traces it once
         sizes = {
-            "saved": memory.saved_bytes(whole, avals, moving),
-            "original": memory.saved_bytes(self.original, avals, moving),
+            "saved": memory.saved_bytes(whole, loop.operand_types, moving),
+            "original": memory.saved_bytes(self.original, loop.operand_types, moving),
         }
         if not loop.checkpoints and memory.fits_whole(loop.time, self._step_bytes, copies, **sizes):
             return whole
@@ -74,7 +73,7 @@ class RecurrenceForms:
         def in_chunks(
             run: chunks.Run, carries: Sequence[Array], slices: Sequence[Array]
         ) -> tuple[Sequence[Array], Sequence[Array]]:
-            outputs = [_zeros(loop.scan.outvars[place].aval) for place in loop.output_places]
+            outputs = [_zeros(loop.result_types[place]) for place in loop.output_places]
             return chunks.in_chunks(
                 run,
                 carries,
@@ -101,15 +100,15 @@ class RecurrenceForms:
         constants = [given[value] for value in loop.constants]
         carries = [given[value].astype(self.recurrence.cell.real) for value in loop.carries]
         run = functools.partial(self._run, constants)
-        carries, outputs = drive(run, carries, [given[value] for value in loop.slices])
+        last, outputs = drive(run, carries, [given[value] for value in loop.slices])
 
         # A carry that is not among them never changes, or is not used. Nor is any other output.
         first, count = jaxprs.scan_counts(loop.scan)
         results = dict(enumerate(operands[first : first + count]))
-        results |= zip([*loop.carry_places, *loop.output_places], [*carries, *outputs], strict=True)
-        types = [variable.aval for variable in loop.scan.outvars]
+        results |= zip([*loop.carry_places, *loop.output_places], [*last, *outputs], strict=True)
         return [
-            _as(results[i], aval) if i in results else _zeros(aval) for i, aval in enumerate(types)
+            _as(results[i], aval) if i in results else _zeros(aval)
+            for i, aval in enumerate(loop.result_types)
         ]
 
     def _run(

@@ -176,8 +176,9 @@ def _product_with_wide_gradient(equation: Equation, operands: Sequence[Array], s
             terms += _apply_wide(equation, replaced(arrays, 1 - side, tangents[1 - side]))
         if not isinstance(tangents[side], SymbolicZero):
             wide = [array.astype(arrays[side].dtype) for array in arrays]
-            numbers, precision = equation.params["dimension_numbers"], equation.params["precision"]
-            term = lax.dot_general(*replaced(wide, side, tangents[side]), numbers, precision)
+            left, right = replaced(wide, side, tangents[side])
+            params = equation.params
+            term = lax.dot_general(left, right, params["dimension_numbers"], params["precision"])
             terms.append(term.astype(dtype))
         return product(*arrays), sum(terms[1:], terms[0])
 

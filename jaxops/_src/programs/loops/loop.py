@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jaxops._src.core import jaxprs
@@ -26,6 +27,14 @@ class Loop:
     @property
     def is_reversed(self) -> bool:
         return self.scan.params["reverse"]
+
+    @property
+    def operand_types(self) -> list[ShapedArray]:
+        return list(map(jaxprs.aval_of, self.scan.invars))
+
+    @property
+    def result_types(self) -> list[ShapedArray]:
+        return list(map(jaxprs.aval_of, self.scan.outvars))
 
     @functools.cached_property
     def carries(self) -> list[Value]:

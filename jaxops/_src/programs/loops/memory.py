@@ -62,7 +62,8 @@ def step_bytes(recurrence: Recurrence, *, copies_streams: bool) -> StepBytes:
         by_unit = [stream for stream in streams if not stream.is_by_sequence]
         return sum(len(stream.pieces) * stream.dtype.itemsize * piece for stream in by_unit)
 
-    counted = {*loop.slices, *(one.value for one in (*recurrence.inputs, *recurrence.emitted))}
+    counted = {*loop.slices, *(hoisted.value for hoisted in recurrence.inputs)}
+    counted |= {emitted.value for emitted in recurrence.emitted}
     before = _bytes((_unfused(recurrence.before) - counted) & loop.varying)
     after = _bytes((_unfused(recurrence.after) - counted) & loop.recurring)
     inputs = of_streams(cell.inputs)

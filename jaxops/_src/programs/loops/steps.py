@@ -1,7 +1,7 @@
 """Runs some steps of a recurrence: the work before it, an engine, and the work after it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -31,53 +31,71 @@ def run_steps(
     slices: Sequence[Array],
 ) -> tuple[list[Array], list[Array]]:
     """As the scan's own, but that the carries come and go in the cell's wide dtype."""
-    loop, layout, cell = recurrence.loop, recurrence.layout, recurrence.cell
+    loop = recurrence.loop
     fixed = hoisting.constant_arrays(loop, constants)
     stacks = dict(zip(loop.slices, slices, strict=True))
     hoisted = recurrence.before.results
     stacks |= zip(hoisted, hoisting.over_time(loop.step, hoisted, fixed, stacks, time), strict=True)
+
+    results = engine(_operands(recurrence, time, fixed, carries, stacks))
+
+    for value, labels, stream in recurrence.emitted:
+        from_rows = functools.partial(
+            recurrence.layout.from_rows, labels=labels, shape=value.aval.shape
+        )
+        stacks[value] = jax.vmap(from_rows)(results.streams[stream]).astype(value.aval.dtype)
+    outputs = hoisting.over_time(loop.step, loop.outputs, fixed, stacks, time)
+    return _last_carries(recurrence, results.state), outputs
+
+
+def _operands(
+    recurrence: Recurrence,
+    time: int,
+    fixed: hoisting.Arrays,
+    carries: Sequence[Array],
+    stacks: hoisting.Arrays,
+) -> CellOperands:
+    layout = recurrence.layout
+    cell = recurrence.cell
     inputs = [
-        jax.vmap(layout.to_rows, (0, None))(stacks[one.value], one.labels)
-        for one in recurrence.inputs
+        jax.vmap(functools.partial(layout.to_rows, labels=labels))(stacks[value])
+        for value, labels, _ in recurrence.inputs
     ]
 
-    known = Known()
+    at_start = Known()
     for value, labels, symbols in recurrence.parameters:
-        known |= _pieces(symbols, layout.to_rows(_constant(value, fixed), labels), layout)
+        at_start |= _pieces(symbols, layout.to_rows(_constant(value, fixed), labels), layout)
     for (labels, symbols), array in zip(recurrence.carries, carries, strict=True):
-        known |= _pieces(symbols, layout.to_rows(array, labels), layout)
-    for one, rows in zip(recurrence.inputs, inputs, strict=True):
-        known |= _pieces(one.symbols, rows[-1 if loop.is_reversed else 0], layout)
-    known = bound(known, vary_together(list(known.values())))
+        at_start |= _pieces(symbols, layout.to_rows(array, labels), layout)
+    first_step = -1 if recurrence.loop.is_reversed else 0
+    for hoisted, rows in zip(recurrence.inputs, inputs, strict=True):
+        at_start |= _pieces(hoisted.symbols, rows[first_step], layout)
+    at_start = bound(at_start, vary_together(list(at_start.values())))
 
     feeds = zip(recurrence.retimed.feeds, cell.inputs, strict=True)
-    operands = CellOperands(
+    return CellOperands(
         inputs=tuple(_fed(feed, stream, inputs, recurrence, time) for feed, stream in feeds),
         weights=_weights(recurrence, fixed),
-        parameters=tuple(known[parameter] for parameter in cell.parameters),
-        state=tuple(_first_state(recurrence.retimed.first, known)),
+        parameters=tuple(at_start[parameter] for parameter in cell.parameters),
+        state=tuple(_first_state(recurrence.retimed.first, at_start)),
     )
-    results = engine(operands)
 
-    final = iter(results.state[place] for place in recurrence.retimed.places)
-    new_carries = [
-        layout.from_rows(
-            lax.concatenate([next(final) for _ in symbols], 1), labels, carry.aval.shape
-        )
-        for (labels, symbols), carry in zip(recurrence.carries, loop.carries, strict=True)
-    ]
-    for value, labels, stream in recurrence.emitted:
-        from_rows = functools.partial(layout.from_rows, labels=labels, shape=value.aval.shape)
-        stacks[value] = jax.vmap(from_rows)(results.streams[stream]).astype(value.aval.dtype)
-    return new_carries, hoisting.over_time(loop.step, loop.outputs, fixed, stacks, time)
+
+def _last_carries(recurrence: Recurrence, state: Sequence[Array]) -> list[Array]:
+    pieces = (state[place] for place in recurrence.retimed.places)
+    carries = []
+    for (labels, symbols), carry in zip(recurrence.carries, recurrence.loop.carries, strict=True):
+        rows = lax.concatenate([next(pieces) for _ in symbols], 1)
+        carries.append(recurrence.layout.from_rows(rows, labels, carry.aval.shape))
+    return carries
 
 
 def _first_state(first: Sequence[Expression], known: Known) -> list[Array]:
-    if not has_rules(first):
-        return evaluate(first, known)
-    return hoisting.as_in_scan(
-        lambda arrays: evaluate(first, bound(known, arrays)), [*known.values()]
-    )
+    def compute(arrays: Iterable[Array]) -> list[Array]:
+        return evaluate(first, bound(known, arrays))
+
+    arrays = list(known.values())
+    return hoisting.as_in_scan(compute, arrays) if has_rules(first) else compute(arrays)
 
 
 def _constant(value: Value, fixed: hoisting.Arrays) -> Array:
@@ -85,10 +103,10 @@ def _constant(value: Value, fixed: hoisting.Arrays) -> Array:
 
 
 def _pieces(symbols: Sequence[Expression], rows: Array, layout: Layout) -> Known:
-    whole = (layout.sequences, len(symbols) * layout.hidden)
-    return bound(
-        symbols, jnp.split(jnp.broadcast_to(rows.astype(symbols[0].dtype), whole), len(symbols), 1)
-    )
+    """Each is [sequences, hidden]."""
+    shape = (layout.sequences, len(symbols) * layout.hidden)
+    whole = jnp.broadcast_to(rows.astype(symbols[0].dtype), shape)
+    return bound(symbols, jnp.split(whole, len(symbols), 1))
 
 
 def _fed(
@@ -110,7 +128,6 @@ def _weights(recurrence: Recurrence, fixed: hoisting.Arrays) -> Array:
         jnp.moveaxis(_constant(product.weights, fixed), product.row_axis, 0)
         for product in recurrence.products
     ]
-    dtype = max(
-        [recurrence.cell.dtype, *(block.dtype for block in blocks)], key=lambda one: one.itemsize
-    )
+    dtypes = [recurrence.cell.dtype, *(block.dtype for block in blocks)]
+    dtype = max(dtypes, key=lambda candidate: candidate.itemsize)
     return lax.concatenate([block.astype(dtype) for block in blocks], 1)
