@@ -5,6 +5,8 @@ import functools
 import itertools
 import pathlib
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -198,3 +200,29 @@ def test_a_home_that_cannot_be_written_leaves_the_process_its_own_cache(
 def test_an_error_has_the_compilers_words(process):
     with pytest.raises(RuntimeError, match=r"NVRTC could not compile(.|\n)*unheard_of"):
         process()(TINY.replace("1", "unheard_of"), 90)
+
+
+INTERRUPTED = """
+import time, jax, jaxops, numpy as np
+from jaxops._src.core import native
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+native.cuda.compiler._compile = interrupt
+x, w, h = (np.ones(shape, np.float32) for shape in [(1, 9, 8), (8, 8), (1, 8)])
+try:
+    try:
+        cell = lambda state, inputs, products: (inputs[0] + products[0],)
+        jax.block_until_ready(jaxops.scan_cell(cell, x, w, (h,), implementation="native"))
+    finally:
+        time.sleep(0.1)  # Python handles a signal only between its own instructions.
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_ctrl_c_while_compiling_reaches_python(gpu):
+    """In a process of its own, where it cannot stop the tests."""
+    output = subprocess.check_output([sys.executable, "-c", INTERRUPTED], text=True)
+    assert output.split() == ["interrupted"]
