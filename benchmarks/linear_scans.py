@@ -51,11 +51,13 @@ def build(shape: tuple[int, ...], dtype: str, *, backward: bool) -> Call:
 
 SCANS: dict[str, tuple[Any, ...]] = {
     # The shape and the dtype; then must and goal, forward and with gradients.
-    "S1": ((8, 4096, 2560), "bfloat16", (2.8, 3.7), (4.2, 5.5)),
+    "S1": ((8, 4096, 2560), "bfloat16", (2.8, 3.7), (2.9, 3.5)),
     "S2": ((64, 1024, 512), "float32", (2.4, 3.2), (2.3, 3)),
     "S3": ((32, 4096, 256), "complex64", (2.8, 3.8), (2.8, 3.7)),
     "S4": ((1, 2**20, 16), "float32", (1.4, 3), (3, 6.5)),
     "S5": ((8192, 4096, 1), "float32", (3.3, 4.3), (4.1, 5.3)),
+    # S5 with rows that are no whole vectors. It should take at most 15% longer.
+    "S6": ((8192, 4089, 1), "float32", (2.9, 4.3), (3.6, 5.3)),
 }
 
 
@@ -65,8 +67,8 @@ def workloads() -> list[Workload]:
             f"{name} {label}",
             "{:,} x {:,} x {:,} {}".format(*shape, dtype),
             partial(build, shape, dtype, backward=label == "f+b"),
-            *own,
+            *must_and_goal,
         )
         for name, (shape, dtype, *targets) in SCANS.items()
-        for label, own in zip(("fwd", "f+b"), targets, strict=True)
+        for label, must_and_goal in zip(("fwd", "f+b"), targets, strict=True)
     ]

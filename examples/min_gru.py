@@ -32,7 +32,9 @@ class MinGru(nnx.Module):
     def __call__(self, x: Array, state: Array | None = None) -> tuple[Array, Array]:
         """The logits after [batch, time, features], and the state there."""
         z = nnx.sigmoid(self.gate(x))
-        state = jaxops.linear_scan(1 - z, z * self.candidate(x), state, axis=1)[:, -1]
+        _, state = jaxops.linear_scan(
+            1 - z, z * self.candidate(x), state, axis=1, return_state=True
+        )
         return self.answer(self.norm(state)), state
 
 

@@ -29,10 +29,10 @@ inline Status ReadShapes(const Buffer& a, const Buffer& steps, int time_axis, Sw
   sweep.outer = sweep.inner = 1;
   int64_t inside = 1;
   for (int axis = rank - 1, first_to_merge = 0; axis >= 0; --axis) {
-    const int64_t size = steps.dimensions()[axis], own = a.dimensions()[axis];
-    if (own != 1 && own != size) return Status::Error("the factors do not broadcast");
-    const int64_t stride = own == 1 ? 0 : inside;
-    inside *= own;
+    const int64_t size = steps.dimensions()[axis], of_a = a.dimensions()[axis];
+    if (of_a != 1 && of_a != size) return Status::Error("the factors do not broadcast");
+    const int64_t stride = of_a == 1 ? 0 : inside;
+    inside *= of_a;
     if (axis == time_axis) {
       sweep.time = size, factors.time_stride = stride, first_to_merge = factors.rank;
     } else if (size > 1) {
@@ -49,7 +49,7 @@ inline Status ReadShapes(const Buffer& a, const Buffer& steps, int time_axis, Sw
 }
 
 inline Status ToSweep(const Attributes& attributes, const Buffer& a, const Buffer& inputs,
-                      const Buffer& initial, const Buffer& outputs, Sweep& sweep) {
+                      const Buffer& start, const Buffer& outputs, Sweep& sweep) {
   const ffi::DataType type = inputs.element_type();
   sweep = {.dtype = type == ffi::C64 ? DType::kFloat32 : DType::kFloat64,
            .is_complex = type == ffi::C64 || type == ffi::C128,
@@ -57,7 +57,7 @@ inline Status ToSweep(const Attributes& attributes, const Buffer& a, const Buffe
            .a = {.data = DataOrNull(a), .is_constant = attributes.is_constant},
            .inputs = DataOrNull(inputs),
            .outputs = DataOrNull(outputs),
-           .initial = DataOrNull(initial)};
+           .start = DataOrNull(start)};
   if (!sweep.inputs) return Status::Error("there are no steps");
   JAXOPS_TRY(ReadShapes(a, inputs, attributes.axis, sweep));
   return sweep.is_complex ? Status::Ok() : ToDType(inputs, sweep.dtype);
@@ -68,19 +68,21 @@ struct Handlers {
   using Context = typename Backend::Context;
 
   static Status Forward(Context context, const Attributes& attributes, Buffer a, Buffer b,
-                        Buffer initial, Result h, Result workspace) {
+                        Buffer initial, Result h, Result workspace, Result last) {
     Sweep sweep;
     JAXOPS_TRY(ToSweep(attributes, a, b, initial, *h, sweep));
+    sweep.final = DataOrNull(*last);
     return Backend::Run(sweep, ToWorkspace(*workspace), context);
   }
 
   static Status Backward(Context context, const Attributes& attributes, Buffer a, Buffer dh,
-                         Buffer initial, Buffer h, Result db, Result d_initial, Result da,
-                         Result summed_da, Result workspace) {
+                         Buffer initial, Buffer h, Buffer d_last, Result db, Result d_initial,
+                         Result da, Result summed_da, Result workspace) {
     Sweep sweep;
-    JAXOPS_TRY(ToSweep(attributes, a, dh, initial, *db, sweep));
+    JAXOPS_TRY(ToSweep(attributes, a, dh, d_last, *db, sweep));
     sweep.is_transposed = true, sweep.reverse = !attributes.reverse;
     sweep.states = DataOrNull(h);
+    sweep.initial = DataOrNull(initial);
     sweep.final = DataOrNull(*d_initial);
     sweep.gradients = DataOrNull(*da);
     sweep.summed_gradients = DataOrNull(*summed_da);

@@ -3,8 +3,7 @@
 //   plain        state = a * state + input     output = state
 //   transposed   output = state + input        state = a * output
 //
-// The transpose starts from zero and runs the other way. A factor `a` of zero gives zero, whatever
-// it multiplies.
+// The transpose runs the other way. A factor `a` of zero gives zero, whatever it multiplies.
 #pragma once
 
 #include <cstdint>
@@ -45,14 +44,15 @@ struct Sweep {
   int64_t outer, time, inner;  // none is 0
 
   Factors a;
-  const void* inputs;   // steps
-  void* outputs;        // steps
-  const void* initial;  // channels; null means zeros
+  const void* inputs;  // steps
+  void* outputs;       // steps
+  const void* start;   // channels: the state before the first step. Null means zeros.
+  void* final;         // channels: the state after the last, or null
 
   // For the transpose, where each may be null. The gradient of `a` is the output times the plain
   // sweep's state before that step: `states` shifted by one, or `initial`.
   const void* states;
-  void* final;             // channels: the gradient of `initial`
+  const void* initial;     // channels
   void* gradients;         // steps
   void* summed_gradients;  // channels
 

@@ -58,6 +58,13 @@ def test_dtypes(dtype, shape, reverse, implementation, rng):
         Problem((2, 20_000, 4), (4,), "complex64"),
         Problem((40_000,), (), axis=0, has_initial=False),
         Problem((2, 35_001, 1), dtype="bfloat16"),
+        # Rows that start anywhere in a vector, beside an `a` that does not.
+        Problem((9, 4089, 1)),
+        Problem((17, 45), dtype="bfloat16", reverse=True),
+        Problem((9, 300), (300,), reverse=True),
+        Problem((5, 263), (5, 1), "complex64"),
+        Problem((3, 7), dtype="complex128", reverse=True),
+        Problem((3, 40_003), dtype="float64", reverse=True),
     ],
     ids=str,
 )
@@ -140,15 +147,15 @@ def hard_cases(time):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("time", [304, 40_000])
+@pytest.mark.parametrize("time", [301, 304, 40_000])
 def test_products_that_overflow_or_vanish(time, reverse, scan):
     a, b, initial = hard_cases(time)
     a, b = (array[:: -1 if reverse else 1] for array in (a, b))
     exact = oracles.linear_scan(a, b, initial, reverse=reverse)
     assert_equal(scan(a, b, initial, reverse), exact)
     for i in range(a.shape[1]):  # Alone, so that no other column gives it away.
-        own = slice(i, i + 1)
-        assert_equal(scan(a[:, own], b[:, own], initial[own], reverse), exact[:, own])
+        column = slice(i, i + 1)
+        assert_equal(scan(a[:, column], b[:, column], initial[column], reverse), exact[:, column])
 
 
 @pytest.mark.parametrize("time", [304, 40_000])
@@ -219,7 +226,8 @@ def test_more_than_2_to_the_31_elements(shape):
     ("a", "b", "initial", "dtype"),
     [
         (2, np.int32([1, 2]), None, np.float32),
-        (np.array([True, False]), np.ones(2, jnp.bfloat16), np.float32(1), jnp.bfloat16),
+        (np.array([True, False]), np.ones(2, jnp.bfloat16), np.float32(1), np.float32),
+        (np.array([True, False]), np.ones(2, jnp.bfloat16), 1.0, jnp.bfloat16),
         (np.float32([1, 2]), np.ones(2, np.float16), 3, np.float32),
         (0.5j, [1.0, 2.0], None, np.complex64),
         (0.5, np.ones(2, jnp.bfloat16), 1j, np.complex64),
@@ -249,6 +257,8 @@ def test_empty(shape, implementation):
         ((1, np.ones((5, 3))), {"axis": 2}, ValueError, r"axis must be in \[-2, 2\)"),
         ((1, 1.0), {}, ValueError, r"axis must be .* shape \(\)"),
         ((1, {"h": np.ones(3)}), {}, TypeError, "b must be one array"),
+        ((1, np.ones((5, 3))), {"resets": np.ones(5, bool)}, ValueError, "resets must broadcast"),
+        ((1, np.ones(3)), {"resets": np.ones(3)}, TypeError, "resets must be booleans"),
         (("a", np.ones(3)), {}, TypeError, "a must be an array of numbers"),
     ],
 )

@@ -187,6 +187,16 @@ def as_data(op: str, name: str, value: Any) -> Array:
     return jnp.asarray(value if isinstance(value, int | float | complex) else array)
 
 
+def as_resets(op: str, value: Input) -> Array:
+    resets = jnp.asarray(as_array(op, "resets", value))
+    if resets.dtype != bool and resets.size != 0:
+        raise TypeError(
+            f"{op}: resets must be booleans, true where a new sequence starts, got dtype "
+            f"{resets.dtype}. For flags of 0 and 1, pass resets.astype(bool)."
+        )
+    return resets.astype(bool)
+
+
 def as_indices(op: str, name: str, value: Any) -> Checkable:
     """Of at least 32 bits, so that sizes can be compared with them."""
     _refuse_pytree(op, name, value, tuple)  # A list of arrays is a batch of ids.

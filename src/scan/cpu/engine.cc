@@ -75,7 +75,7 @@ class Columns {
         .channel = channel, .at = sweep_.Locate(channel), .factor_at = sweep_.a.Locate(channel)};
     if (sweep_.initial) column.initial = Of::template Read<Wide<T>>(sweep_.initial, channel);
     if (sweep_.a.is_constant) column.constant = Factor<Wide<T>>(sweep_.a, column.factor_at);
-    if (!kIsTransposed) column.state = column.initial;
+    if (sweep_.start) column.state = Of::template Read<Wide<T>>(sweep_.start, channel);
     columns_.push_back(column);
   }
 

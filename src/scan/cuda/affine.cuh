@@ -85,14 +85,14 @@ class Slices {
         lanes_(1 << plan.lane_bits),
         count_(1 << plan.slice_bits),
         in_warp_(Min(count_, cuda::kWarpSize >> plan.lane_bits)),
-        own_(threadIdx.x >> plan.lane_bits & (count_ - 1)),
+        index_(threadIdx.x >> plan.lane_bits & (count_ - 1)),
         column_((threadIdx.x >> plan.lane_bits >> plan.slice_bits << plan.lane_bits) +
                 (threadIdx.x & (lanes_ - 1))) {}
 
   __device__ int count() const { return count_; }
-  __device__ int own() const { return own_; }
+  __device__ int index() const { return index_; }
   __device__ int column() const { return column_; }  // in the block
-  __device__ bool is_last() const { return own_ == count_ - 1; }
+  __device__ bool is_last() const { return index_ == count_ - 1; }
 
   // What `start`, a state or a map, is before and after this slice, given each slice's `map`. A
   // barrier must come between two calls.
@@ -103,7 +103,7 @@ class Slices {
 
   template <typename Value>
   __device__ Around<Value> Carry(Value start, Affine<Values> map) const {
-    const int place = own_ & (in_warp_ - 1);
+    const int place = index_ & (in_warp_ - 1);
 #pragma unroll 1
     for (int distance = 1; distance < in_warp_; distance *= 2) {
       const auto earlier = cuda::Shuffle(map, threadIdx.x - distance * lanes_);
@@ -113,7 +113,7 @@ class Slices {
       const int slot = threadIdx.x / cuda::kWarpSize * lanes_ + (threadIdx.x & (lanes_ - 1));
       if (place == in_warp_ - 1) shared_.of_warps[slot] = map;
       __syncthreads();
-      const int earlier_warps = own_ * lanes_ / cuda::kWarpSize;
+      const int earlier_warps = index_ * lanes_ / cuda::kWarpSize;
 #pragma unroll 2
       for (int back = earlier_warps; back > 0; --back) {
         start = shared_.of_warps[slot - back * lanes_].After(start);
@@ -126,7 +126,7 @@ class Slices {
   // Gives all slices the `state` of slice `from`. Returns whether any thread's `flag` is set.
   __device__ bool HandOn(int from, Values& state, bool flag = false) {
     Values& handed = shared_.handed[turn_ ^= 1][column_];
-    if (own_ == from) handed = state;
+    if (index_ == from) handed = state;
     flag = __syncthreads_or(flag);
     state = handed;
     return flag;
@@ -134,7 +134,7 @@ class Slices {
 
  private:
   Shared& shared_;
-  const int lanes_, count_, in_warp_, own_, column_;
+  const int lanes_, count_, in_warp_, index_, column_;
   int turn_ = 0;
 };
 

@@ -20,7 +20,7 @@ Sweep OverChunks(const Sweep& sweep, const Plan& plan) {
                 .strides = {1}},
           .inputs = plan.of_chunks.offsets,
           .outputs = plan.of_chunks.ends,
-          .initial = sweep.is_transposed ? nullptr : sweep.initial};
+          .start = sweep.start};
 }
 
 }  // namespace

@@ -26,6 +26,8 @@ class Sweeper {
     exists_ = column < plan.columns;
     channel_ = exists_ ? column * kChannels : 0;
     at_ = sweep.Locate(channel_), factor_at_ = sweep.a.Locate(channel_);
+    if (kAccess == Access::kAlongRaggedTime)
+      lead_ = (sweep.reverse ? -(at_ + sweep.time) : at_) & (kSteps - 1);
     if (sweep.a.is_constant) constant_ = Read(sweep.a.data, factor_at_, sweep.a.strides[0]);
   }
 
@@ -38,9 +40,7 @@ class Sweeper {
     const int64_t end = is_chunk ? Min(first + plan_.tiles_of_chunk, plan_.tiles) : plan_.tiles;
     if (phase == Phase::kSummarize) return Summarize(first, end);
 
-    Values state = chunk_ > 0      ? Read(chunks.ends, OfChunk(chunk_ - 1))
-                   : kIsTransposed ? Values{}
-                                   : Initial();
+    Values state = chunk_ > 0 ? Read(chunks.ends, OfChunk(chunk_ - 1)) : OrZeros(sweep_.start);
     Values sum = {};
     Sizes sizes;
 #pragma unroll 1
@@ -51,8 +51,8 @@ class Sweeper {
       chunks.doubts[OfChunk(chunk_)] =
           end < plan_.tiles && !AllAgree(state, Read(chunks.ends, OfChunk(chunk_)), sizes);
     }
+    if (sweep_.final && end == plan_.tiles) Write(sweep_.final, channel_, state);
     if constexpr (kIsTransposed) {
-      if (sweep_.final && end == plan_.tiles) Write(sweep_.final, channel_, state);
       if (!sweep_.summed_gradients) return;
       Write(is_chunk ? chunks.sums : sweep_.summed_gradients, OfChunk(chunk_), Total(sum));
     }
@@ -77,17 +77,17 @@ class Sweeper {
     Each<kChannels>([&](int i) { static_cast<Number*>(array)[at + i] = values.of[i]; });
   }
 
-  __device__ Values Initial() const {
-    return sweep_.initial ? Read(sweep_.initial, channel_) : Values{};
+  __device__ Values OrZeros(const void* channels) const {
+    return channels ? Read(channels, channel_) : Values{};
   }
 
   __device__ int64_t FirstStep(int64_t tile) const {
-    return ((tile << plan_.slice_bits) + slices_.own()) * kSteps;
+    return ((tile << plan_.slice_bits) + slices_.index()) * kSteps - lead_;
   }
 
   __device__ Steps StepsOf(int64_t tile, int64_t at, int64_t stride) const {
     const int64_t step = FirstStep(tile), time = sweep_.reverse ? sweep_.time - 1 - step : step;
-    return {at + time * stride, sweep_.reverse ? -stride : stride,
+    return {at + time * stride, sweep_.reverse ? -stride : stride, step < 0 ? lead_ : 0,
             exists_ ? static_cast<int>(Clamp(sweep_.time - step, 0, kSteps)) : 0};
   }
 
@@ -105,7 +105,7 @@ class Sweeper {
       loaded.states.Load(sweep_.states, steps);
       loaded.state_beyond = FirstStep(tile) + kSteps < sweep_.time
                                 ? Array::LoadStep(sweep_.states, steps.at + kSteps * steps.stride)
-                                : Initial();
+                                : OrZeros(sweep_.initial);
     }
     if (plan_.prefetches) {
       const Steps later = StepsOf(tile + 1, at_, sweep_.inner);
@@ -117,15 +117,10 @@ class Sweeper {
     return loaded;
   }
 
-  // A patch along time is whole or empty.
-  __device__ static bool Has(Steps steps, int k) {
-    return steps.count > (kAccess == Access::kAlongTime ? 0 : k);
-  }
-
   __device__ Values Factor(const Loaded& loaded, int k) const {
-    const bool is_constant = sweep_.a.is_constant && Has(loaded.steps, k);
-    const Values own = loaded.a[k];
-    return Values::From([&](int i) { return is_constant ? constant_.of[i] : own.of[i]; });
+    const bool is_constant = sweep_.a.is_constant && Array::Has(loaded.steps, k);
+    const Values varying = loaded.a[k];
+    return Values::From([&](int i) { return is_constant ? constant_.of[i] : varying.of[i]; });
   }
 
   __device__ Affine<Values> Compose(const Loaded& loaded) const {
@@ -165,14 +160,14 @@ class Sweeper {
       outputs.Store(output_at, steps, k, output);
       output_at = Advanced(output_at, steps.stride);
       if (!kIsTransposed) return;
-      const bool is_inside = k + 1 < kSteps && Has(steps, k + 1);
+      const bool is_inside = k + 1 < kSteps && Array::Has(steps, k + 1);
       const Values inside = loaded.states[(k + 1) % kSteps];
       const Values gradient = output * Values::From([&](int i) {
                                 return is_inside ? inside.of[i] : loaded.state_beyond.of[i];
                               });
       gradients.Store(gradient_at, steps, k, gradient, sweep_.gradients);
       gradient_at = Advanced(gradient_at, steps.stride);
-      if (Has(steps, k)) sum = sum + gradient;
+      if (Array::Has(steps, k)) sum = sum + gradient;
     });
     return sum;
   }
@@ -185,7 +180,7 @@ class Sweeper {
     Values sum;
 #pragma unroll 1
     for (int turn = -1; turn < slices_.count(); ++turn) {
-      if (turn < 0 || turn == slices_.own()) sum = TakeSteps(loaded, state, sizes);
+      if (turn < 0 || turn == slices_.index()) sum = TakeSteps(loaded, state, sizes);
       const bool is_off =
           turn < 0 && exists_ && !slices_.is_last() && !AllAgree(state, predicted.after, sizes);
       const bool is_any_off = slices_.HandOn(turn < 0 ? slices_.count() - 1 : turn, state, is_off);
@@ -207,13 +202,13 @@ class Sweeper {
   }
 
   // Over the slices, for the last of them.
-  __device__ Values Total(const Values& own) const {
-    return slices_.Carry(Values{}, {Values::Ones(), own}).after;
+  __device__ Values Total(const Values& term) const {
+    return slices_.Carry(Values{}, {Values::Ones(), term}).after;
   }
 
   __device__ bool IsAnyChunkInDoubt() const {
     bool doubt = false;
-    for (int chunk = slices_.own(); chunk < plan_.chunks; chunk += slices_.count()) {
+    for (int chunk = slices_.index(); chunk < plan_.chunks; chunk += slices_.count()) {
       doubt |= plan_.of_chunks.doubts[OfChunk(chunk)];
     }
     return __syncthreads_or(doubt && exists_);
@@ -222,7 +217,7 @@ class Sweeper {
   __device__ void AddUpChunks() const {
     if (!kIsTransposed || !sweep_.summed_gradients) return;
     Values sum = {};
-    for (int chunk = slices_.own(); chunk < plan_.chunks; chunk += slices_.count()) {
+    for (int chunk = slices_.index(); chunk < plan_.chunks; chunk += slices_.count()) {
       sum = sum + Read(plan_.of_chunks.sums, OfChunk(chunk));
     }
     Write(sweep_.summed_gradients, channel_, Total(sum));
@@ -234,15 +229,16 @@ class Sweeper {
   int chunk_;
   bool exists_;
   int64_t channel_, at_, factor_at_;
+  int lead_ = 0;  // steps of the first patch that lie before the row's
   Values constant_ = {};
 };
 
 template <typename T, Access kAccess, bool kIsTransposed>
 __global__ __launch_bounds__(kThreads, 2) void Scan(const __grid_constant__ Sweep sweep,
                                                     const __grid_constant__ Plan plan) {
-  using Own = Sweeper<T, kAccess, kIsTransposed>;
-  __shared__ typename Own::Shared shared;
-  Own(sweep, plan, shared).Run();
+  using Thread = Sweeper<T, kAccess, kIsTransposed>;
+  __shared__ typename Thread::Shared shared;
+  Thread(sweep, plan, shared).Run();
 }
 
 template <typename T, Access kAccess>
@@ -256,6 +252,8 @@ template <typename T>
 Status LaunchFor(const Sweep& sweep, const Plan& plan, cudaStream_t stream) {
   if (plan.access == Access::kAlongTime)
     return LaunchWith<T, Access::kAlongTime>(sweep, plan, stream);
+  if (plan.access == Access::kAlongRaggedTime)
+    return LaunchWith<T, Access::kAlongRaggedTime>(sweep, plan, stream);
   if constexpr (PatchChannels(Access::kAcrossChannels, sizeof(T)) > 1) {
     if (plan.access == Access::kAcrossChannels)
       return LaunchWith<T, Access::kAcrossChannels>(sweep, plan, stream);

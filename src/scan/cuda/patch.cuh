@@ -6,10 +6,10 @@
 
 namespace jaxops::scan {
 
-// The first step is at `at`, and `count` of them exist.
+// Step 0 is at `at`. Those from `first` to before `end` exist.
 struct Steps {
   int64_t at, stride;
-  int count;
+  int first, end;
 };
 
 // Left to itself, the compiler multiplies for each step, behind a branch.
@@ -22,13 +22,20 @@ __device__ T* Advanced(T* pointer, int64_t stride) {
 
 template <typename T, Access kAccess>
 class Patch {
-  static constexpr bool kIsAlongTime = kAccess == Access::kAlongTime;
+  static constexpr bool kIsAlongTime = IsAlongTime(kAccess);
+  static constexpr bool kIsRagged = kAccess == Access::kAlongRaggedTime;
 
  public:
   static constexpr int kChannels = PatchChannels(kAccess, sizeof(T));
   static constexpr int kSteps = PatchSteps(kAccess, sizeof(T));
   using Number = cuda::Wide<T>;
   using Values = Column<Number, kChannels>;
+
+  // A patch along time that is not ragged is whole or empty.
+  __device__ static bool Has(Steps steps, int k) {
+    if (kIsRagged) return k >= steps.first && k < steps.end;
+    return steps.end > (kIsAlongTime ? 0 : k);
+  }
 
   // Steps that are not loaded have this value.
   __device__ explicit Patch(T fill = {}) {
@@ -40,7 +47,13 @@ class Patch {
     if (kChannels > 1 && is_shared) {
       ForRows(array, steps, [&](int k, const T* from) { rows_[k] = Row::Filled(*from); });
     } else {
-      ForRows(array, steps, [&](int k, const T* from) { rows_[k] = Row::Load(from); });
+      ForRows(array, steps, [&](int k, const T* from) {
+        if (IsOneVector(steps, from)) {
+          rows_[k] = Row::Load(from);
+        } else {
+          rows_[0] = Row::Of([&](int i) { return HasElement(steps, i) ? from[i] : rows_[0][i]; });
+        }
+      });
     }
   }
 
@@ -70,10 +83,15 @@ class Patch {
           Row::Of([&](int i) { return i == k ? static_cast<T>(values.of[0]) : rows_[0][i]; });
       if (k + 1 < kSteps) return;
       Arrange(steps.stride < 0);
-      if (is_wanted && steps.count > 0) rows_[0].Store(steps.stride < 0 ? to : to - k);
+      T* const start = steps.stride < 0 ? to : to - k;
+      if (!is_wanted || steps.end == 0) return;
+      if (IsOneVector(steps, start)) return rows_[0].Store(start);
+      Each<kSteps>([&](int i) {
+        if (HasElement(steps, i)) start[i] = rows_[0][i];
+      });
     } else {
       const Row row = Row::Of([&](int i) { return static_cast<T>(values.of[i]); });
-      if (is_wanted && k < steps.count) row.Store(to);
+      if (is_wanted && k < steps.end) row.Store(to);
     }
   }
 
@@ -87,12 +105,23 @@ class Patch {
  private:
   using Row = cuda::Vector<T, kIsAlongTime ? kSteps : kChannels>;
 
+  // An `a` that rows share need not be aligned as they are.
+  __device__ static bool IsOneVector(Steps steps, const T* start) {
+    const bool is_aligned = reinterpret_cast<uintptr_t>(start) % alignof(Row) == 0;
+    return !kIsRagged || (steps.first == 0 && steps.end == kSteps && is_aligned);
+  }
+
+  // `i` counts in the order of memory.
+  __device__ static bool HasElement(Steps steps, int i) {
+    return Has(steps, steps.stride < 0 ? kSteps - 1 - i : i);
+  }
+
   template <typename Visit>
   __device__ static void ForRows(const void* array, Steps steps, Visit visit) {
     const T* from = static_cast<const T*>(array) + steps.at;
     if (kIsAlongTime && steps.stride < 0) from -= kSteps - 1;
     Each<kIsAlongTime ? 1 : kSteps>([&](int k) {
-      if (k < steps.count) visit(k, from);
+      if (k < steps.end) visit(k, from);
       from = Advanced(from, steps.stride);
     });
   }

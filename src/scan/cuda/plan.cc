@@ -1,6 +1,7 @@
 #include "scan/cuda/plan.h"
 
 #include <bit>
+#include <numeric>
 
 #include "cuda/alignment.h"
 
@@ -23,7 +24,7 @@ Access ChooseAccess(const Sweep& sweep) {
     return Access::kElements;
   }
   if (sweep.inner == 1) {
-    return sweep.time % PatchSteps(Access::kAlongTime, bytes) ? Access::kElements
+    return sweep.time % PatchSteps(Access::kAlongTime, bytes) ? Access::kAlongRaggedTime
                                                               : Access::kAlongTime;
   }
   const int channels = PatchChannels(Access::kAcrossChannels, bytes);
@@ -39,8 +40,10 @@ Plan ChoosePlan(const Sweep& sweep, int64_t most_chunks) {
   constexpr int kLeastRunBytes = 64, kWarpBits = 5;
   const Access access = ChooseAccess(sweep);
   const int bytes = NumberBytes(sweep), width = PatchChannels(access, bytes);
-  const int64_t columns = sweep.channels() / width,
-                patches = CeilDiv(sweep.time, PatchSteps(access, bytes));
+  const int64_t columns = sweep.channels() / width, steps = PatchSteps(access, bytes);
+  // Rows start at multiples of `time`, so at most this far into a patch.
+  const int64_t most_lead = IsAlongTime(access) ? steps - std::gcd(sweep.time, steps) : 0;
+  const int64_t patches = CeilDiv(most_lead + sweep.time, steps);
 
   // Neighbouring threads take neighbouring columns: as many as leave blocks for all.
   const int most_lane_bits = Min(BitsFor(sweep.inner / width), kWarpBits);

@@ -14,15 +14,20 @@ namespace jaxops::scan {
 
 constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits;
 
-// Along what a patch is read as vectors.
-enum class Access { kAcrossChannels, kAlongTime, kElements };
+// Along what a patch is read as vectors. A ragged row is no whole number of patches. Its patches
+// are aligned in memory all the same, so its first and its last may have only some of their steps.
+enum class Access { kAcrossChannels, kAlongTime, kAlongRaggedTime, kElements };
+
+JAXOPS_HOST_DEVICE constexpr bool IsAlongTime(Access access) {
+  return access == Access::kAlongTime || access == Access::kAlongRaggedTime;
+}
 
 JAXOPS_HOST_DEVICE constexpr int PatchChannels(Access access, int number_bytes) {
   return access == Access::kAcrossChannels ? Min(16 / number_bytes, 4) : 1;
 }
 
 JAXOPS_HOST_DEVICE constexpr int PatchSteps(Access access, int number_bytes) {
-  if (access == Access::kAlongTime) return Max(32 / number_bytes, 2);
+  if (IsAlongTime(access)) return Max(32 / number_bytes, 2);
   if (access == Access::kElements) return number_bytes < 16 ? 8 : 4;
   return number_bytes == 2 ? 8 : 4;
 }

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core import validate
@@ -99,14 +98,9 @@ def check_lengths(op: str, given: Input, time: int, batch: tuple[int, ...]) -> C
 
 
 def check_resets(op: str, given: Input, x: Array) -> Array:
-    resets = jnp.asarray(validate.as_array(op, "resets", given))
-    if resets.dtype != bool and resets.size != 0:
-        raise TypeError(
-            f"{op}: resets must be booleans, true where a new sequence starts, got dtype "
-            f"{resets.dtype}. For flags of 0 and 1, pass resets.astype(bool)."
-        )
+    resets = validate.as_resets(op, given)
     validate.check_shape(op, "resets", resets, x.shape[:-1], "that of x without its features")
-    return resets.astype(bool)
+    return resets
 
 
 def check_and_run(

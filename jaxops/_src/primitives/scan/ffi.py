@@ -1,5 +1,6 @@
 """The scans as custom calls. The other end is src/ffi/scan.h."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,27 +18,32 @@ MOST_AXES = 16  # as in src/scan/contract.h
 _SLABS = 32
 
 
+def _workspace(steps: Array) -> ShapeDtypeStruct | None:
+    """Five numbers for each channel of each chunk. Only few channels have chunks."""
+    if custom_call.is_for_cpu():
+        return None
+    numbers = jax.core.min_dim(steps.size // 64, 2**16)
+    size = 5 * (numbers * accumulation_dtype(steps.dtype).itemsize + 256)
+    return ShapeDtypeStruct((size,), np.uint8)
+
+
 def _call(target: str, operands: list[Any], results: list[Any], time: Time) -> list[Any]:
     a, steps = operands[:2]
-    workspace = None
-    if not custom_call.is_for_cpu():
-        # Five numbers for each channel of each chunk. Only few channels have chunks.
-        numbers = jax.core.min_dim(steps.size // 64, 2**16)
-        size = 5 * (numbers * accumulation_dtype(steps.dtype).itemsize + 256)
-        workspace = ShapeDtypeStruct((size,), np.uint8)
     attributes = {"axis": np.int32(steps.ndim + time.axis), "reverse": time.reverse}
     return custom_call.ffi_call(
-        target, operands, [*results, workspace], is_constant=time.is_constant(a), **attributes
-    )[:-1]
+        target, operands, results, is_constant=time.is_constant(a), **attributes
+    )
 
 
-def scan(terms: Terms, time: Time) -> Array:
-    return _call("jaxops_scan_forward", list(terms), [terms.b], time)[0]
+def scan(terms: Terms, time: Time) -> list[Array]:
+    results = [terms.b, _workspace(terms.b), time.state_like(terms.b) if time.gives_last else None]
+    h, _, last = _call("jaxops_scan_forward", [terms.a, terms.b, terms.initial], results, time)
+    return [h, last] if time.gives_last else [h]
 
 
 def _gradient_of_a_in_slabs(point: Point, db: Array, like: ShapeDtypeStruct, time: Time) -> Array:
     """On a CPU, XLA stores the terms of a sum. So it gets a few steps' terms at a time."""
-    a, h, initial = point
+    a, h, initial, _ = point
     count, axis = db.shape[time.axis], db.ndim + time.axis
     if not isinstance(count, int) or h is None or count == 1:
         return gradient_of_a(point, db, like, time)
@@ -52,21 +58,23 @@ def _gradient_of_a_in_slabs(point: Point, db: Array, like: ShapeDtypeStruct, tim
         slab = summed_to(cotangents * states, like.update(shape=time.step_shape(like.shape, steps)))
         return lax.dynamic_update_slice_in_dim(da, slab, start + later, axis)
 
-    one = like.update(shape=time.step_shape(like.shape))
-    first = gradient_of_a(Point(a, time.first(h), initial), time.first(db), one, time)
+    one_step = like.update(shape=time.step_shape(like.shape))
+    first = gradient_of_a(Point(a, time.first(h), initial, None), time.first(db), one_step, time)
     return lax.fori_loop(0, _SLABS, add_slab, jnp.broadcast_to(first, like.shape))
 
 
-def gradients(point: Point, dh: Array, wanted: Terms, time: Time) -> Terms:
+def gradients(point: Point, cotangents: Sequence[Array], wanted: Terms, time: Time) -> Terms:
     """The kernel gives the gradient of `a` whole, or summed over time. Any other sum is XLA's."""
+    dh, *d_last = cotangents
     whole = summed = None
     if wanted.a is not None and time.is_constant(wanted.a):
-        summed = ShapeDtypeStruct(time.step_shape(dh.shape), accumulation_dtype(dh.dtype))
+        summed = time.state_like(dh)
     elif wanted.a is not None and (wanted.a.shape, wanted.a.dtype) == (dh.shape, dh.dtype):
         whole = wanted.a
-    states = [] if whole is None and summed is None else [point.initial, point.h]
-    results = [dh, wanted.initial, whole, summed]
-    db, d_initial, da, sums = _call("jaxops_scan_backward", [point.a, dh, *states], results, time)
+    states = [None, None] if whole is None and summed is None else [point.initial, point.h]
+    results = [dh, wanted.initial, whole, summed, _workspace(dh)]
+    operands = [point.a, dh, *states, *d_last]
+    db, d_initial, da, sums, _ = _call("jaxops_scan_backward", operands, results, time)
     if sums is not None:
         da = summed_to(sums, wanted.a)
     elif da is None and wanted.a is not None:

@@ -36,8 +36,9 @@ _TangentOperands = Linearized[Point, Terms]
 _BackwardOperands = Linearized[Point, Cotangents]
 
 
-def run_scan(terms: Terms, time: Time, caller: Caller) -> Array:
-    return _forward(terms, caller=caller, time=time)[0]
+def run_scan(terms: Terms, time: Time, caller: Caller) -> list[Array]:
+    """h, and the last state if `time` asks for it."""
+    return _forward(terms, caller=caller, time=time)
 
 
 def _for_each_example(operands: _Tree, size: int) -> _Tree:
@@ -51,14 +52,15 @@ def _for_each_example(operands: _Tree, size: int) -> _Tree:
     return jax.tree.map(broadcast, operands, is_leaf=lambda node: isinstance(node, Terms | Point))
 
 
-def _pull_back(point: Point, terms: Terms, dh: Array, **params: Any) -> Transposed:
+def _pull_back(point: Point, terms: Terms, *cotangents: Array, **params: Any) -> Transposed:
     """The cotangents of those `terms` that are undefined. The kernel always gives that of `b`."""
+    dh = cotangents[0]
     wanted = undefined_shapes(terms)._replace(b=shape_and_dtype(dh))
     if wanted.a is None:
-        point = Point(point.a, None, None)
+        point = point._replace(h=None, initial=None)
     elif wanted.a.shape != dh.shape:  # It is a sum, whose terms are multiplied in its dtype.
         wanted = wanted._replace(a=wanted.a.update(dtype=accumulation_dtype(wanted.a.dtype)))
-    return _backward.pull_back(Linearized(point, terms), (dh,), wanted=wanted, **params)
+    return _backward.pull_back(Linearized(point, terms), cotangents, wanted=wanted, **params)
 
 
 class _Scan(Primitive):
@@ -82,18 +84,20 @@ class _Scan(Primitive):
 
 
 class _GivesSteps(_Scan):
-    """Its one result is like h, so no shard has a part of a sum."""
+    """Its results are like h and its last step, so no shard has a part of a sum."""
 
-    def results(self, operands: Terms | Linearized, **params: Any) -> list[ShapeDtypeStruct]:
-        return [shape_and_dtype(self.steps(operands))]
+    def results(self, operands: Terms | Linearized, *, time: Time) -> list[ShapeDtypeStruct]:
+        steps = self.steps(operands)
+        last = [time.state_like(steps)] if time.gives_last else []
+        return [shape_and_dtype(steps), *last]
 
     def batch(self, operands: Terms | Linearized, /, size: int, **params: Any) -> list[Array]:
         return self(_for_each_example(operands, size), **params)
 
     def on_shards(self, operands: Terms | Linearized, split: Split, **params: Any) -> list[Array]:
         specs = jax.tree.map(lambda array: split.spec(array.shape), operands)
-        result = split.spec(self.steps(operands).shape)
-        return on_each_shard(functools.partial(self, **params), operands, specs, [result])
+        results = [split.spec(like.shape) for like in self.results(operands, time=params["time"])]
+        return on_each_shard(functools.partial(self, **params), operands, specs, results)
 
 
 class _Forward(_GivesSteps):
@@ -102,23 +106,24 @@ class _Forward(_GivesSteps):
 
     def compute(self, terms: Terms, *, native: bool, time: Time) -> list[Array]:
         if terms.b.size == 0:
-            return [terms.b]
-        return [(ffi if native else xla_form).scan(terms, time)]
+            return [jnp.zeros_like(result) for result in self.results(terms, time=time)]
+        return (ffi if native else xla_form).scan(terms, time)
 
     def jvp(self, terms: Terms, tangents: Terms, **params: Any) -> tuple[list[Array], list[Array]]:
-        (h,) = self(terms, **params)
+        results = self(terms, **params)
+        h = results[0]
         if tangents.a is None:
-            point = Point(terms.a, None, None)
+            point = Point(terms.a, None, None, terms.cuts)
         else:
-            point = Point(terms.a, h, terms.initial)
+            point = Point(terms.a, h, terms.initial, terms.cuts)
         if tangents.b is None:
             tangents = tangents._replace(b=jnp.zeros_like(h))
-        return [h], _tangent(Linearized(point, tangents), **params)
+        return results, _tangent(Linearized(point, tangents), **params)
 
-    def transpose(self, terms: Terms, dh: Array, **params: Any) -> Transposed:
+    def transpose(self, terms: Terms, *cotangents: Array, **params: Any) -> Transposed:
         if ad.is_undefined_primal(terms.a):
             raise ValueError(f"{params['caller'].op}: it is linear in b and initial, but not in a")
-        return _pull_back(Point(terms.a, None, None), terms, dh, **params)
+        return _pull_back(Point(terms.a, None, None, terms.cuts), terms, *cotangents, **params)
 
 
 class _Derivative(_Scan, LinearPrimitive[Point, Linear]):
@@ -144,7 +149,7 @@ class _Tangent(_GivesSteps, _Derivative[Terms], Tangent[Point, Terms]):
     def plain(
         self, operands: _TangentOperands, *, scan: derivatives.Scan, time: Time
     ) -> list[Array]:
-        return [derivatives.tangent(scan, operands.residuals, operands.linear, time)]
+        return derivatives.tangent(scan, operands.residuals, operands.linear, time)
 
     def transpose(
         self, operands: _TangentOperands, *cotangents: Array, **params: Any
@@ -159,13 +164,11 @@ class _Backward(_Derivative[Cotangents], Backward[Point, Terms]):
     def plain(
         self, operands: _BackwardOperands, *, scan: derivatives.Scan, wanted: Terms, time: Time
     ) -> list[Array]:
-        point, (dh,) = operands
-        return jax.tree.leaves(derivatives.gradients(scan, point, dh, wanted, time))
+        return jax.tree.leaves(derivatives.gradients(scan, *operands, wanted, time))
 
     def compute(self, operands: _BackwardOperands, *, native: bool, **params: Any) -> list[Array]:
-        point, (dh,) = operands
-        if native and dh.size != 0:
-            return jax.tree.leaves(ffi.gradients(point, dh, **params))
+        if native and self.steps(operands).size != 0:
+            return jax.tree.leaves(ffi.gradients(*operands, **params))
         return super().compute(operands, native=False, **params)
 
     def batch(self, operands: _BackwardOperands, /, size: int, **params: Any) -> list[Array]:

@@ -35,8 +35,8 @@ def _in_order(a: Array, b: Array, state: Array, time: Time) -> Array:
     count, axis = b.shape[time.axis], b.ndim + time.axis
 
     def at(index: Array | int) -> tuple[Array, Array]:
-        own = a if time.is_constant(a) else lax.dynamic_index_in_dim(a, index, axis)
-        return own, lax.dynamic_index_in_dim(b, index, axis)
+        factor = a if time.is_constant(a) else lax.dynamic_index_in_dim(a, index, axis)
+        return factor, lax.dynamic_index_in_dim(b, index, axis)
 
     if isinstance(count, int) and count <= (FEW_STEPS if custom_call.is_for_cpu() else _CHUNK):
         order = -1 if time.reverse else 1
@@ -81,9 +81,15 @@ def in_chunks(a: Array, b: Array, state: Array, time: Time) -> Array:
     return lax.cond(_agree(states[-1], ends, size), lambda: h, lambda: _in_order(a, b, state, time))
 
 
-def scan(terms: Terms, time: Time) -> Array:
-    a, b, state = terms
+def scan(terms: Terms, time: Time) -> list[Array]:
+    a, b, state, _ = terms
+    wide = accumulation_dtype(b.dtype)
     if state is None:
-        state = jnp.zeros_like(time.first(b), accumulation_dtype(b.dtype))
-    is_long = isinstance(count := b.shape[time.axis], int) and count > _CHUNK
-    return (in_chunks if is_long and not custom_call.is_for_cpu() else _in_order)(a, b, state, time)
+        state = jnp.zeros_like(time.first(b), wide)
+    count = b.shape[time.axis]
+    is_long = isinstance(count, int) and count > _CHUNK
+    run = in_chunks if is_long and not custom_call.is_for_cpu() else _in_order
+    if not time.gives_last:
+        return [run(a, b, state, time)]
+    h = run(a, b.astype(wide), state, time)
+    return [h.astype(b.dtype), time.last(h)]
