@@ -117,6 +117,10 @@ def test_a_site_with_an_unknown_parameter_is_left():
     assert rewrite(later, Settings("cuda")) is later
 
 
+@pytest.mark.skipif(
+    jax.__version_info__[:2] == (0, 11) and jax.config.jax_custom_jvp3,
+    reason="there checkify does not look inside a custom_jvp",
+)
 @pytest.mark.parametrize("has_gradient", [False, True])
 @pytest.mark.parametrize(
     "function",

@@ -173,7 +173,10 @@ def to_jaxpr(graph: Graph, like: AnyJaxpr) -> AnyJaxpr:
         return core.Literal(value.constant, value.aval)
 
     results = graph.interpret([*inner.constvars, *inner.invars], add, literal)
-    new = inner.replace(eqns=equations, outvars=results, debug_info=inner.debug_info)
+    is_high = inner.is_high or any(map(jaxprs.is_high, equations))
+    new = inner.replace(
+        eqns=equations, outvars=results, debug_info=inner.debug_info, is_high=is_high
+    )
     return new if inner is like else like.replace(jaxpr=new)
 
 

@@ -31,6 +31,12 @@ def is_call(equation: JaxprEqn) -> bool:
     return kind_of(equation) in CALLS
 
 
+def is_high(equation: JaxprEqn) -> bool:
+    """Whether JAX must expand it before lowering. A jaxpr that holds such an equation says so."""
+    avals = (operand.aval for operand in equation.invars)
+    return equation.primitive.is_high(*avals, **equation.params)
+
+
 def body_of(equation: JaxprEqn) -> AnyJaxpr:
     """The jaxpr of a scan, or of one of the CALLS or CUSTOM_CALLS."""
     params = equation.params
