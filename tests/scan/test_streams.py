@@ -102,14 +102,18 @@ def test_nan_crosses_no_reset(spoiled, derivative, reverse, implementation, rng)
 
 
 @pytest.mark.quick
-def test_the_discount_has_a_finite_derivative_with_nan_behind_a_reset(implementation):
-    def last(discount):
-        options = {"resets": np.array([0, 0, 1, 0, 0, 0], bool), "implementation": implementation}
-        return jaxops.linear_scan(discount, np.float32([np.nan, 1, 1, 1, 1, 1]), **options)[-1]
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_discount_has_finite_derivatives_with_nan_behind_a_reset(channels, implementation):
+    b = np.float32([[np.nan], [1], [1], [1], [1], [1]]).repeat(channels, 1)
+    resets = (np.arange(6) == 2)[:, None]
 
-    # The last is 1 + d + d^2 + d^3. The first step's own terms are NaN times a cotangent of 0.
-    assert jax.jvp(last, [0.5], [1.0])[1] == 2.75
-    assert_equal(jax.grad(last)(jnp.full(6, 0.5))[2:], [0, 0.25, 0.75, 1.75])
+    def last(discount):
+        """1 + d + d^2 + d^3"""
+        return jaxops.linear_scan(discount, b, resets=resets, implementation=implementation)[-1, 0]
+
+    for differentiate in (jax.jacfwd, jax.grad):
+        assert differentiate(last)(0.5) == 2.75
+        assert differentiate(jax.grad(last))(0.5) == 5
 
 
 @pytest.mark.quick

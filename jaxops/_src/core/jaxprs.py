@@ -52,6 +52,11 @@ def body_of(equation: JaxprEqn) -> AnyJaxpr:
     return holder.jaxpr
 
 
+def closed_body_of(equation: JaxprEqn) -> ClosedJaxpr:
+    """For all but an old-style checkpoint, whose body has no constants to close over."""
+    return cast(ClosedJaxpr, body_of(equation))
+
+
 def bodies_of(equation: JaxprEqn) -> list[AnyJaxpr]:
     """All the jaxprs that it holds."""
     if kind_of(equation) in CALLS | CUSTOM_CALLS:

@@ -1,7 +1,7 @@
 """Gives an equation that holds jaxprs their rewritten forms."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
@@ -9,6 +9,7 @@ from jax.extend import core
 
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation
+from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.programs import calls, custom_rules, reproducibility, splicing
 from jaxops._src.programs.rule import Rewrite, Settings
 from jaxops._src.programs.splicing import Splice
@@ -32,7 +33,7 @@ def with_new_bodies(
     if not is_expanded and "_prim" not in equation.params:
         return _with_swapped_bodies(equation, rewrite)
 
-    old = calls.definition_of(equation) if is_expanded else jaxprs.body_of(equation.traced)
+    old = calls.definition_of(equation) if is_expanded else jaxprs.closed_body_of(equation.traced)
     if (new := rewrite(old)) is old:
         return None
     function = core.jaxpr_as_fun(new) if is_expanded else _checkpoint_of(new, equation)
@@ -60,7 +61,7 @@ def _with_new_rules(
     return splicing.replaced(call, custom_rules.with_rewritten_rules(call, new, run), call.operands)
 
 
-def _with_swapped_bodies(equation: Equation, rewrite: Rewrite) -> Splice | None:
+def _with_swapped_bodies(equation: Equation, rewrite: Callable[[Any], AnyJaxpr]) -> Splice | None:
     """None if `rewrite` changes none of the jaxprs among its parameters."""
     bodies = {body: rewrite(body) for body in jaxprs.bodies_of(equation.traced)}
     if all(old is new for old, new in bodies.items()):

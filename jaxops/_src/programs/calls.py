@@ -78,7 +78,7 @@ def definition_of(call: Equation) -> core.ClosedJaxpr:
     if call.name == "remat_opt":
         return call.params["fwd_jaxpr"]
     if call.name in jaxprs.CUSTOM_CALLS:
-        return jaxprs.body_of(call.traced)
+        return jaxprs.closed_body_of(call.traced)
     holder = call.params["_prim"]
 
     def expanded(*operands: Array) -> list[Array]:

@@ -34,8 +34,18 @@ def tangent(scan: Scan, point: Point, tangents: Terms, time: Time) -> list[Array
     return [dh.astype(tangents.b.dtype), *d_last]
 
 
+def if_reached(point: Point, db: Array, factor: Array) -> Array:
+    """A factor of `a`'s gradient, without the NaN of sequences that no cotangent reaches.
+
+    With resets, sequences may share `a`. Zero times one's NaN would spoil the others' gradient.
+    """
+    if point.cuts is None:
+        return factor
+    return jnp.where((db == 0) & ~jnp.isfinite(factor), 0, factor)
+
+
 def gradient_of_a(point: Point, db: Array, like: jax.ShapeDtypeStruct, time: Time) -> Array:
-    return summed_to(_wide(db) * _previous_states(point, time), like)
+    return summed_to(_wide(db) * if_reached(point, db, _previous_states(point, time)), like)
 
 
 def gradients(

@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxops._src.core import custom_call
 from jaxops._src.core.derivatives import summed_to
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.primitives.scan.derivatives import gradient_of_a
+from jaxops._src.primitives.scan.derivatives import gradient_of_a, if_reached
 from jaxops._src.primitives.scan.operands import Point, Terms, Time
 
 MOST_AXES = 16  # as in src/scan/contract.h
@@ -43,7 +43,7 @@ def scan(terms: Terms, time: Time) -> list[Array]:
 
 def _gradient_of_a_in_slabs(point: Point, db: Array, like: ShapeDtypeStruct, time: Time) -> Array:
     """On a CPU, XLA stores the terms of a sum. So it gets a few steps' terms at a time."""
-    a, h, initial, _ = point
+    _, h, _, cuts = point
     count, axis = db.shape[time.axis], db.ndim + time.axis
     if not isinstance(count, int) or h is None or count == 1:
         return gradient_of_a(point, db, like, time)
@@ -55,11 +55,15 @@ def _gradient_of_a_in_slabs(point: Point, db: Array, like: ShapeDtypeStruct, tim
             lax.dynamic_slice_in_dim(array, start + shift, steps, axis).astype(like.dtype)
             for array, shift in ((db, later), (h, 1 - later))
         )
-        slab = summed_to(cotangents * states, like.update(shape=time.step_shape(like.shape, steps)))
+        terms = cotangents * if_reached(point, cotangents, states)
+        slab = summed_to(terms, like.update(shape=time.step_shape(like.shape, steps)))
         return lax.dynamic_update_slice_in_dim(da, slab, start + later, axis)
 
+    first_cuts = None if cuts is None else time.first(cuts)
     one_step = like.update(shape=time.step_shape(like.shape))
-    first = gradient_of_a(Point(a, time.first(h), initial, None), time.first(db), one_step, time)
+    first = gradient_of_a(
+        point._replace(h=time.first(h), cuts=first_cuts), time.first(db), one_step, time
+    )
     return lax.fori_loop(0, _SLABS, add_slab, jnp.broadcast_to(first, like.shape))
 
 
@@ -77,7 +81,9 @@ def gradients(point: Point, cotangents: Sequence[Array], wanted: Terms, time: Ti
     db, d_initial, da, sums, _ = _call("jaxops_scan_backward", operands, results, time)
     if sums is not None:
         da = summed_to(sums, wanted.a)
-    elif da is None and wanted.a is not None:
+    elif da is not None:
+        da = if_reached(point, db, da)
+    elif wanted.a is not None:
         by_xla = _gradient_of_a_in_slabs if custom_call.is_for_cpu() else gradient_of_a
         da = by_xla(point, db, wanted.a, time)
     return Terms(da, db, d_initial)
