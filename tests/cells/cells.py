@@ -39,6 +39,7 @@ UNARY = [
     *(lax.erf, lax.erfc, lax.rsqrt, lax.round, lax.stop_gradient, spike, clip_gradient),
     *(functools.partial(lax.integer_pow, y=power) for power in (0, 3, -2, 11)),
     functools.partial(nn.gelu, approximate=False),
+    *(functools.partial(f, accuracy=lax.AccuracyMode.HIGHEST) for f in (lax.exp, lax.logistic)),
     jax.checkpoint(jnp.sin),
     lambda x: jnp.where(jnp.isfinite(x), x, -jnp.inf),
 ]

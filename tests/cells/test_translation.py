@@ -167,7 +167,7 @@ mixes_tangents.defjvps(lambda tangent, *_: tangent - tangent.sum())
         (lambda x: x.astype(jnp.float8_e5m2).astype(x.dtype), "array of float8_e5m2"),
         (lambda x: (x.astype(np.int32) // 6).astype(x.dtype), "operation div on integers"),
         (lambda x: jax.debug.print("{}", x) or x, "operation debug_"),
-        (lambda x: jax.lax.exp(x, accuracy=jax.lax.AccuracyMode.HIGHEST), "parameter accuracy"),
+        (lambda x: jax.lax.exp(x, accuracy=jax.lax.Tolerance(ulps=1)), "parameter accuracy"),
         (mixes_tangents, "operation reduce_sum"),
         (
             lambda x: x * cells.clip_gradient(x.sum(1, keepdims=True)),

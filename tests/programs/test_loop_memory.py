@@ -81,3 +81,38 @@ def test_under_a_vmap_that_accelerate_does_not_see(name, passes):
     shapes = parameters, floats(steps, 16, *x.shape[1:])
     loop_checks.assert_no_more_memory(mapped(for_cuda(loss)), mapped(loss), shapes)
     loop_checks.assert_taken(for_cuda(loss), parameters, x)
+
+
+@jax.custom_jvp
+def log_partition(h, readout):
+    return jax.nn.logsumexp(h @ readout, -1)
+
+
+log_partition.defjvp(lambda *point: jax.jvp(log_partition.fun, *point))
+
+
+@jax.custom_vjp
+def projected(x, w):
+    """Each step's gradient of `w` is clipped, so they cannot be one product."""
+    return x @ w
+
+
+projected.defvjp(
+    lambda x, w: (x @ w, (x, w)),
+    lambda saved, cotangent: (cotangent @ saved[1].T, (saved[0].T @ cotangent).clip(-1, 1)),
+)
+
+
+@pytest.mark.parametrize("passes", PASSES)
+def test_large_arrays_inside_custom_functions(passes):
+    def step(weights, h, x):
+        w_ih, w_hh, readout = weights
+        h = jnp.tanh(projected(x, w_ih) + h @ w_hh)
+        return h, log_partition(h, readout) if passes == "loss" else h
+
+    def loss(weights, x):
+        return loop_of(step)(weights, jnp.zeros((8, 256)), x)[1].sum()
+
+    shapes = (floats(1024, 256), floats(256, 256), floats(256, 32_000)), floats(2000, 8, 1024)
+    transform = PASSES[passes]
+    loop_checks.assert_no_more_memory(transform(for_cuda(loss)), transform(loss), shapes)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import cast
 
 import numpy as np
+from jax import lax
 
 from jaxops._src.codegen import expression as ex
 from jaxops._src.codegen.expression import Expression, PrimitiveCall, UntranslatableError
@@ -24,7 +25,8 @@ _ROUNDINGS = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"
 
 
 def _params(expression: Expression) -> Mapping[str, object]:
-    return dict(cast(PrimitiveCall, expression.detail).params)
+    detail = expression.detail
+    return dict(detail.params) if isinstance(detail, PrimitiveCall) else {}
 
 
 def _integer_power(expression: Expression) -> str:
@@ -81,6 +83,13 @@ _FOR_INTEGERS = {
     "max": "{0} > {1} ? {0} : {1}",
     "min": "{0} < {1} ? {0} : {1}",
 }
+# For `accuracy=HIGHEST`, in place of the kernel's own. The table's other functions are CUDA's.
+_ACCURATE = {
+    "exp": "exp({0})",
+    "log1p": "log1p({0})",
+    "logistic": "1 / (1 + exp(-{0}))",
+    "tanh": "tanh({0})",
+}
 # The table's entries heed these. Any other parameter must be None.
 _PARAMETERS = {
     "integer_pow": {"y"},
@@ -105,10 +114,13 @@ def template(expression: Expression) -> str:
     name = expression.operation
     if name not in _TABLE or (name == "select_n" and len(expression.operands) != 3):
         raise UntranslatableError(f"the operation {name}")
-    if isinstance(expression.detail, PrimitiveCall):
-        for parameter, value in expression.detail.params:
-            if value is not None and parameter not in _PARAMETERS.get(name, ()):
-                raise UntranslatableError(f"the operation {name} with the parameter {parameter}")
+    params = _params(expression)
+    for parameter, value in params.items():
+        is_heeded = parameter in _PARAMETERS.get(name, ()) or isinstance(value, lax.AccuracyMode)
+        if value is not None and not is_heeded:
+            raise UntranslatableError(f"the operation {name} with the parameter {parameter}")
+    if params.get("accuracy") == lax.AccuracyMode.HIGHEST and name in _ACCURATE:
+        return _ACCURATE[name]
     result = type_of(expression.dtype)
     types = {result, *(type_of(operand.dtype) for operand in expression.operands)}
     has_integers = not types.isdisjoint(_INTEGERS.values())

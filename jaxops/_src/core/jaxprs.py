@@ -1,6 +1,6 @@
 """What we need to know of JAX's equations, whose spelling differs between its versions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, cast
 
 import jax
@@ -20,6 +20,7 @@ SCAN_DROPS_INNER_RULES = jax.__version_info__ < (0, 12)
 _UPGRADED_KINDS = {
     "CustomJVPTraced": "custom_jvp_call",
     "CustomVJPTraced": "custom_vjp_call",
+    "CheckpointName": "name",
     "RematTraced": "checkpoint",
 }
 
@@ -41,6 +42,15 @@ def is_high(equation: JaxprEqn) -> bool:
     """Whether JAX must expand it before lowering. A jaxpr that holds such an equation says so."""
     avals = (operand.aval for operand in equation.invars)
     return equation.primitive.is_high(*avals, **equation.params)
+
+
+def is_jit(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "jit"
+
+
+def policy_of(checkpoint: JaxprEqn) -> Callable[..., object] | None:
+    params = checkpoint.params
+    return params["_prim"].policy if "_prim" in params else params["policy"]
 
 
 def body_of(equation: JaxprEqn) -> AnyJaxpr:
@@ -78,14 +88,14 @@ def walk(equation: JaxprEqn) -> Iterator[JaxprEqn]:
 
 def file_of(equation: JaxprEqn) -> str:
     """The file that defines the function which a `jit` calls. For other equations it is empty."""
-    if equation.primitive.name != "jit":
+    if not is_jit(equation):
         return ""
     return without_constants(body_of(equation)).debug_info.func_filename or ""
 
 
 def without_constants(jaxpr: AnyJaxpr) -> Jaxpr:
     """It still has the variables of its constants, but not their values."""
-    return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
+    return jaxpr.jaxpr if hasattr(jaxpr, "jaxpr") else jaxpr
 
 
 def aval_of(atom: Var | Literal) -> ShapedArray:

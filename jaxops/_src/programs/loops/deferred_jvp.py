@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray, Trace
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
@@ -54,18 +55,41 @@ def push_forward(
 ) -> tuple[list[Array], list[Array | ad.Zero]]:
     """The loop's JVP rule."""
     moving = tuple(map(_is_nonzero, tangents))
-    # An array of zeros would turn an infinite slope further on to NaN, as a known zero does not.
-    places = mapped.forms.results_reached(moving)
+    reached = _results_with_tangents(mapped.original(), primals, moving)
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in types]
-    reached = tuple(
-        i in places and jnp.issubdtype(aval.dtype, jnp.inexact) for i, aval in enumerate(types)
-    )
     jvp = _Jvp(mapped, moving, reached, tuple(types))
     both = _jvp_p.bind(*primals, *itertools.compress(tangents, moving), jvp=jvp)
     found = iter(both[len(types) :])
     return both[: len(types)], [
         next(found) if flag else zero for flag, zero in zip(reached, zeros, strict=True)
     ]
+
+
+def _results_with_tangents(
+    function: Function, operands: Sequence[Array], moving: Sequence[bool]
+) -> tuple[bool, ...]:
+    """As JAX finds them. An array of zeros for the others would turn an infinite slope to NaN."""
+    tangents_seen = list[object]()
+
+    @jax.custom_jvp
+    def probe(*results: Array) -> Sequence[Array]:
+        return results
+
+    def record(
+        results: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[Sequence[Array], Sequence[Array]]:
+        tangents_seen.extend(tangents)
+        return results, tangents
+
+    probe.defjvp(record, symbolic_zeros=True)
+
+    def push(*operands: Array) -> Sequence[Array]:
+        restricted, points = with_moving(function, operands, moving)
+        return jax.jvp(lambda *moved: probe(*restricted(*moved)), points, points)[0]
+
+    results = jax.make_jaxpr(push)(*map(jax.typeof, operands)).out_avals
+    flags = [not isinstance(tangent, SymbolicZero) for tangent in tangents_seen]
+    return tuple(flags or [False] * len(results))  # JAX skips a rule whose tangents are all zero.
 
 
 def _is_nonzero(tangent: Array) -> bool:

@@ -92,7 +92,7 @@ class _GeneratedKernels:
     def __call__(self, operands: CellOperands) -> Results[Array]:
         options = CellOptions(
             cell=self.recurrence.cell,
-            is_checkpointed=bool(self.recurrence.loop.checkpoints),
+            is_checkpointed=self.recurrence.loop.has_checkpoint,
             time_major=True,
             reverse=self.recurrence.loop.is_reversed,
             precision=self.recurrence.precision,

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+from jax.extend.core import JaxprEqn
+
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr, number_in
 from jaxops._src.primitives.cells.custom_calls import traced_rule
@@ -33,9 +35,11 @@ def _of_graph(graph: Graph, orders: int) -> Hashable:
 
     def apply(equation: Equation, operands: list[Hashable]) -> list[Hashable]:
         params: Hashable = tuple(equation.params.items())
+        if equation.name == "checkpoint":
+            params = _of_body(equation.traced, orders), jaxprs.policy_of(equation.traced)
         if equation.name in jaxprs.CUSTOM_CALLS:
-            body = _of_graph(from_jaxpr(jaxprs.body_of(equation.traced)), 0)
-            params = body, _of_graph(traced_rule(equation), orders - 1) if orders else None
+            rule = _of_graph(traced_rule(equation), orders - 1) if orders else None
+            params = _of_body(equation.traced, 0), rule
         parts.append((equation.name, equation.traced.primitive, params, *operands))
         return [(len(parts), i) for i in range(len(equation.results))]
 
@@ -44,8 +48,12 @@ def _of_graph(graph: Graph, orders: int) -> Hashable:
     return *parts, *results
 
 
+def _of_body(equation: JaxprEqn, orders: int) -> Hashable:
+    return _of_graph(from_jaxpr(jaxprs.body_of(equation), jaxprs.is_jit), orders)
+
+
 def fingerprint(loop: Loop) -> Hashable:
+    """Of the whole scan, dead work included, since one may run in the place of another."""
     types = *loop.operand_types, *loop.result_types
-    places = loop.carry_places, loop.output_places
-    options = loop.time, loop.is_reversed, loop.scan.params["unroll"], loop.checkpoints
-    return _of_graph(loop.step, _ORDERS), types, places, options
+    options = loop.time, loop.is_reversed, loop.scan.params["unroll"]
+    return _of_body(loop.scan, _ORDERS), types, options, loop.carry_places, loop.output_places

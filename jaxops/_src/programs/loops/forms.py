@@ -33,9 +33,6 @@ class RecurrenceForms:
         params = scan.params | {"jaxpr": self.rewrite(scan.params["jaxpr"])}
         return bind(Equation(scan.replace(params=params), [], []), operands)
 
-    def results_reached(self, moving: Sequence[bool]) -> set[int]:
-        return self.recurrence.loop.results_reached(i for i, moves in enumerate(moving) if moves)
-
     def without_derivative(self, copies: int) -> Function:
         time = self.recurrence.loop.time
         steps = memory.steps_without_gradient(time, self._step_bytes, copies)
@@ -53,7 +50,8 @@ class RecurrenceForms:
             "saved": memory.saved_bytes(whole, loop.operand_types, moving),
             "original": memory.saved_bytes(self.original, loop.operand_types, moving),
         }
-        if not loop.checkpoints and memory.fits_whole(loop.time, self._step_bytes, copies, **sizes):
+        fits = memory.fits_whole(loop.time, self._step_bytes, copies, **sizes)
+        if fits and not loop.has_checkpoint:
             return whole
         if not has_kernel:
             return self.original

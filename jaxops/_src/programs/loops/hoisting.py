@@ -56,7 +56,7 @@ def check_checkpointed_rules(loop: Loop, products: Sequence[Equation]) -> None:
     The cells' primitives do the same, but `as_in_scan` cannot. It makes no difference to JAX's own
     rules, which are true derivatives.
     """
-    if not (loop.checkpoints and jaxprs.SCAN_DROPS_INNER_RULES):
+    if not (loop.has_checkpoint and jaxprs.SCAN_DROPS_INNER_RULES):
         return
     messages = [operand for product in products for operand in product.operands]
     in_cell = set(loop.step.between([], loop.next).equations)

@@ -15,7 +15,10 @@ from jaxops._src.programs.loops.loop import Loop
 
 def with_products_apart(loop: Loop) -> Loop:
     """It changes the producers of the products' results, so `loop` is spent."""
-    equations = [new for old in loop.step.equations for new in _apart(old, loop)]
+    in_loop = set(loop.step.between([], loop.next).equations)  # A readout stays whole.
+    equations = []
+    for equation in loop.step.equations:
+        equations += _apart(equation, loop) if equation in in_loop else [equation]
     step = Graph(loop.step.arguments, equations, loop.step.results).pruned()
     return dataclasses.replace(loop, step=step)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
@@ -69,27 +69,9 @@ class Loop:
         return self.step.reached_from(self.slices) - self.recurring
 
     @functools.cached_property
-    def checkpoints(self) -> tuple[object, ...]:
-        """The policy of each checkpoint in the step."""
-        calls = from_jaxpr(jaxprs.body_of(self.scan), lambda one: one.primitive.name == "jit")
-        return tuple(
-            call.params.get("policy") for call in calls.equations if call.name == "checkpoint"
-        )
-
-    def results_reached(self, operands: Iterable[int]) -> set[int]:
-        """The places of the scan's results that depend on its operands at these places."""
-        constants, carries = jaxprs.scan_counts(self.scan)
-        sources = {self.step.arguments[place] for place in operands}
-        while True:
-            reached = self.step.reached_from(sources)
-            pairs = zip(self.carries, self.next, strict=True)
-            more = {carry for carry, new in pairs if new in reached} - sources
-            if not more:
-                break
-            sources |= more
-        passed = [i for i in range(carries) if self.step.arguments[constants + i] in sources]
-        outputs = zip(self.output_places, self.outputs, strict=True)
-        return {*passed, *(place for place, output in outputs if output in reached)}
+    def has_checkpoint(self) -> bool:
+        step = from_jaxpr(jaxprs.body_of(self.scan), jaxprs.is_jit)
+        return any(equation.name == "checkpoint" for equation in step.equations)
 
 
 def read_loop(scan: JaxprEqn, is_used: Sequence[bool]) -> Loop:

@@ -21,9 +21,6 @@ class Forms(Protocol):
     def for_gradient(self, copies: int, moving: Sequence[bool]) -> Function:
         """`moving` says which operands have tangents."""
 
-    def results_reached(self, moving: Sequence[bool]) -> set[int]:
-        """The places of the results that then have tangents."""
-
 
 class Batch(NamedTuple):
     size: int

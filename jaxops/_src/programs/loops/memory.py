@@ -13,9 +13,11 @@ import jax
 from jax import Array
 from jax.core import ShapedArray
 
-from jaxops._src.core.graph import Graph, Value, from_jaxpr
+from jaxops._src.core import jaxprs
+from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr
 from jaxops._src.core.primitive import PRIMITIVES, with_moving
 from jaxops._src.primitives.cells.cell import Stream
+from jaxops._src.primitives.cells.custom_calls import traced_rule
 from jaxops._src.primitives.recurrence.padding import aligned
 from jaxops._src.programs.loops.hoisting import FUSED
 from jaxops._src.programs.loops.recurrence import Recurrence
@@ -46,10 +48,29 @@ def _bytes(values: Iterable[Value]) -> int:
     return sum(value.aval.size * value.aval.dtype.itemsize for value in values)
 
 
-def _unfused(graph: Graph) -> set[Value]:
-    """What XLA would hold in memory: the operands and results of products, sums and the like."""
-    equations = [equation for equation in graph.equations if equation.name not in FUSED]
-    return {value for one in equations for value in (*one.operands, *one.results)}
+def _unfused(graph: Graph, per_step: set[Value], *, with_rules: bool) -> set[Value]:
+    """What XLA would hold for each step: the operands and results of products, sums and the like.
+
+    `per_step` has the values that differ from step to step.
+    """
+    held = set[Value]()
+    for equation in graph.equations:
+        if equation.name in FUSED or per_step.isdisjoint(equation.results):
+            continue
+        held |= per_step.intersection([*equation.operands, *equation.results])
+        if equation.name in jaxprs.CUSTOM_CALLS:
+            held |= _inside(equation, per_step, with_rules=with_rules)
+    return held
+
+
+def _inside(call: Equation, per_step: set[Value], *, with_rules: bool) -> set[Value]:
+    """The same for a custom call. Its VJP gives even a weight a cotangent for each step."""
+    inner = traced_rule(call) if with_rules else from_jaxpr(jaxprs.body_of(call.traced))
+    pairs = zip(inner.arguments, call.operands, strict=False)
+    given = [argument for argument, operand in pairs if operand in per_step]
+    if with_rules and call.name == "custom_vjp_call":
+        given += inner.arguments[len(call.operands) :]
+    return _unfused(inner, inner.reached_from(given), with_rules=False)
 
 
 def step_bytes(recurrence: Recurrence, *, copies_streams: bool) -> StepBytes:
@@ -64,13 +85,21 @@ def step_bytes(recurrence: Recurrence, *, copies_streams: bool) -> StepBytes:
 
     counted = {*loop.slices, *(hoisted.value for hoisted in recurrence.inputs)}
     counted |= {emitted.value for emitted in recurrence.emitted}
-    before = _bytes((_unfused(recurrence.before) - counted) & loop.varying)
-    after = _bytes((_unfused(recurrence.after) - counted) & loop.recurring)
+    per_step = loop.varying | loop.recurring
+
+    def hoisted_bytes(graph: Graph, *, with_rules: bool) -> int:
+        return _bytes(_unfused(graph, per_step, with_rules=with_rules) - counted)
+
+    before = hoisted_bytes(recurrence.before, with_rules=False)
+    after = hoisted_bytes(recurrence.after, with_rules=False)
+    d_before = hoisted_bytes(recurrence.before, with_rules=True)
+    d_after = hoisted_bytes(recurrence.after, with_rules=True)
     inputs = of_streams(cell.inputs)
     d_products = cell.gates * cell.dtype.itemsize * piece
+    outputs = of_streams(cell.streams_out)
     return StepBytes(
-        forward=before + inputs + of_streams(cell.streams_out) + after,
-        backward=max(inputs + d_products, inputs + before, of_streams(cell.streams_out) + after),
+        forward=before + inputs + outputs + after,
+        backward=max(inputs + d_products, inputs + d_before, outputs + d_after),
         copied=_bytes([*loop.slices, *loop.outputs]),
     )
 

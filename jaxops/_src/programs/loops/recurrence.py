@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxops._src.codegen import expression as ex
 from jaxops._src.codegen.expression import Expression, UntranslatableError
+from jaxops._src.core import jaxprs
 from jaxops._src.core.dtypes import NATIVE_FLOATS, accumulation_dtype
 from jaxops._src.core.graph import Equation, Graph, Value
 from jaxops._src.core.notes import shapes_of
@@ -21,7 +22,7 @@ from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_var
 from jaxops._src.primitives.cells.parser import Hoisted, ParsedStep, Product, parse_step
 from jaxops._src.primitives.cells.translation import Pieces, check_labels, repeated
 from jaxops._src.primitives.recurrence.sweep import Precision, Size
-from jaxops._src.programs.loops.hoisting import check_checkpointed_rules, check_hoisting
+from jaxops._src.programs.loops.hoisting import FUSED, check_checkpointed_rules, check_hoisting
 from jaxops._src.programs.loops.loop import Loop
 from jaxops._src.programs.loops.retiming import FLAG_DTYPE, Retimed, retime
 from jaxops._src.programs.rule import LeftAloneError
@@ -61,11 +62,16 @@ class Recurrence:
 
 def first_product(loop: Loop) -> Equation:
     """The first one of a recurring value that the next carries need."""
-    for equation in loop.step.between([], loop.next).equations:
-        if equation.name == "dot_general" and equation.results[0] in loop.recurring:
+    core = loop.step.between([], loop.next).equations
+    recurring = [equation for equation in core if not loop.recurring.isdisjoint(equation.results)]
+    for equation in recurring:
+        if equation.name == "dot_general":
             if loop.varying.isdisjoint(equation.operands):
                 return equation
             raise LeftAloneError("its state meets weights that change from step to step", equation)
+    for equation in recurring:
+        if equation.name not in FUSED | jaxprs.CUSTOM_CALLS:
+            raise LeftAloneError(f"its step has the operation {equation.name}", equation)
     raise LeftAloneError("its step has no product of its state; if it is linear, use linear_scan")
 
 
@@ -143,8 +149,14 @@ def _layout(loop: Loop) -> Layout:
 
 def _real(recurring: set[Value]) -> np.dtype:
     """The dtype in which the cell computes."""
-    has_doubles = any(one.aval.dtype == np.float64 and not one.aval.weak_type for one in recurring)
-    return np.dtype(np.float64 if has_doubles else np.float32)
+
+    def needs_doubles(value: Value) -> bool:
+        # With 64-bit types, `where(flag, 1.0, 0.0)` is a weak float64. It only selects.
+        name = value.producer.name if value.producer else None
+        only_selects = name in ("select_n", "broadcast_in_dim", "pvary") and value.aval.weak_type
+        return value.aval.dtype == np.float64 and not only_selects
+
+    return np.dtype(np.float64 if any(map(needs_doubles, recurring)) else np.float32)
 
 
 def _carry(loop: Loop, index: int, layout: Layout, real: np.dtype) -> Pieces:

@@ -29,8 +29,8 @@ class When(enum.Enum):
 class Feed(NamedTuple):
     """Where an input of the retimed cell comes from."""
 
-    input: int | None  # of the step as it was. None is a flag that is true in every step.
-    when: When  # After the last step, it is zero.
+    input: int | None  # of the step as it was. None is the flag that there is a next step.
+    when: When  # The last step has its own input for the next one's.
 
 
 class Retimed(NamedTuple):
@@ -72,10 +72,11 @@ def retime(step: Cell, message: Expression) -> Retimed:
 
     leaves = following | ahead | {parameter: parameter for parameter in step.parameters}
     if not _keeps_zero(ordered, [*step.states, *step.parameters]):
-        # The last step's message is for no one, and zero times its slope could be NaN.
+        # The last step's message is for no one, and it or zero times its slope could be NaN. So
+        # that step repeats the message that it received, with no derivative.
         is_used = ex.convert(has_next, np.bool_)
         leaves |= {
-            old: ex.where(is_used, leaves[old], ex.stop_gradient(leaves[old]))
+            old: ex.where(is_used, leaves[old], ex.stop_gradient(carried.get(old, old)))
             for old in (*step.states, *step.parameters)
         }
     moved = dict(zip(first, ex.substitute(first, leaves), strict=True)) | following

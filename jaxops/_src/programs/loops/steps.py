@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._src.codegen.evaluation import bound, evaluate
@@ -112,14 +113,16 @@ def _pieces(symbols: Sequence[Expression], rows: Array, layout: Layout) -> Known
 def _fed(
     feed: Feed, stream: Stream, inputs: Sequence[Array], recurrence: Recurrence, time: int
 ) -> Array:
+    is_reversed = recurrence.loop.is_reversed
     if feed.input is None:
-        rows = jnp.ones((time, recurrence.layout.sequences, 1), stream.dtype)
-    else:
-        rows = inputs[feed.input].astype(stream.dtype)
+        times = lax.broadcasted_iota(np.int32, (time, recurrence.layout.sequences, 1), 0)
+        return (times != (0 if is_reversed else time - 1)).astype(stream.dtype)
+    rows = inputs[feed.input].astype(stream.dtype)
     if feed.when is When.NOW:
         return rows
-    shift = 1 if recurrence.loop.is_reversed else -1
-    return lax.pad(rows, jnp.zeros((), rows.dtype), [(shift, -shift, 0), (0, 0, 0), (0, 0, 0)])
+    if is_reversed:
+        return lax.concatenate([lax.stop_gradient(rows[:1]), rows[:-1]], 0)
+    return lax.concatenate([rows[1:], lax.stop_gradient(rows[-1:])], 0)
 
 
 def _weights(recurrence: Recurrence, fixed: hoisting.Arrays) -> Array:

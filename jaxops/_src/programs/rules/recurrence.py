@@ -4,11 +4,11 @@ import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.codegen.expression import UntranslatableError
 from jaxops._src.core.dtypes import NATIVE_FLOATS
-from jaxops._src.core.graph import Equation, Graph, without_repeats
+from jaxops._src.core.graph import Equation, Graph, bind, without_repeats
 from jaxops._src.core.notes import shapes_of
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.primitives.cells.parser import ParseError
@@ -62,6 +62,8 @@ class _RecurrenceRule:
     def emit(
         self, plan: Recurrence, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
+        # `checkify` cannot look into our primitive. Without it, JAX drops this unused scan.
+        bind(Equation(plan.loop.scan, [], []), lax.stop_gradient(list(operands)))
         return run_loop(RecurrenceForms(plan, engine_for(plan, settings), rewrite), operands)
 
 
