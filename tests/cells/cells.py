@@ -30,7 +30,7 @@ ACTIVATIONS = (
     "hard_sigmoid hard_silu hard_tanh elu celu selu gelu squareplus mish tanh identity log1mexp"
 )
 FUNCTIONS = (
-    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan arcsin arccos arctan sinh cosh "
+    "exp exp2 expm1 log log1p sqrt cbrt sin cos tan arcsin arccos arctan sinh cosh "
     "arcsinh arccosh arctanh floor ceil round abs sign square negative reciprocal copy"
 )
 UNARY = [
@@ -39,10 +39,13 @@ UNARY = [
     *(lax.erf, lax.erfc, lax.rsqrt, lax.round, lax.stop_gradient, spike, clip_gradient),
     *(functools.partial(lax.integer_pow, y=power) for power in (0, 3, -2, 11)),
     functools.partial(nn.gelu, approximate=False),
-    *(functools.partial(f, accuracy=lax.AccuracyMode.HIGHEST) for f in (lax.exp, lax.logistic)),
     jax.checkpoint(jnp.sin),
     lambda x: jnp.where(jnp.isfinite(x), x, -jnp.inf),
 ]
+# Stored exports hold random cells, so those draw only from the functions above.
+_DRAWN = len(UNARY)
+UNARY += [jnp.log2, jnp.log10]
+UNARY += [functools.partial(f, accuracy=lax.AccuracyMode.HIGHEST) for f in (lax.exp, lax.logistic)]
 BINARY = [
     *(jnp.add, jnp.subtract, jnp.multiply, jnp.divide, jnp.maximum, jnp.minimum, jnp.power),
     *(jnp.arctan2, jnp.logaddexp, jnp.fmod),
@@ -70,7 +73,7 @@ def random_cell(seed):
     """Each result is squashed, so that errors do not grow."""
     rng = np.random.default_rng(seed)
     steps = [
-        (rng.integers(len(UNARY)), rng.integers(len(BINARY)), rng.integers(1, 9, 2))
+        (rng.integers(_DRAWN), rng.integers(len(BINARY)), rng.integers(1, 9, 2))
         for _ in range(8)
     ]
 

@@ -19,6 +19,8 @@ from jaxops._src.primitives.cells.custom_calls import RuleTranslator
 from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_varying
 from jaxops._src.primitives.cells.translation import Pieces
 
+_MOST_BIASES = 4  # Each takes two registers, so beyond so many parameters they are added outside.
+
 
 class Hoisted(NamedTuple):
     value: Value
@@ -132,6 +134,8 @@ class _Parser:
         if (cut := value.producer) and self._is_cut_into_gates(cut, hint):
             parts = self._translator.apply(cut, [self._read(cut.operands[0], hint)])
             return parts[cut.results.index(value)]
+        if (add := value.producer) and self._adds_a_bias(add, hint):
+            return self._translator.apply(add, [self._read(term, hint) for term in add.operands])[0]
         source, axes = broadcast_source(value)
         aligned = ((None,) * value.aval.ndim + hint)[len(hint) :]
         hoisted = self._hoist(source, self._labels(source, [aligned[axis] for axis in axes]))
@@ -163,6 +167,22 @@ class _Parser:
             and all(start % hidden == 0 for start in starts)
             and sum(part.aval.shape[axis] for part in parts) == whole.aval.shape[axis]
             and sum(part.aval.size for part in parts) == whole.aval.size
+        )
+
+    def _adds_a_bias(self, add: Equation, hint: Labels) -> bool:
+        """To an input's product. In the cell, that and its gradient take no pass over memory."""
+        if add.name != "add" or UNITS not in hint or add.results[0].aval.ndim != len(hint):
+            return False
+        product, bias = sorted(add.operands, key=lambda term: term not in self._varying)
+        shape = add.results[0].aval.shape
+        taken = sum(len(hoisted.symbols) for hoisted in self._parsed.parameters)
+        return (
+            product in self._varying
+            and bias not in self._varying
+            and product.producer is not None
+            and product.producer.name == "dot_general"
+            and product.aval.shape == shape
+            and taken + self._layout.pieces(shape, hint) <= _MOST_BIASES
         )
 
     def _labels(self, value: Value, hints: Sequence[int | None]) -> Labels:
