@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxops._src.core import validate
 from jaxops._src.core.bags import Bags
+from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, merged, spec_of
@@ -22,6 +23,7 @@ from jaxops._src.ops import reduction
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.ops.lookup_gradients import look_up
 from jaxops._src.ops.offsets import bounds_of, is_before_end, offset_dtype
+from jaxops._src.ops.promoted_rows import promoted_rows
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
 from jaxops._src.primitives.rows.flatten import signed
@@ -185,7 +187,7 @@ def embedding_bag(
 
     Returns:
         `[bags, width]`, or `[..., width]` without offsets, in the table's dtype. Sums of
-        integers widen as in `jnp.sum`.
+        integers widen as in `jnp.sum`, and 8-bit floats with float weights give float32.
     """
     caller = validate.make_caller("embedding_bag", implementation)
     table = as_table(caller.op, table)
@@ -297,8 +299,9 @@ def _embedding_bag(
     by_frequency: bool,
     caller: Caller,
 ) -> Array:
-    given, (table, weights) = table, reduction.promote(caller.op, table, weights, mode)
-    caller = reduction.reading(given, table, caller)
+    dtype = reduction.result_dtype(caller.op, table, weights, mode)
+    if weights is not None:
+        weights = weights.astype(accumulation_dtype(dtype))
     if offsets is None:
         ids, (*bag_shape, run) = indices.ravel(), indices.shape
         bounds = jnp.arange(math.prod(bag_shape) + 1, dtype=offset_dtype(ids.size)) * run
@@ -311,10 +314,12 @@ def _embedding_bag(
     source = Side(Addressing.INDICES, (ids,), skip=padding)
     target = Side(Addressing.OFFSETS, (bounds,), run=run)
     if mode == "mean":
-        target = reduction.divided_by(target, _bag_sizes(source, target, caller), table.dtype)
+        target = reduction.divided_by(target, _bag_sizes(source, target, caller), dtype)
 
     def lookup(table: Array, entries: Entries) -> Array:
         table = lax.expand_dims(table, range(len(shards)))
+        table, source = promoted_rows(table, entries.source, dtype, caller)
+        entries = entries._replace(source=source)
         return reduction.reduce_rows(table, entries, bags, mode, caller, strict=True)
 
     entries = Entries(source, target, None if weights is None else weights.reshape(*ids.shape, 1))

@@ -25,6 +25,7 @@ from jaxops._src.core.value_checks import check_range, checked
 from jaxops._src.ops import reduction
 from jaxops._src.ops.groups import Ids, as_targets, side_of_groups, side_of_ids
 from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.promoted_rows import promoted_rows
 from jaxops._src.primitives import attention, rows
 from jaxops._src.primitives.rows import Entries, Side
 from jaxops._src.primitives.rows.flatten import is_in_range
@@ -96,7 +97,7 @@ def gather_reduce(
 
     Returns:
         `[num_segments, ...]`, in the dtype of `x`. A row without edges is 0. Sums of integers
-        widen as in `jnp.sum`.
+        widen as in `jnp.sum`, and 8-bit floats with float weights give float32.
     """
     caller = validate.make_caller(op := "gather_reduce", implementation)
     x = reduction.as_rows_of(op, "x", x)
@@ -130,19 +131,21 @@ def _gather_reduce(
     strict: bool,
     caller: Caller,
 ) -> Array:
-    promoted, wide_weights = reduction.promote(caller.op, x, weights, mode)
-    caller, target = reduction.reading(x, promoted, caller), edges.target
-    if weights is not None and wide_weights is not None:
+    dtype = reduction.result_dtype(caller.op, x, weights, mode)
+    target = edges.target
+    if weights is not None:
         # To convert a weight for each feature would build an array of the edges' rows.
-        dtypes = (promoted.dtype, weights.dtype)
+        dtypes = (dtype, weights.dtype)
         are_floats = all(d in NATIVE_DTYPES and jnp.issubdtype(d, jnp.floating) for d in dtypes)
-        kept = weights if are_floats and weights.ndim == x.ndim else wide_weights
-        edges = edges._replace(weights=_with_heads(kept, weights.ndim - 1)[..., 0])
+        if not (are_floats and weights.ndim == x.ndim):
+            weights = weights.astype(accumulation_dtype(dtype))
+        edges = edges._replace(weights=_with_heads(weights, weights.ndim - 1)[..., 0])
     if mode == "mean":
         is_counted = None if strict else is_in_range(edges.source, x.shape[0])
         counts = reduction.count(target, segments, caller, is_counted)
-        edges = edges._replace(target=reduction.divided_by(target, counts, promoted.dtype))
-    flat = _with_heads(promoted, _head_axes(weights))
+        edges = edges._replace(target=reduction.divided_by(target, counts, dtype))
+    flat, source = promoted_rows(_with_heads(x, _head_axes(weights)), edges.source, dtype, caller)
+    edges = edges._replace(source=source)
     out = reduction.reduce_rows(flat, edges, segments, mode, caller, strict=strict)
     return out.reshape(segments, *x.shape[1:])
 
@@ -187,8 +190,9 @@ def _dot_layout(x: Array, y: Array, edges: Entries, **_: Any) -> Layout:
 @jitted(_dot_layout)
 def _gather_dot(x: Array, y: Array, edges: Entries, *, strict: bool, caller: Caller) -> Array:
     dtype = sum_dtype(jnp.result_type(x, y))
-    pair = (_with_heads(one.astype(dtype), x.ndim - 2) for one in (x, y))
-    out = rows.dot_rows(next(pair), next(pair), edges, caller).astype(dtype)
+    x_rows, source = promoted_rows(_with_heads(x, x.ndim - 2), edges.source, dtype, caller)
+    y_rows, target = promoted_rows(_with_heads(y, x.ndim - 2), edges.target, dtype, caller)
+    out = rows.dot_rows(x_rows, y_rows, Entries(source, target), caller).astype(dtype)
     if strict:
         is_kept = is_in_range(edges.target, y.shape[0])
         is_invalid = is_kept & ~is_in_range(edges.source, x.shape[0])

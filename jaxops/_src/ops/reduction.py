@@ -43,30 +43,21 @@ def check_mode(op: str, mode: str, x: Array, **only_linear: bool) -> None:
             raise ValueError(f"{op}: {name} needs mode 'sum' or 'mean', got {mode!r}")
 
 
-def _result_dtype(x: Array, weights: Array | None, mode: str) -> np.dtype:
-    if mode in EXTREMA or is_inexact(x.dtype):
+def result_dtype(op: str, x: Array, weights: Array | None, mode: str) -> np.dtype:
+    """Weights are then converted to its accumulation dtype."""
+    if weights is not None and jnp.iscomplexobj(weights) and not jnp.iscomplexobj(x):
+        raise TypeError(f"{op}: complex weights need complex data, got dtype {x.dtype}")
+    has_float_weights = weights is not None and is_inexact(weights.dtype)
+    if mode in EXTREMA:
         return x.dtype
-    if mode == "mean" or (weights is not None and is_inexact(weights.dtype)):
+    if is_inexact(x.dtype):
+        # Like integers, 8-bit floats are codes that their weights scale far beyond their range.
+        is_quantized = x.dtype.itemsize == 1 and has_float_weights
+        return accumulation_dtype(x.dtype) if is_quantized else x.dtype
+    if mode == "mean" or has_float_weights:
         return inexact_dtype(x.dtype)
     with jax.numpy_dtype_promotion("standard"):
         return sum_dtype(x.dtype if weights is None else jnp.result_type(x, weights))
-
-
-def promote(op: str, x: Array, weights: Array | None, mode: str) -> tuple[Array, Array | None]:
-    """Data in the dtype of the result, and weights in the dtype that it is summed in."""
-    if weights is not None and jnp.iscomplexobj(weights) and not jnp.iscomplexobj(x):
-        raise TypeError(f"{op}: complex weights need complex data, got dtype {x.dtype}")
-    x = x.astype(_result_dtype(x, weights, mode))
-    return x, None if weights is None else weights.astype(accumulation_dtype(x.dtype))
-
-
-def reading(table: Array, promoted: Array, caller: Caller) -> Caller:
-    """For a sum of looked-up integers that widens them. The kernels would need a wide copy of the
-    whole table, whereas XLA widens the rows that it reads."""
-    is_widened = promoted.dtype != table.dtype and not is_inexact(promoted.dtype)
-    if is_widened and caller.implementation is None:
-        return dataclasses.replace(caller, implementation="xla")
-    return caller
 
 
 def count_per_target(is_counted: Array, target: Side, targets: int, caller: Caller) -> Array:

@@ -45,7 +45,7 @@ def _layout(data: Array, target: Side, *_: Any, **__: Any) -> Layout:
 def _reduce(
     data: Array, target: Side, fill: Array | None, *, segments: int, mode: str, caller: Caller
 ) -> Array:
-    data, _ = reduction.promote(caller.op, data, None, mode)
+    data = data.astype(reduction.result_dtype(caller.op, data, None, mode))
     if mode == "mean":
         target = reduction.divided_by(target, reduction.count(target, segments, caller), data.dtype)
     entries = Entries(BY_POSITION, target)
