@@ -147,7 +147,7 @@ def test_gradients_refuse_what_would_sum_their_ids():
     for misuse in (optax.tree.norm, lambda g: jax.tree.map(jnp.add, g, g)):
         with (
             jax.numpy_dtype_promotion("standard"),
-            pytest.raises(TypeError, match="a RowGradient holds ids"),
+            pytest.raises((TypeError, ValueError), match="key<fry>"),
         ):
             jax.eval_shape(misuse, gradients)
 

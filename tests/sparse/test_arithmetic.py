@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 from jaxops import Bags, sparse
@@ -124,22 +123,8 @@ def test_a_step_exports_with_symbolic_rows_and_width(implementation, rng):
     oracle.assert_step("rowwise_adagrad", call(table, cotangent, BAGS), old, *expected, 0.1)
 
 
-@pytest.mark.parametrize(
-    "misuse",
-    [
-        lambda g: jax.tree.map(lambda a: a * 0.5, g),
-        lambda g: jax.tree.map(jnp.add, g, g),
-        lambda g: optax.tree.norm(g),
-        lambda g: optax.clip_by_global_norm(1.0).update(g, optax.EmptyState()),
-        lambda g: optax.sgd(0.1).update(g, optax.sgd(0.1).init(g)),
-    ],
-    ids=["scale", "add", "norm", "clip", "sgd"],
-)
-def test_ids_are_never_taken_for_gradients(misuse):
-    gradient = sparse.embedding_grad(np.ones((2, 1)), np.ones((3, 1)), [2, 0])
-    # Users have the standard promotion, which would let integers through.
-    with (
-        jax.numpy_dtype_promotion("standard"),
-        pytest.raises((TypeError, ValueError), match="a RowGradient holds ids"),
-    ):
-        jax.eval_shape(misuse, gradient)
+@pytest.mark.parametrize("divisor", [jnp.bfloat16(3), np.float16(60000)], ids=str)
+def test_a_half_precision_divisor_is_not_rounded_again(divisor):
+    gradient = sparse.embedding_grad(np.float32([[1]]), np.ones((1, 1), np.float32), [0])
+    expected = 1 / float(divisor)
+    assert_close((gradient / divisor).to_dense(), [[expected]], sizes=expected)

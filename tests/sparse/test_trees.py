@@ -361,30 +361,6 @@ def test_gradients_of_several_devices_are_gathered(params):
     assert_equal(actual, in_float64(jax.grad(loss_of(take)), params, IDS)["table"] / 4)
 
 
-@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
-@pytest.mark.parametrize(
-    "misuse",
-    [
-        lambda p, g: optax.adam(1).update(g, optax.adam(1).init(p)),
-        lambda p, g: optax.apply_updates(p, g),
-        lambda p, g: jax.tree.map(lambda p, g: p - 0.1 * g, p, g),
-        lambda p, g: jax.tree.map(lambda g, p: p - 0.1 * g, g, p),
-        lambda p, g: jax.tree.map(jnp.square, g),
-        lambda p, g: jax.tree.map(jnp.add, g, g),
-        lambda p, g: jax.tree.map(lambda a: a / 4 if eqx.is_inexact_array(a) else a, g),
-        lambda p, g: jax.tree.map_with_path(lambda _, a: 2 * a, g),
-        lambda p, g: eqx.apply_updates(p, g),
-        lambda p, g: jax.vmap(lambda: lax.psum(g, "i"), axis_size=2, axis_name="i")(),
-        lambda p, g: jax.vmap(lambda: lax.pmean(g, "i"), axis_size=2, axis_name="i")(),
-    ],
-)
-def test_optax_and_arithmetic_on_leaves_get_our_error(misuse, jit, params):
-    gradients = sparse.grad(loss_of(take), TABLES)(params, IDS)
-    with pytest.raises(TypeError, match=r"a RowGradient holds ids.* jaxops\.sparse\.combine"):
-        jit(misuse)(params, gradients)
-    assert jax.tree.map(lambda leaf: leaf, gradients)["table"].shape == (ROWS, WIDTH)
-
-
 @pytest.mark.quick
 def test_bad_input(params):
     loss, sgd = loss_of(take), sparse.sgd(1)

@@ -31,7 +31,7 @@ class RowGradient:
 
     _terms: tuple[Term, ...]
     # Both are empty. One is [rows, 0, width] in the table's dtype and sharding, so that sizes may
-    # be symbolic. The other has the dtype of random keys, which refuses arithmetic.
+    # be symbolic. The other is of random keys, whose dtype refuses arithmetic: see misuse.py.
     _like: Array
     _guard: Array
 
@@ -57,7 +57,9 @@ class RowGradient:
             raise misuse.error(f"be added to a {type(other).__name__}, but only to another")
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             raise ValueError(f"RowGradients must be of one table to be added, got {self}, {other}")
-        return _with_terms(self, self._terms + other._terms)
+        # Both guards stay in use: see misuse.py.
+        guard = jnp.concatenate([self._guard, other._guard], axis=-1)
+        return _with_terms(dataclasses.replace(self, _guard=guard), self._terms + other._terms)
 
     __radd__ = __add__
 
@@ -74,11 +76,7 @@ class RowGradient:
         raise misuse.error("be used as an array")
 
     def __mul__(self, scalar: Any) -> "RowGradient":
-        scalar = validate.as_data("RowGradient", "a factor", scalar)
-        validate.check_shape("RowGradient", "a factor", scalar, (), "a scalar")
-        if jnp.iscomplexobj(scalar):
-            raise TypeError(f"RowGradient: a factor must be real, got dtype {scalar.dtype}")
-        scale = jnp.full(self.shape[:-2], scalar, accumulation_dtype(self.dtype))
+        scale = jnp.full(self.shape[:-2], _checked_factor(scalar), accumulation_dtype(self.dtype))
         scaled = (
             t._replace(scale=scale if t.scale is None else t.scale * scale) for t in self._terms
         )
@@ -87,7 +85,10 @@ class RowGradient:
     __rmul__ = __mul__
 
     def __truediv__(self, scalar: Any) -> "RowGradient":
-        return self * (1 / scalar)
+        if isinstance(scalar, int | float):
+            return self * (1 / scalar)
+        # The reciprocal of a half-precision number would be rounded to half precision.
+        return self * (1 / _checked_factor(scalar).astype(accumulation_dtype(self.dtype)))
 
     def sum(self, axis: int | None = None) -> "RowGradient":
         """Adds up the gradients that `vmap` or `scan` stacked. As for an array, `axis=0` does that
@@ -115,32 +116,53 @@ class RowGradient:
         return _norm(self, caller=validate.make_caller("norm", implementation))
 
 
+def _checked_factor(scalar: validate.Input) -> Array:
+    factor = validate.as_data("RowGradient", "a factor", scalar)
+    validate.check_shape("RowGradient", "a factor", factor, (), "a scalar")
+    if jnp.iscomplexobj(factor):
+        raise TypeError(f"RowGradient: a factor must be real, got dtype {factor.dtype}")
+    return factor
+
+
 def _with_terms(gradient: RowGradient, parts: Iterable[Term]) -> RowGradient:
     """Under `shard_map` all leaves vary alike, as a collective needs."""
     leaves, tree = jax.tree.flatten((tuple(parts), gradient._like, gradient._guard))
     return RowGradient(*jax.tree.unflatten(tree, vary_together(leaves)))
 
 
-def _flatten(gradient: RowGradient) -> tuple[tuple[Any, ...], tuple[()]]:
-    misuse.check_caller(gradient._like, gradient._guard)
-    return (gradient._terms, gradient._like, gradient._guard), ()
+_Children = tuple[tuple[Term, ...], Array, Array]
 
 
-def _flatten_with_keys(gradient: RowGradient) -> tuple[list[Any], tuple[()]]:
-    misuse.check_caller(gradient._like, gradient._guard)
-    names = (field.name for field in dataclasses.fields(gradient))
-    return [(jax.tree_util.GetAttrKey(name), getattr(gradient, name)) for name in names], ()
+def _sample(children: _Children) -> misuse.Sample:
+    parts, like, guard = children
+    has_term = isinstance(parts, tuple) and len(parts) > 0 and isinstance(parts[0], Term)
+    return misuse.Sample(guard, ids=parts[0].ids if has_term else None, floats=like)
 
 
-jax.tree_util.register_pytree_with_keys(
-    RowGradient, _flatten_with_keys, lambda _, children: RowGradient(*children), _flatten
-)
+def _flatten(gradient: RowGradient) -> tuple[_Children, misuse.Origin]:
+    children = gradient._terms, gradient._like, gradient._guard
+    return children, misuse.Origin(_sample(children))
+
+
+def _flatten_with_keys(gradient: RowGradient) -> tuple[list[tuple[object, object]], misuse.Origin]:
+    children, origin = _flatten(gradient)
+    keys = (jax.tree_util.GetAttrKey(field.name) for field in dataclasses.fields(gradient))
+    return list(zip(keys, children, strict=True)), origin
+
+
+def _unflatten(origin: misuse.Origin, children: Iterable[Any]) -> RowGradient:
+    parts, like, guard = children
+    origin.check(_sample((parts, like, guard)))
+    return RowGradient(parts, like, guard)
+
+
+jax.tree_util.register_pytree_with_keys(RowGradient, _flatten_with_keys, _unflatten, _flatten)
 jax.export.register_pytree_node_serialization(
     RowGradient,
     serialized_name="jaxops.sparse.RowGradient",
     serialize_auxdata=lambda _: b"",
-    deserialize_auxdata=lambda _: (),
-    from_children=lambda _, children: RowGradient(*children),
+    deserialize_auxdata=lambda _: misuse.Origin(),
+    from_children=_unflatten,
 )
 
 
@@ -157,8 +179,7 @@ def from_terms(parts: Iterable[Term], table: Any) -> RowGradient:
     if table.sharding is not None and any(spec := table.sharding.spec.partitions):
         sharding = table.sharding.update(spec=jax.P(spec[0], None, spec[1]))
     like = jnp.zeros((rows, 0, width), table.dtype, out_sharding=sharding)
-    guard = jax.random.wrap_key_data(jnp.zeros((0, 2), np.uint32), impl="threefry2x32")
-    return _with_terms(RowGradient((), like, guard), parts)
+    return _with_terms(RowGradient((), like, misuse.new_guard()), parts)
 
 
 def only_if(condition: Array, gradient: RowGradient) -> RowGradient:
@@ -182,7 +203,11 @@ def as_term(op: str, gradient: RowGradient) -> Term:
     check_countable(op, "ids", sum(term.ids.size for term in gradient._terms))
     check_countable(op, "cotangent rows", sum(term.values.shape[0] for term in gradient._terms))
     nothing = Term(jnp.zeros((0, width), gradient.dtype), jnp.zeros(0, np.int32))
-    return terms.joined(gradient._terms or [nothing], rows)
+    return _guarded(terms.joined(gradient._terms or [nothing], rows), gradient)
+
+
+def _guarded(term: Term, gradient: RowGradient) -> Term:
+    return term._replace(ids=misuse.guarded(term.ids, gradient._guard))
 
 
 def _specs_of_sum(stack: RowGradient) -> Any:
@@ -200,7 +225,8 @@ def _sum(stack: RowGradient) -> RowGradient:
 
     def total(term: Term) -> Term:
         flat = jax.tree.map(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), term)
-        return terms.unstacked(jax.vmap(lambda one: terms.listed(one, rows))(flat))
+        listed = jax.vmap(lambda example: terms.listed(example, rows))(flat)
+        return _guarded(terms.unstacked(listed), stack)
 
     return from_terms(map(total, stack._terms), jax.ShapeDtypeStruct((rows, width), stack.dtype))
 

@@ -1,21 +1,21 @@
-"""Our own error for a `RowGradient` that meets Optax, `psum`, or arithmetic in `jax.tree.map`.
+"""What keeps code that works on a pytree's leaves from taking a `RowGradient`'s ids for numbers.
 
-These flatten it and then work on its leaves, where JAX would add ids, or complain of a dtype or of
-the tree's structure. So flattening looks at who asked for it.
+One leaf, the guard, is an empty array of random keys. JAX refuses arithmetic on it, but two kinds
+of misuse get past that:
+
+- A collective, such as `psum`, refuses keys only when it is lowered, and JAX first drops results
+  that nothing uses. So whatever reads the ids also reads the guard: see `guarded`.
+- A map may pick the floats, and skip the guard. So the pytree's structure remembers which leaves
+  it was taken from, and checks those that come back: see `Origin`.
 """
 
-import functools
-import inspect
-import re
-from collections.abc import Callable
-from typing import Any
+import weakref
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-
-from jaxops._src.core import notes
-
-_TREE_FILES = (f"{notes.JAX_FOLDER}_src/tree.py", f"{notes.JAX_FOLDER}_src/tree_util.py")
+from jax import Array
 
 
 def error(what: str) -> TypeError:
@@ -27,38 +27,69 @@ def error(what: str) -> TypeError:
     )
 
 
-def check_caller(floats: Any, guard: Any) -> None:
-    """From a flattening function, with its leaf of floats and the one that refuses arithmetic."""
-    frame: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
-    mapping = None
-    while frame and frame.f_code.co_filename in _TREE_FILES:
-        mapping = frame if frame.f_code.co_name in ("tree_map", "tree_map_with_path") else mapping
-        frame = frame.f_back
-    if frame is None or not isinstance(guard, jax.Array):
-        return
-    module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-    if module.partition(".")[0] == "optax" or (module, name) == (
-        "equinox._update",
-        "apply_updates",
-    ):
-        raise error("go to Optax, or to apply_updates")
-    if module == "jax._src.lax.parallel" and re.search("psum|pmax|pmin", name):
-        raise error("be reduced over devices, but only gathered: lax.all_gather(g, axis).sum()")
-    if mapping and not notes.is_library(frame.f_code.co_filename):
-        function, rest = mapping.f_locals["f"], mapping.f_locals["rest"]
-        if mapping.f_code.co_name == "tree_map_with_path":
-            function = functools.partial(function, (jax.tree_util.GetAttrKey("_guard"),))
-        # Other trees may hold something else for each leaf, such as its sharding.
-        if all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(rest)):
-            _try_mapping(lambda leaf: function(leaf, *[leaf] * len(rest)), floats, guard)
+def new_guard() -> Array:
+    return jax.random.wrap_key_data(jnp.zeros((0, 2), np.uint32), impl="threefry2x32")
 
 
-def _try_mapping(function: Callable[[Any], Any], floats: Any, guard: Any) -> None:
-    """Other maps, such as one that takes shapes or an example of a stack, stay possible."""
-    refusal = error("take arithmetic on its leaves from jax.tree.map")
-    try:
-        skips_ids = function(guard) is guard
-    except (TypeError, ValueError, NotImplementedError) as cause:
-        raise refusal from cause
-    if skips_ids and isinstance(changed := function(floats), jax.Array) and changed is not floats:
-        raise refusal
+def guarded(ids: Array, guard: Array) -> Array:
+    """The same ids, which now depend on the guard. XLA removes the empty sum."""
+    return ids + jax.random.key_data(guard).sum(dtype=ids.dtype)
+
+
+class Sample(NamedTuple):
+    """One leaf of each kind. A tree of shapes or shardings holds other things than arrays."""
+
+    guard: object
+    ids: object
+    floats: object
+
+
+class Origin:
+    """The auxiliary data of a flattened `RowGradient`.
+
+    All are equal, so they play no part in JAX's caches. They hold no array or tracer alive.
+    """
+
+    def __init__(self, sample: Sample | None = None) -> None:
+        self._references: list[weakref.ref[object]] = []
+        self._guard_type: jax.core.ShapedArray | None = None
+        if sample is not None and all(isinstance(leaf, Array) for leaf in sample):
+            self._references = [weakref.ref(leaf) for leaf in sample]
+            if isinstance(sample.guard, jax.core.Tracer):
+                self._guard_type = jax.typeof(sample.guard)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return "()"
+
+    def __reduce__(self) -> tuple[type["Origin"], tuple[()]]:
+        return Origin, ()
+
+    def check(self, new: Sample) -> None:
+        """Raises if only misuse can have made these leaves from the original ones."""
+        if not isinstance(new.floats, Array):
+            return
+        if new.guard is None:
+            raise error("have its floats filtered out of it")
+        if not self._references:
+            return
+        old = Sample(*(reference() for reference in self._references))
+        if new.guard is old.guard and new.ids is old.ids and new.floats is not old.floats:
+            raise error("take arithmetic on its leaves from jax.tree.map")
+        if self._was_reduced_to(new.guard):
+            raise error("be reduced over devices, but only gathered: lax.all_gather(g, axis).sum()")
+
+    def _was_reduced_to(self, guard: object) -> bool:
+        """Inside a `shard_map`, a reduction stops a value from varying and adds no axis to it."""
+        if self._guard_type is None or not isinstance(guard, jax.core.Tracer):
+            return False
+        new_type = jax.typeof(guard)
+        if new_type.shape != self._guard_type.shape:
+            return False
+        lost_axes = self._guard_type.mat.varying - new_type.mat.varying
+        return not lost_axes.isdisjoint(new_type.sharding.mesh.manual_axes)
