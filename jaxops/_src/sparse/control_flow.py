@@ -2,136 +2,124 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 
 from jaxops._src.core import jaxprs
-from jaxops._src.core.graph import Equation, bind
+from jaxops._src.core.graph import Equation, Graph
 from jaxops._src.primitives.rows import terms
 from jaxops._src.primitives.rows.terms import Term
-from jaxops._src.sparse.held import Carried, Held, Table, dense, parts_of
+from jaxops._src.sparse.held import Held, Operand, TableShape, array_of, parts_of
+from jaxops._src.sparse.plan import Plan, graph_of
 
-Run = Callable[[Any, Sequence[Any]], list[Any]]
-
-
-class _NeededError(Exception):
-    """A loop's body reads the sum that it carries, or adds more than lookups to it."""
-
-    def __init__(self, carried: Carried) -> None:
-        self.carried = carried
+RunBody = Callable[[Graph, Sequence[Operand]], list[Operand]]
 
 
-def _refuse(carried: Carried) -> Any:
-    raise _NeededError(carried)
+class _Results(NamedTuple):
+    """Those of a body, by their places."""
+
+    arrays: dict[int, Array]
+    terms: dict[int, list[Term]]
 
 
-def _listed(parts: Sequence[Any], table: Table) -> list[Term]:
-    return [terms.listed(part, table[0]) for part in parts if isinstance(part, Term)]
+def _held_results(equation: Equation, plan: Plan) -> dict[int, TableShape]:
+    return {i: plan.held[value] for i, value in enumerate(equation.results) if value in plan.held}
 
 
-def _plain_results(
-    equation: Equation, operands: Sequence[Any]
-) -> Callable[[int], Callable[[], Any]]:
-    results = functools.cache(lambda: bind(equation, [*map(dense, operands)]))
-    return lambda place: lambda: results()[place]
+def _as_arrays_and_terms(results: Sequence[Operand], held: dict[int, TableShape]) -> _Results:
+    split = _Results({}, {})
+    for i, result in enumerate(results):
+        if i not in held:
+            split.arrays[i] = array_of(result)
+            continue
+        assert isinstance(result, Held)
+        split.terms[i] = []
+        for part in result.parts:
+            assert isinstance(part, Term)
+            split.terms[i].append(part if part.is_listed else terms.listed(part, held[i][0]))
+    return split
 
 
 def through_scan(
-    equation: Equation, operands: list[Any], run: Run, tables: set[Table]
-) -> list[Any]:
-    """A carry that only adds up lookups' gradients becomes a stack of their terms."""
-    first, count = jaxprs.scan_counts(equation.traced)
-    params = equation.params
-    constants, initial = operands[:first], operands[first : first + count]
-    held = {i: Carried(i) for i in range(count) if equation.results[i].aval.shape in tables}
+    scan: Equation, operands: Sequence[Operand], plan: Plan, run: RunBody
+) -> list[Operand]:
+    """A held carry leaves the loop. Each step starts it empty, and the steps' terms are stacked."""
+    (body,) = plan.bodies[scan]
+    held = _held_results(scan, plan)
+    first_carry, carries = jaxprs.scan_counts(scan.traced)
+    constants = [array_of(operand) for operand in operands[:first_carry]]
+    initial = operands[first_carry : first_carry + carries]
+    xs = [array_of(operand) for operand in operands[first_carry + carries :]]
 
-    def body(constants: list[Any], carry: dict[int, Any], slices: list[Any]) -> Any:
-        given = [
-            Held(equation.results[i].aval.shape, (held[i],), functools.partial(_refuse, held[i]))
-            if i in held
-            else carry[i]
-            for i in range(count)
-        ]
-        results, stacks = run(params["jaxpr"], [*constants, *given, *slices]), {}
-        for i, carried in held.items():
-            parts = parts_of(results[i], table := equation.results[i].aval.shape, None)
-            others = [part for part in parts if not isinstance(part, Term)]
-            if len(others) != 1 or others[0] is not carried:
-                raise _NeededError(carried)
-            stacks[i] = _listed(parts, table)
-        return {i: dense(results[i]) for i in carry}, ([*map(dense, results[count:])], stacks)
+    def step(carry: dict[int, Array], slices: list[Array]) -> tuple[dict[int, Array], _Results]:
+        given = [Held(held[i], ()) if i in held else carry[i] for i in range(carries)]
+        results = _as_arrays_and_terms(run(body, [*constants, *given, *slices]), held)
+        next_carry = {i: results.arrays.pop(i) for i in carry}
+        return next_carry, results
 
-    plain = _plain_results(equation, operands)
-    while held:
-        try:
-            carry, (ys, stacks) = lax.scan(
-                functools.partial(body, [*map(dense, constants)]),
-                {i: dense(initial[i]) for i in range(count) if i not in held},
-                [*map(dense, operands[first + count :])],
-                **{name: params[name] for name in ("length", "reverse", "unroll")},
-            )
-        except _NeededError as error:
-            if held.get(error.carried.place) is not error.carried:
-                raise  # It is an outer loop's.
-            del held[error.carried.place]
-            continue
-        for i in held:
-            earlier = parts_of(
-                initial[i],
-                table := equation.results[i].aval.shape,
-                equation.operands[first + i].producer,
-            )
-            carry[i] = Held(table, (*earlier, *map(terms.unstacked, stacks[i])), plain(i))
-        return [*(carry[i] for i in range(count)), *ys]
-    return [plain(i)() for i in range(len(equation.results))]
+    carry = {i: array_of(initial[i]) for i in range(carries) if i not in held}
+    options = {name: scan.params[name] for name in ("length", "reverse", "unroll")}
+    carry, stacks = lax.scan(step, carry, xs, **options)
+    results: dict[int, Operand] = {**carry, **stacks.arrays}
+    for i, table in held.items():
+        earlier = parts_of(initial[i], scan.operands[first_carry + i], table)
+        results[i] = Held(table, (*earlier, *map(terms.unstacked, stacks.terms[i])))
+    return [results[i] for i in range(len(scan.results))]
 
 
-def _absent(like: Term) -> Term:
-    zeros = jax.tree.map(lambda own: jnp.zeros(own.shape, own.dtype), like)
-    zeros = zeros._replace(ids=zeros.ids - 1)
-    return jax.tree.map(
-        lambda array, own: lax.pcast(array, tuple(own.mat.varying), to="varying"), zeros, like
-    )
+class _TracedBranch(NamedTuple):
+    graph: Graph  # without arguments
+    types: _Results  # with abstract values for leaves
+
+    def run(self) -> _Results:
+        return jax.tree.unflatten(jax.tree.structure(self.types), self.graph.run([]))
 
 
-def through_cond(equation: Equation, operands: list[Any], run: Run) -> list[Any]:
+def _absent(types: Term) -> Term:
+    """A term of these types that names no row."""
+
+    def vary(array: Array, aval: ShapedArray) -> Array:
+        return lax.pcast(array, tuple(aval.mat.varying), to="varying")
+
+    zeros = jax.tree.map(lambda aval: jnp.zeros(aval.shape, aval.dtype), types)
+    return jax.tree.map(vary, zeros._replace(ids=zeros.ids - 1), types)
+
+
+def through_cond(
+    cond: Equation, operands: Sequence[Operand], plan: Plan, run: RunBody
+) -> list[Operand]:
     """Every branch gives the terms of all, with those of the others absent."""
-    (index, *arrays), branches = map(dense, operands), equation.params["branches"]
-    shapes = [value.aval.shape for value in equation.results]
-    found: list[dict[int, list[Term]]] = []
+    index, *arguments = map(array_of, operands)
+    held = _held_results(cond, plan)
 
-    def terms_of(results: list[Any]) -> dict[int, list[Term]]:
-        return {
-            i: _listed(own.parts, own.table)
-            for i, own in enumerate(results)
-            if isinstance(own, Held)
-            and own.table == shapes[i]
-            and all(isinstance(p, Term) for p in own.parts)
-        }
-
-    for branch in branches:
-        jax.eval_shape(
-            lambda b=branch: found.append(jax.tree.map(jax.typeof, terms_of(run(b, arrays))))
+    def trace(body: Graph) -> _TracedBranch:
+        function = jax.make_jaxpr(
+            lambda: _as_arrays_and_terms(run(body, arguments), held), return_shape=True
         )
-    held, plain = set.intersection(*map(set, found)), _plain_results(equation, operands)
-    if not held or equation.params.get("branches_platforms"):
-        return [plain(i)() for i in range(len(shapes))]
+        jaxpr, shapes = function()
+        types = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
+        return _TracedBranch(graph_of(jaxpr), types)
 
-    def taken(which: int) -> list[Any]:
-        own = terms_of(results := run(branches[which], arrays))
+    # Each needs the others' types. To trace it again for that would double the work at each depth.
+    branches = [trace(body) for body in plan.bodies[cond]]
 
-        def all_terms(i: int) -> list[Term]:
-            each = (
-                own[i] if b == which else map(_absent, other[i]) for b, other in enumerate(found)
-            )
-            return [term for some in each for term in some]
+    def take(taken: _TracedBranch) -> _Results:
+        results = taken.run()
+        all_terms: dict[int, list[Term]] = {i: [] for i in held}
+        for i in held:
+            for branch in branches:
+                is_taken = branch is taken
+                all_terms[i] += (
+                    results.terms[i] if is_taken else map(_absent, branch.types.terms[i])
+                )
+        return _Results(results.arrays, all_terms)
 
-        return [all_terms(i) if i in held else dense(result) for i, result in enumerate(results)]
-
-    results = lax.switch(index, [functools.partial(taken, which) for which in range(len(branches))])
+    chosen = lax.switch(index, [functools.partial(take, branch) for branch in branches])
     return [
-        Held(shapes[i], tuple(own), plain(i)) if i in held else own for i, own in enumerate(results)
+        Held(held[i], tuple(chosen.terms[i])) if i in held else chosen.arrays[i]
+        for i in range(len(cond.results))
     ]

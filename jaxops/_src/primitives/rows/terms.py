@@ -33,6 +33,12 @@ class Term(NamedTuple):
     divisors: Array | None = None
     scale: Array | None = None
 
+    @property
+    def is_listed(self) -> bool:
+        """Whether it has the fields that `listed` gives, and no others."""
+        has_others = any(field is not None for field in (self.offsets, self.divisors, self.scale))
+        return self.sources is not None and self.weights is not None and not has_others
+
     def entries(self) -> Entries:
         """Without the scale."""
         source = Side(divisors=self.divisors)
@@ -73,9 +79,10 @@ def _listed(values: Array, entries: Entries, rows: int) -> Term:
     if source.divisors is not None and size != 0:
         weights /= source.divisors[sources]
     if source.winners is not None and size != 0:
-        sources, own = jnp.arange(count, dtype=np.int32), sources
-        has_won = source.winners[own, 0] == sources[:, None]
-        values = jnp.where(has_won, values[own], jnp.zeros((), values.dtype))
+        bags = sources
+        sources = jnp.arange(count, dtype=np.int32)
+        has_won = source.winners[bags, 0] == sources[:, None]
+        values = jnp.where(has_won, values[bags], jnp.zeros((), values.dtype))
     return Term(values, ids, sources, weights=weights)
 
 
@@ -121,8 +128,8 @@ def term_of_map(x: Array, entries: Entries, rows: int) -> Term:
     batch = broadcast_batch(rank, x, entries)
 
     def by_example(array: Array) -> Array:
-        own = array.shape[rank:]
-        return jnp.broadcast_to(array, (*batch, *own)).reshape(math.prod(batch), *own)
+        shape = array.shape[rank:]
+        return jnp.broadcast_to(array, (*batch, *shape)).reshape(math.prod(batch), *shape)
 
     examples = jax.tree.map(by_example, (x, entries))
     return unstacked(jax.vmap(lambda x, entries: _listed(x, entries, rows))(*examples))
