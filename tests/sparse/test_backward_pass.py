@@ -10,8 +10,10 @@ import jaxops
 from jaxops import sparse
 from jaxops._src.core import jaxprs
 from jaxops._src.sparse import extraction
+from tests.sharding.meshes import make_mesh
 from tests.sparse.oracle import quarters
 from tests.tolerance import assert_close, assert_equal, assert_rounded_once
+from tests.transforms.helpers import round_trip
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("standard_promotion")]
 
@@ -262,3 +264,25 @@ def test_random_programs_agree_with_the_dense_gradient(seed, x64):
     actual = jax.jit(lambda tables: dense_form(loss, tables))(tables)
     expected = jax.jit(jax.grad(loss))(tables)
     assert_close(actual, expected, terms=4096)
+
+
+@pytest.mark.parametrize("kind", ["explicit", "auto", "shard_map", "vmap", "export"])
+def test_a_narrowing_cast_elsewhere(kind):
+    ids = np.int32([3, 0, 3, 7, 3, 3, 1, 0])
+    table = np.ones((8, WIDTH), np.float16)
+
+    def gradient(table, ids):
+        return dense_form(lambda t: 2.0**17 * jaxops.embedding(wide(t) / 512, ids).sum(), table)
+
+    if kind == "export":
+        specs = jax.export.symbolic_args_specs([table, ids], ["...", "n"])
+        actual = round_trip(gradient, *specs)(table, ids)
+    elif kind == "vmap":
+        actual = jax.vmap(gradient, (None, 0))(table, ids.reshape(2, 4)).sum(0)
+    else:
+        specs = (jax.P() if kind == "shard_map" else jax.P("data"), jax.P("data"))
+        if kind == "shard_map":
+            gradient = jax.shard_map(gradient, in_specs=specs, out_specs=jax.P())
+        with jax.set_mesh(make_mesh("auto" if kind == "auto" else "explicit")):
+            actual = jax.jit(gradient)(*jax.device_put((table, ids), specs))
+    assert_equal(actual, 256 * np.bincount(ids)[:, None] * np.ones(WIDTH))

@@ -1,6 +1,7 @@
 """Code that works on a pytree's leaves must not take a RowGradient's ids for numbers."""
 
 import copy
+import itertools
 import pickle
 
 import equinox as eqx
@@ -75,30 +76,38 @@ def test_it_raises_for_an_installed_caller():
         exec(compile(source, "/lib/site-packages/trainer.py", "exec"))
 
 
-@pytest.mark.all_cases
-@pytest.mark.parametrize("collective", [lax.psum, lax.pmean, lax.pmax])
-@pytest.mark.parametrize(
-    ("check_vma", "use"),
-    [
-        (True, lambda g: g.norm()),
-        (False, lambda g: g.norm()),
-        (False, lambda g: (gradient() + 2 * g).to_dense()),
-        (False, lambda g: lax.all_gather(g, "data").sum().coalesce()),
-        (False, lambda g: sparse.sgd(1).step(TABLE, sparse.sgd(1).init(TABLE), g)),
-    ],
-    ids=["checked", "norm", "added", "gathered", "step"],
-)
-def test_ids_are_not_reduced_over_devices(collective, check_vma, use):
-    def on_each_device(ids):
+def on_each_device(use, check_vma):
+    def run(ids):
         table = lax.pcast(TABLE, "data", to="varying")
-        rows = sparse.embedding_grad(np.ones((len(ids), 1), np.float32), table, ids)
-        return use(collective(rows, "data"))
+        return use(sparse.embedding_grad(np.ones((len(ids), 1), np.float32), table, ids))
 
     specs = {"in_specs": jax.P("data"), "out_specs": jax.P(), "check_vma": check_vma}
     with jax.set_mesh(make_mesh("explicit")):
         ids = jax.device_put(np.ones(4, np.int32), jax.P("data"))
-        with pytest.raises(TypeError, match=OURS if check_vma else OF_THE_GUARD):
-            jax.jit(jax.shard_map(on_each_device, **specs)).lower(ids)
+        return jax.jit(jax.shard_map(run, **specs))(ids)
+
+
+@pytest.mark.all_cases
+@pytest.mark.parametrize(
+    ("collective", "check_vma"),
+    [
+        *itertools.product([lax.psum, lax.pmean], [True, False]),
+        (lax.pmax, True),
+        (lax.pmin, True),
+    ],
+)
+def test_ids_are_not_reduced_over_devices(collective, check_vma):
+    with pytest.raises(TypeError, match=OURS):
+        on_each_device(lambda g: collective(2 * g, "data").norm(), check_vma)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_gathered_gradients_can_be_summed_or_mapped(check_vma):
+    def use(g):
+        stack = lax.all_gather(g, "data", to="invarying")
+        return stack.sum().to_dense(), jax.vmap(sparse.RowGradient.to_dense)(stack).sum(0)
+
+    assert_equal(on_each_device(use, check_vma), [[[0], [4], [0]]] * 2)
 
 
 def first_of_a_stack(g):

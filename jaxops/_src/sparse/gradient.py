@@ -33,7 +33,7 @@ class RowGradient:
     # Both are empty. One is [rows, 0, width] in the table's dtype and sharding, so that sizes may
     # be symbolic. The other is of random keys, whose dtype refuses arithmetic: see misuse.py.
     _like: Array
-    _guard: Array
+    _guard: misuse.Guard
 
     __array_ufunc__ = None  # so that a NumPy scalar leaves `*` to us
 
@@ -57,9 +57,7 @@ class RowGradient:
             raise misuse.error(f"be added to a {type(other).__name__}, but only to another")
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             raise ValueError(f"RowGradients must be of one table to be added, got {self}, {other}")
-        # Both guards stay in use: see misuse.py.
-        guard = jnp.concatenate([self._guard, other._guard], axis=-1)
-        return _with_terms(dataclasses.replace(self, _guard=guard), self._terms + other._terms)
+        return _with_terms(self, self._terms + other._terms)
 
     __radd__ = __add__
 
@@ -130,13 +128,15 @@ def _with_terms(gradient: RowGradient, parts: Iterable[Term]) -> RowGradient:
     return RowGradient(*jax.tree.unflatten(tree, vary_together(leaves)))
 
 
-_Children = tuple[tuple[Term, ...], Array, Array]
+_Children = tuple[tuple[Term, ...], Array, misuse.Guard]
 
 
 def _sample(children: _Children) -> misuse.Sample:
     parts, like, guard = children
     has_term = isinstance(parts, tuple) and len(parts) > 0 and isinstance(parts[0], Term)
-    return misuse.Sample(guard, ids=parts[0].ids if has_term else None, floats=like)
+    ids = parts[0].ids if has_term else None
+    keys, booleans = guard if type(guard) is tuple else (guard, None)
+    return misuse.Sample(keys, ids, like, booleans)
 
 
 def _flatten(gradient: RowGradient) -> tuple[_Children, misuse.Origin]:
@@ -162,7 +162,7 @@ jax.export.register_pytree_node_serialization(
     serialized_name="jaxops.sparse.RowGradient",
     serialize_auxdata=lambda _: b"",
     deserialize_auxdata=lambda _: misuse.Origin(),
-    from_children=_unflatten,
+    from_children=lambda aux_data, children: _unflatten(aux_data, children),
 )
 
 
@@ -203,11 +203,7 @@ def as_term(op: str, gradient: RowGradient) -> Term:
     check_countable(op, "ids", sum(term.ids.size for term in gradient._terms))
     check_countable(op, "cotangent rows", sum(term.values.shape[0] for term in gradient._terms))
     nothing = Term(jnp.zeros((0, width), gradient.dtype), jnp.zeros(0, np.int32))
-    return _guarded(terms.joined(gradient._terms or [nothing], rows), gradient)
-
-
-def _guarded(term: Term, gradient: RowGradient) -> Term:
-    return term._replace(ids=misuse.guarded(term.ids, gradient._guard))
+    return terms.joined(gradient._terms or [nothing], rows)
 
 
 def _specs_of_sum(stack: RowGradient) -> Any:
@@ -226,7 +222,7 @@ def _sum(stack: RowGradient) -> RowGradient:
     def total(term: Term) -> Term:
         flat = jax.tree.map(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), term)
         listed = jax.vmap(lambda example: terms.listed(example, rows))(flat)
-        return _guarded(terms.unstacked(listed), stack)
+        return terms.unstacked(listed)
 
     return from_terms(map(total, stack._terms), jax.ShapeDtypeStruct((rows, width), stack.dtype))
 

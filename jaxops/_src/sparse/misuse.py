@@ -3,10 +3,10 @@
 One leaf, the guard, is an empty array of random keys. JAX refuses arithmetic on it, but two kinds
 of misuse get past that:
 
-- A collective, such as `psum`, refuses keys only when it is lowered, and JAX first drops results
-  that nothing uses. So whatever reads the ids also reads the guard: see `guarded`.
-- A map may pick the floats, and skip the guard. So the pytree's structure remembers which leaves
-  it was taken from, and checks those that come back: see `Origin`.
+- A map may pick the floats, and skip the guard.
+- In a `shard_map`, `psum` and its kin take keys, as long as nothing reads the result.
+
+Both leave marks in the leaves that the gradient is put together from, which `Origin` checks.
 """
 
 import weakref
@@ -27,21 +27,27 @@ def error(what: str) -> TypeError:
     )
 
 
-def new_guard() -> Array:
-    return jax.random.wrap_key_data(jnp.zeros((0, 2), np.uint32), impl="threefry2x32")
+Guard = Array | tuple[Array, Array]
 
 
-def guarded(ids: Array, guard: Array) -> Array:
-    """The same ids, which now depend on the guard. XLA removes the empty sum."""
-    return ids + jax.random.key_data(guard).sum(dtype=ids.dtype)
+def new_guard() -> Guard:
+    """In a `shard_map` the keys come with booleans, which `psum` turns into integers.
+
+    Elsewhere they would serve nothing, and an export that takes a gradient expects just the keys.
+    """
+    keys = jax.random.wrap_key_data(jnp.zeros((0, 2), np.uint32), impl="threefry2x32")
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return keys, jnp.zeros(0, bool)
+    return keys
 
 
 class Sample(NamedTuple):
     """One leaf of each kind. A tree of shapes or shardings holds other things than arrays."""
 
-    guard: object
+    keys: object
     ids: object
     floats: object
+    booleans: object = None
 
 
 class Origin:
@@ -52,11 +58,14 @@ class Origin:
 
     def __init__(self, sample: Sample | None = None) -> None:
         self._references: list[weakref.ref[object]] = []
-        self._guard_type: jax.core.ShapedArray | None = None
-        if sample is not None and all(isinstance(leaf, Array) for leaf in sample):
-            self._references = [weakref.ref(leaf) for leaf in sample]
-            if isinstance(sample.guard, jax.core.Tracer):
-                self._guard_type = jax.typeof(sample.guard)
+        self._keys_type: jax.core.ShapedArray | None = None
+        if sample is None:
+            return
+        leaves = sample.keys, sample.ids, sample.floats
+        if all(isinstance(leaf, Array) for leaf in leaves):
+            self._references = [weakref.ref(leaf) for leaf in leaves]
+        if isinstance(sample.keys, jax.core.Tracer):
+            self._keys_type = jax.typeof(sample.keys)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origin)
@@ -74,22 +83,26 @@ class Origin:
         """Raises if only misuse can have made these leaves from the original ones."""
         if not isinstance(new.floats, Array):
             return
-        if new.guard is None:
+        if new.keys is None:
             raise error("have its floats filtered out of it")
-        if not self._references:
-            return
-        old = Sample(*(reference() for reference in self._references))
-        if new.guard is old.guard and new.ids is old.ids and new.floats is not old.floats:
+        if self._changed_only_floats(new):
             raise error("take arithmetic on its leaves from jax.tree.map")
-        if self._was_reduced_to(new.guard):
+        was_summed = isinstance(new.booleans, Array) and new.booleans.dtype != np.bool_
+        if was_summed or self._stopped_varying(new.keys):
             raise error("be reduced over devices, but only gathered: lax.all_gather(g, axis).sum()")
 
-    def _was_reduced_to(self, guard: object) -> bool:
-        """Inside a `shard_map`, a reduction stops a value from varying and adds no axis to it."""
-        if self._guard_type is None or not isinstance(guard, jax.core.Tracer):
+    def _changed_only_floats(self, new: Sample) -> bool:
+        if not self._references:
             return False
-        new_type = jax.typeof(guard)
-        if new_type.shape != self._guard_type.shape:
+        keys, ids, floats = (reference() for reference in self._references)
+        return new.keys is keys and new.ids is ids and new.floats is not floats
+
+    def _stopped_varying(self, keys: object) -> bool:
+        """Inside a `shard_map`, as after any reduction. A gather would also have added an axis."""
+        if self._keys_type is None or not isinstance(keys, jax.core.Tracer):
             return False
-        lost_axes = self._guard_type.mat.varying - new_type.mat.varying
+        new_type = jax.typeof(keys)
+        if new_type.shape != self._keys_type.shape:
+            return False
+        lost_axes = self._keys_type.mat.varying - new_type.mat.varying
         return not lost_axes.isdisjoint(new_type.sharding.mesh.manual_axes)
