@@ -1,21 +1,21 @@
-"""Our own error for a `RowGradient` that meets Optax, `psum`, or arithmetic in `jax.tree.map`.
+"""What keeps code that works on a pytree's leaves from taking a `RowGradient`'s ids for numbers.
 
-These flatten it and then work on its leaves, where JAX would add ids, or complain of a dtype or of
-the tree's structure. So flattening looks at who asked for it.
+One leaf, the guard, is an empty array of random keys. JAX refuses arithmetic on it, but two kinds
+of misuse get past that:
+
+- A map may pick the floats, and skip the guard.
+- In a `shard_map`, `psum` and its kin take keys, as long as nothing reads the result.
+
+Both leave marks in the leaves that the gradient is put together from, which `Origin` checks.
 """
 
-import functools
-import inspect
-import re
-from collections.abc import Callable
-from typing import Any
+import weakref
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-
-from jaxops._src.core import notes
-
-_TREE_FILES = (f"{notes.JAX_FOLDER}_src/tree.py", f"{notes.JAX_FOLDER}_src/tree_util.py")
+from jax import Array
 
 
 def error(what: str) -> TypeError:
@@ -27,38 +27,82 @@ def error(what: str) -> TypeError:
     )
 
 
-def check_caller(floats: Any, guard: Any) -> None:
-    """From a flattening function, with its leaf of floats and the one that refuses arithmetic."""
-    frame: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
-    mapping = None
-    while frame and frame.f_code.co_filename in _TREE_FILES:
-        mapping = frame if frame.f_code.co_name in ("tree_map", "tree_map_with_path") else mapping
-        frame = frame.f_back
-    if frame is None or not isinstance(guard, jax.Array):
-        return
-    module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-    if module.partition(".")[0] == "optax" or (module, name) == (
-        "equinox._update",
-        "apply_updates",
-    ):
-        raise error("go to Optax, or to apply_updates")
-    if module == "jax._src.lax.parallel" and re.search("psum|pmax|pmin", name):
-        raise error("be reduced over devices, but only gathered: lax.all_gather(g, axis).sum()")
-    if mapping and not notes.is_library(frame.f_code.co_filename):
-        function, rest = mapping.f_locals["f"], mapping.f_locals["rest"]
-        if mapping.f_code.co_name == "tree_map_with_path":
-            function = functools.partial(function, (jax.tree_util.GetAttrKey("_guard"),))
-        # Other trees may hold something else for each leaf, such as its sharding.
-        if all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(rest)):
-            _try_mapping(lambda leaf: function(leaf, *[leaf] * len(rest)), floats, guard)
+Guard = Array | tuple[Array, Array]
 
 
-def _try_mapping(function: Callable[[Any], Any], floats: Any, guard: Any) -> None:
-    """Other maps, such as one that takes shapes or an example of a stack, stay possible."""
-    refusal = error("take arithmetic on its leaves from jax.tree.map")
-    try:
-        skips_ids = function(guard) is guard
-    except (TypeError, ValueError, NotImplementedError) as cause:
-        raise refusal from cause
-    if skips_ids and isinstance(changed := function(floats), jax.Array) and changed is not floats:
-        raise refusal
+def new_guard() -> Guard:
+    """In a `shard_map` the keys come with booleans, which `psum` turns into integers.
+
+    Elsewhere they would serve nothing, and an export that takes a gradient expects just the keys.
+    """
+    keys = jax.random.wrap_key_data(jnp.zeros((0, 2), np.uint32), impl="threefry2x32")
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return keys, jnp.zeros(0, bool)
+    return keys
+
+
+class Sample(NamedTuple):
+    """One leaf of each kind. A tree of shapes or shardings holds other things than arrays."""
+
+    keys: object
+    ids: object
+    floats: object
+    booleans: object = None
+
+
+class Origin:
+    """The auxiliary data of a flattened `RowGradient`.
+
+    All are equal, so they play no part in JAX's caches. They hold no array or tracer alive.
+    """
+
+    def __init__(self, sample: Sample | None = None) -> None:
+        self._references: list[weakref.ref[object]] = []
+        self._keys_type: jax.core.ShapedArray | None = None
+        if sample is None:
+            return
+        leaves = sample.keys, sample.ids, sample.floats
+        if all(isinstance(leaf, Array) for leaf in leaves):
+            self._references = [weakref.ref(leaf) for leaf in leaves]
+        if isinstance(sample.keys, jax.core.Tracer):
+            self._keys_type = jax.typeof(sample.keys)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return "()"
+
+    def __reduce__(self) -> tuple[type["Origin"], tuple[()]]:
+        return Origin, ()
+
+    def check(self, new: Sample) -> None:
+        """Raises if only misuse can have made these leaves from the original ones."""
+        if not isinstance(new.floats, Array):
+            return
+        if new.keys is None:
+            raise error("have its floats filtered out of it")
+        if self._changed_only_floats(new):
+            raise error("take arithmetic on its leaves from jax.tree.map")
+        was_summed = isinstance(new.booleans, Array) and new.booleans.dtype != np.bool_
+        if was_summed or self._stopped_varying(new.keys):
+            raise error("be reduced over devices, but only gathered: lax.all_gather(g, axis).sum()")
+
+    def _changed_only_floats(self, new: Sample) -> bool:
+        if not self._references:
+            return False
+        keys, ids, floats = (reference() for reference in self._references)
+        return new.keys is keys and new.ids is ids and new.floats is not floats
+
+    def _stopped_varying(self, keys: object) -> bool:
+        """Inside a `shard_map`, as after any reduction. A gather would also have added an axis."""
+        if self._keys_type is None or not isinstance(keys, jax.core.Tracer):
+            return False
+        new_type = jax.typeof(keys)
+        if new_type.shape != self._keys_type.shape:
+            return False
+        lost_axes = self._keys_type.mat.varying - new_type.mat.varying
+        return not lost_axes.isdisjoint(new_type.sharding.mesh.manual_axes)
