@@ -4,6 +4,7 @@ Values keep their bits and their dtype. Float64 weights stay NumPy arrays withou
 since JAX would round them.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src.checkpoints.foreign import to_numpy
-from jaxops._src.checkpoints.state_dicts import Checkpoint
+from jaxops._src.checkpoints.quantized import refuse_codes
+from jaxops._src.checkpoints.state_dicts import Checkpoint, refuse_unread
 from jaxops._src.core import validate
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.recurrent_params import (
@@ -46,14 +48,12 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> list[list[RNN
     """Reads the weights of a `torch.nn.LSTM`, `GRU` or `RNN`, or of a cell as one layer.
 
     Args:
-        state_dict: Tensors or arrays by name, or a checkpoint that holds them. Keys of other
-            modules are ignored.
+        state_dict: Tensors or arrays by name, or a checkpoint that holds them. Keys outside
+            `prefix` are ignored. A tensor under it that the layer has no place for is an error.
         prefix: The module's name in its model, such as `"encoder"`.
     """
-    op, found = (
-        "from_torch",
-        Checkpoint(state_dict, _TORCH_PARAMETER).module(prefix, "weight_ih_l0"),
-    )
+    op = "from_torch"
+    found = Checkpoint(state_dict, _TORCH_PARAMETER).module(prefix, "weight_ih_l0")
     arrays = {name: found.read(name) for name in sorted(found.names())}
     places = [re.split(r"_l(?=\d)|_(?=reverse)", name) for name in arrays]
     is_cell = all(len(place) == 1 for place in places)
@@ -66,6 +66,9 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> list[list[RNN
 
     def name_of(layer: int, direction: int, field: str) -> str:
         return _TORCH_NAMES[field] if is_cell else _torch_key(layer, direction, field)
+
+    positions = itertools.product(range(layers), range(directions), _TORCH_NAMES)
+    refuse_unread(found.unread_keys({name_of(*position) for position in positions}))
 
     def read(layer: int, direction: int, field: str) -> Any:
         if _TORCH_NAMES[field] not in names:
@@ -131,7 +134,9 @@ def from_mxnet(
     architecture = Architecture.of_arguments(
         op, cell, input_size, hidden_size, num_layers, bidirectional, projection_size
     )
-    flat, pieces = to_numpy(op, "flat", flat), list(_mxnet_order(architecture))
+    flat = to_numpy(op, "flat", flat)
+    refuse_codes(op, "flat", flat)
+    pieces = list(_mxnet_order(architecture))
     size = sum(math.prod(shape) for *_, shape in pieces)
     validate.check_shape(op, "flat", flat, (size,), f"for {architecture}")
     fields: Any = [[{} for _ in range(architecture.directions)] for _ in range(num_layers)]

@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -158,6 +159,87 @@ REFUSALS = {
 def test_what_cannot_be_read_one_way_is_refused(clean, load, message):
     with pytest.raises(ValueError, match=f"from_torch: .*{message}"):
         load(REFUSALS[message](clean))
+
+
+def codes(weight, dtype=np.int8):
+    return np.abs(weight * 10).astype(dtype)
+
+
+SCALE = np.float32([0.5])
+QUANTIZED = {
+    "bitsandbytes, 8 bits": lambda w: {"{}": codes(w), "SCB": SCALE},
+    "bitsandbytes, 4 bits": lambda w: {"{}": codes(w, np.uint8), "{}.absmax": SCALE},
+    "bitsandbytes, stored as floats": lambda w: {"{}": w, "{}.quant_state.nf4": SCALE},
+    "GPTQ or AWQ": lambda w: {"qweight": codes(w, np.int32), "scales": SCALE},
+    "float8": lambda w: {"{}": w.astype(jnp.float8_e4m3fn), "{}_scale_inv": SCALE},
+    "float8, with a plain scale": lambda w: {"{}": w.astype(jnp.float8_e4m3fn), "scale": SCALE},
+    "compressed": lambda w: {"{}_packed": codes(w, np.int32)},
+    "Quanto": lambda w: {"{}._data": codes(w), "{}._scale": SCALE},
+    "codes alone": lambda w: {"{}": codes(w, np.int16)},
+    "pruned codes": lambda w: {"{}_orig": codes(w), "{}_mask": np.ones_like(w)},
+}
+
+
+@every_loader
+@pytest.mark.parametrize("form", QUANTIZED)
+def test_quantized_weights_are_refused(clean, load, form):
+    with pytest.raises(ValueError, match=r"from_torch: .*quantized"):
+        load(under("net.", replacing(QUANTIZED[form])(clean)), "net")
+
+
+def test_a_quantized_table_is_not_passed_over():
+    with pytest.raises(ValueError, match=r"quantized.*'2\.qweight'"):
+        jaxops.nnx.EmbeddingBagCollection.from_torch(TABLES | {"2.qweight": codes(SCALE)})
+
+
+def test_integers_from_mxnet_are_refused():
+    with pytest.raises(ValueError, match=r"from_mxnet: flat has dtype int8.*quantized"):
+        convert.from_mxnet(np.ones(63, np.int8), "gru", 2, 3)
+
+
+@every_loader
+@pytest.mark.parametrize("name", ["bias", "weight_ch", "weight_ih", "gain"])
+@pytest.mark.parametrize("prefix", ["", "net."])
+def test_a_tensor_beside_the_weights_is_named(clean, load, name, prefix):
+    saved = under(prefix, replacing(lambda weight: {"{}": weight, name: SCALE})(clean))
+    with pytest.raises(ValueError, match=rf"from_torch: .*no place for.*{name}'"):
+        load({"model": under("module.", saved)}, prefix)
+
+
+@pytest.mark.parametrize("name", [name for name in LOADERS if name != "nnx.Collection"])
+def test_a_submodule_is_named(name):
+    clean, load = LOADERS[name]
+    with pytest.raises(ValueError, match=r"no place for: \['net\.norm\.weight'\]"):
+        load(under("net.", clean | {"norm.weight": SCALE}), "net")
+
+
+@pytest.mark.parametrize("key", ["bias", "weight_ch"])
+def test_a_cell_with_one_bias_or_peepholes_is_refused(key):
+    cell = {"weight_ih": np.ones((8, 3)), "weight_hh": np.ones((8, 2)), key: np.ones(8)}
+    with pytest.raises(ValueError, match=rf"no place for: \['cell\.{key}'\]"):
+        convert.from_torch(under("cell.", cell), "cell")
+
+
+@pytest.mark.parametrize("key", ["2.weight", "0.projection.weight", "offsets"])
+def test_a_collection_names_what_it_lacks(key):
+    module = jaxops.nnx.EmbeddingBagCollection([5, 4], 2, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=rf"no place for: \['bags\.{key}'\]"):
+        module.from_torch(under("bags.", TABLES | {key: TABLE["weight"]}), "bags")
+
+
+@every_loader
+def test_notes_and_other_modules_are_ignored(clean, load):
+    notes = {"epoch": 3, "loss": np.float64(0.5), "_extra_state": {}, "scales": [1, 2]}
+    others = {"network.bias": SCALE, "head.qweight": codes(SCALE), "n_averaged": SCALE}
+    jax.tree.map(assert_equal, load(clean | notes), load(clean))
+    jax.tree.map(assert_equal, load(under("net.", clean) | others, "net"), load(clean))
+
+
+def test_pytorchs_float8_without_scales_is_read():
+    torch = pytest.importorskip("torch")
+    table = torch.tensor([[0.5, -3.0]]).to(torch.float8_e4m3fn)
+    module = jaxops.nnx.Embed.from_torch({"weight": table}, param_dtype=np.float32)
+    assert_equal(module.embedding[...], [[0.5, -3.0]])
 
 
 @pytest.mark.filterwarnings(

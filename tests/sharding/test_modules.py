@@ -80,6 +80,30 @@ def test_a_sharded_batch(name, library, kind, best, rng):
     assert program.is_native() == (kind != "auto")
 
 
+@pytest.mark.parametrize("form", ["array", "list"])
+def test_a_collections_options_on_a_sharded_batch(form, kind, rng):
+    options = {"features_of": [[0, 2], [1]], "mode": ["mean", "sum"], "padding_idx": [1, 2]}
+    module = jaxops.linen.EmbeddingBagCollection([6, 7], 3, **options)
+    params = {"params": {"embedding": {"3": normal(rng, (13, 3))}}}
+    batch = _ids(rng, 3, 2), normal(rng, (8, 3, 2))
+    if form == "list":
+        batch = tuple(list(array.swapaxes(0, 1)) for array in batch)
+
+    def look_up(params, batch):
+        return module.apply(params, batch[0], per_sample_weights=batch[1])
+
+    def both(function, params, batch):
+        out, pull_back = jax.vjp(lambda params: function(params, batch), params)
+        return jax.tree.leaves((out, pull_back(out)))
+
+    with jax.set_mesh(None):
+        expected = jax.jit(functools.partial(both, look_up))(params, batch)
+    if kind == "shard_map":
+        look_up = jax.shard_map(look_up, in_specs=(WHOLE, DATA), out_specs=DATA)
+    program = Program.of(functools.partial(both, look_up), params, jax.device_put(batch, DATA))
+    assert_all_close(program.result, expected, 64)
+
+
 @pytest.mark.parametrize("kind", ["explicit", "auto"])
 @pytest.mark.parametrize("axes", [("model", None), (None, "model")], ids=["rows", "columns"])
 def test_training_a_sharded_collection(kind, axes, rng):

@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxops._src.checkpoints.foreign import to_numpy
+from jaxops._src.checkpoints.foreign import is_tensor, to_numpy
+from jaxops._src.checkpoints.quantized import quantized_error, quantized_owner, refuse_codes
 
 OP = "from_torch"
 # What torch.compile, DataParallel and DDP, FSDP and activation checkpointing put into keys.
 _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_QUANTIZED = re.compile(r"(.*?)(_all_weight_values|_packed_params|_packed_weight).*")
 _PARAMETRIZED = re.compile(r"(.*?)parametrizations\.([^.]+)(\..+)")
 _MOST_NESTING = 4
 
@@ -42,9 +42,34 @@ class Weights:
     state_dict: Mapping[str, Any]
     owner: str  # what its keys start with
     entries: list[Entry]
+    prefix: str  # as the caller gave it
+    twin_keys: set[str]  # of modules that differ from it only by a wrapper, as a moving average may
 
     def names(self) -> set[str]:
         return {entry.name for entry in self.entries}
+
+    def keys_of(self, names: Collection[str]) -> set[str]:
+        """The keys that reading these parameters accounts for."""
+        return self.twin_keys | {entry.key for entry in self.entries if entry.name in names}
+
+    def tensors_under(self, *starts: str) -> set[str]:
+        return {
+            key
+            for key, value in self.state_dict.items()
+            if isinstance(key, str) and key.startswith(starts) and is_tensor(value)
+        }
+
+    def unread_keys(self, read_names: Collection[str]) -> set[str]:
+        """Of the other tensors of this module and of its submodules."""
+        starts = {entry.owner for entry in self.entries}
+        if self.prefix:
+            starts.add(self.prefix.removesuffix(".") + ".")
+        return self.tensors_under(*starts) - self.keys_of(read_names)
+
+    def parent(self, name: str) -> str:
+        """What the keys of the module that holds this one as `name` start with."""
+        wrappers = "|".join(_WRAPPERS)
+        return re.sub(rf"(?:{re.escape(name)}\.)?(?:(?:{wrappers})\.)*$", "", self.owner)
 
     def read(self, name: str) -> np.ndarray:
         """The value that PyTorch would compute with."""
@@ -56,6 +81,7 @@ class Weights:
                 "reparametrizations, only weight norm, pruning and weight drop can be read. Remove "
                 "others in PyTorch, as with remove_parametrizations, and save again."
             )
+        refuse_codes(OP, repr(self.owner + name), array)
         return array
 
     def _compute(self, unread: dict[str, str], stem: str) -> np.ndarray | None:
@@ -79,7 +105,7 @@ class Weights:
         if (key := unread.pop(stem, None)) is None:
             return None
         if getattr(value := self.state_dict[key], "is_quantized", False):
-            raise _quantized(key)
+            raise quantized_error(OP, key)
         return to_numpy(OP, key, value)
 
 
@@ -109,10 +135,13 @@ _FORMS: dict[tuple[str, ...], Callable[..., np.ndarray | None]] = {
 }
 
 
-def _quantized(key: str) -> ValueError:
-    return ValueError(
-        f"{OP}: state_dict is quantized, as its {key!r} shows. Load the float model's weights."
-    )
+def refuse_unread(keys: Iterable[str]) -> None:
+    if unread := sorted(keys):
+        raise ValueError(
+            f"{OP}: state_dict has tensors that this module has no place for: {unread!r:.400}. "
+            "Without them, as without peepholes or the scales of quantized weights, it would "
+            "compute something else. If they play no part in it, leave them out of state_dict."
+        )
 
 
 class _Index:
@@ -121,10 +150,11 @@ class _Index:
     def __init__(self, state_dict: Mapping[Any, Any], parameter: re.Pattern[str]) -> None:
         self.state_dict = state_dict
         self.entries: dict[Path, list[Entry]] = {}
-        self.quantized: dict[Path, str] = {}
+        self.quantized: dict[Path, Entry] = {}
         for key in (key for key in state_dict if isinstance(key, str)):
-            if match := _QUANTIZED.fullmatch(key):
-                self.quantized[path_of(match[1])] = key
+            owner = quantized_owner(key, state_dict[key])
+            if owner is not None:
+                self.quantized[path_of(owner)] = Entry(key, owner, key.removeprefix(owner), "")
                 continue
             match = _PARAMETRIZED.fullmatch(key)
             if not (match and parameter.fullmatch(match[2])):
@@ -166,8 +196,8 @@ class Checkpoint:
         indices = [self._outer] if self._outer.entries else [self._outer, *self._inner.values()]
         groups = (entries for index in indices for entries in index.entries.values())
         owners = {entry.owner for entries in groups for entry in entries}
-        quantized = (key for index in indices for key in index.quantized.values())
-        return sorted(owners | {match[1] for key in quantized if (match := _QUANTIZED.match(key))})
+        quantized = {entry.owner for index in indices for entry in index.quantized.values()}
+        return sorted(owners | quantized)
 
     def _holder(self, path: Path, wanted: str) -> _Index:
         def has(index: _Index) -> bool:
@@ -193,7 +223,7 @@ class Checkpoint:
         check_prefix(prefix)
         index = self._holder(path := path_of(prefix), prefix + first)
         if path in index.quantized:
-            raise _quantized(index.quantized[path])
+            raise quantized_error(OP, index.quantized[path].key)
         entries = index.entries[path]
         # Weight drop keeps the raw weights one wrapper above the others.
         owners = {e.owner for e in entries if e.suffix != "_raw"} or {entries[0].owner}
@@ -202,10 +232,11 @@ class Checkpoint:
             raise ValueError(f"{OP}: several modules fit. Pass a prefix from {sorted(owners)}.")
         owner = (exact or [*owners])[0]
 
-        def is_own(entry: Entry) -> bool:
+        def belongs(entry: Entry) -> bool:
             return owner.startswith(entry.owner) if entry.suffix == "_raw" else entry.owner == owner
 
-        return Weights(index.state_dict, owner, [*filter(is_own, entries)])
+        twin_keys = {entry.key for entry in entries if not belongs(entry)}
+        return Weights(index.state_dict, owner, [*filter(belongs, entries)], prefix, twin_keys)
 
 
 def check_prefix(prefix: Any) -> None:

@@ -1,27 +1,31 @@
-"""What the NNX and Linen collections share: their tables, and the checks of their inputs."""
+"""The tables of an NNX or Linen collection: their options, and where their rows are stored."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxops._src.checkpoints.state_dicts import Checkpoint, check_prefix, path_of
 from jaxops._src.core import validate
-from jaxops._src.core.bags import Bags
-from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, spec_of
-from jaxops._src.core.value_checks import check_range, checked
-from jaxops._src.flax import joined_bags, tables
-from jaxops._src.flax.joined_bags import OP, Stored, Table, by_width
-from jaxops._src.ops import lookups
+from jaxops._src.flax import tables
+from jaxops._src.flax.joined_bags import OP, Name, Stored, Table
+from jaxops._src.ops import reduction
 from jaxops._src.ops.jit import jitted
 
-Sizes = Sequence[int] | Mapping[str, int]
+Item = TypeVar("Item")
+ByName = Sequence[Item] | Mapping[Any, Item]  # A list's names are 0, 1, ...
+Sizes = ByName[int]
+Modes = str | ByName[str]
+Paddings = int | None | ByName[int | None]
+FeaturesOf = ByName[Sequence[Name]]
+
+CONTENTS = "contents"  # the parameter under which `Collection.contents` is stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,140 +34,175 @@ class Collection:
     has_names: bool
 
     @classmethod
-    def of(cls, num_embeddings: Sizes, features: Sizes | int) -> "Collection":
-        if not isinstance(num_embeddings, Sequence | Mapping | np.ndarray) or not len(
-            num_embeddings
-        ):
+    def of(
+        cls,
+        num_embeddings: Sizes,
+        features: Sizes | int,
+        features_of: FeaturesOf | None,
+        padding_idx: Paddings,
+    ) -> "Collection":
+        if not is_list_or_dict(num_embeddings) or not len(num_embeddings):
             raise TypeError(
                 f"{OP}: num_embeddings must be a list or a dict with each table's rows, "
                 f"got {num_embeddings!r}"
             )
-        rows = _by_name(num_embeddings)
-        is_one_width = not isinstance(features, Sequence | Mapping | np.ndarray)
-        widths = dict.fromkeys(rows, features) if is_one_width else _by_name(features)
-        _check_names("features", widths, rows)
-        found: list[Table] = []
-        for name in sorted(rows):  # so that what is stored does not depend on a dict's order
-            size, width = tables.table_shape(f"{OP}[{name!r}]", rows[name], widths[name])
-            start = sum(table.rows for table in found if table.width == width)
-            found.append(Table(name, size, width, start))
+        sizes = by_name("num_embeddings", num_embeddings)
+        names = sorted(sizes)  # so that what is stored does not depend on a dict's order
+        widths = _for_each_table("features", features, names)
+        paddings = _for_each_table("padding_idx", padding_idx, names, may_omit=True)
+        feature_names = _feature_names(features_of, names)
+        found = []
+        rows_of_width: Counter[int] = Counter()
+        for name in names:
+            op = f"{OP}[{name!r}]"
+            rows, width = tables.table_shape(op, sizes[name], widths[name])
+            padding = tables.padding_row(op, paddings.get(name), rows)
+            start = rows_of_width[width]
+            found.append(Table(name, rows, width, start, padding, feature_names.get(name, ())))
+            rows_of_width[width] += rows
         return cls(tuple(found), isinstance(num_embeddings, Mapping))
 
-    def groups(self) -> dict[str, list[Table]]:
-        return by_width(self.tables)
+    def modes(self, mode: Modes) -> dict[Name, str]:
+        """Each table's, checked."""
+        names = [table.name for table in self.tables]
+        if not is_list_or_dict(mode):
+            validate.check_choice(OP, "mode", mode, reduction.MODES)
+        modes = _for_each_table("mode", mode, names)
+        for name in names:
+            validate.check_choice(f"{OP}[{name!r}]", "mode", modes[name], reduction.MODES)
+        return modes
 
-    def store(self, make: Callable[[Table], Any]) -> Stored:
+    def groups(self) -> dict[str, list[Table]]:
+        """The tables that lie in each stored array."""
+        groups: dict[str, list[Table]] = {}
+        for table in self.tables:
+            groups.setdefault(table.key, []).append(table)
+        return groups
+
+    def store(self, make: Callable[[Table], Array]) -> Stored:
         """`make` gives a table, in any box that Flax put it in."""
         return {
             key: jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *map(make, group))
             for key, group in self.groups().items()
         }
 
-    def load(self, state_dict: Mapping[str, Any], prefix: str, dtype: Any) -> Stored:
-        start = _start_of_names(checkpoint := tables.tables_in(state_dict), prefix)
-
-        def read(table: Table) -> Array:
-            array = tables.read_table(checkpoint, own := f"{start}{table.name}.")
-            return tables.as_parameter("from_torch", f"{own}weight", array, table[1:3], dtype)
-
-        return self.store(read)
-
-    def rows_of(self, stored: Stored, name: int | str) -> Array:
+    def rows_of(self, stored: Stored, name: Name) -> Array:
         for table in self.tables:
             if table.name == name:
-                return _rows_of(stored[str(table.width)], table=table)
-        raise KeyError(f"{OP}: there is no table {name!r}, only {[t.name for t in self.tables]}")
+                return _rows_of(stored[table.key], table=table)
+        names = [table.name for table in self.tables]
+        raise KeyError(f"{OP}: there is no table {name!r}, only {names}")
 
-    def checked_inputs(self, inputs: Any, mode: str, dtype: Any) -> Any:
-        """One array, or for each table its ids, offsets and weights."""
-        if isinstance(inputs, Array | np.ndarray):
-            return self._checked_array(inputs)
-        if isinstance(inputs, Bags) or not isinstance(inputs, Sequence | Mapping):
-            raise TypeError(
-                f"{OP}: inputs must be a list or a dict with each table's bags, or one array of "
-                f"[..., tables, bag length], got {type(inputs).__name__}"
-            )
-        given = _by_name(inputs)
-        _check_names("inputs", given, [table.name for table in self.tables])
+    def contents(self) -> str:
+        """Such as `"item=10x4,user=5x4"`.
 
-        def check(table: Table) -> Any:
-            caller, like = (
-                Caller(f"{OP}[{table.name!r}]", None),
-                jax.ShapeDtypeStruct(table[1:3], dtype),
-            )
-            return lookups.plan_embedding_bag(caller, like, given[table.name], mode=mode).arrays
+        The stored arrays do not show where one table ends and the next begins. So the parameters
+        hold this as a key, with `None` for its value: checkpoint libraries compare keys, while
+        gradients, optimizers and compiled programs see only arrays.
+        """
+        return ",".join(f"{table.name}={table.rows}x{table.width}" for table in self.tables)
 
-        return [check(table) for table in self.tables]
+    def stores_contents(self, store_contents: bool | None) -> bool:
+        if store_contents is None:
+            return self.has_names
+        return validate.static_flag(OP, "store_contents", store_contents)
 
-    def _checked_array(self, inputs: Any) -> Any:
-        ids, count = validate.as_indices(OP, "inputs", inputs), len(self.tables)
-        if ids.shape[-2:-1] != (count,) or len(self.groups()) > 1 or self.has_names:
-            raise ValueError(
-                f"{OP}: one array of inputs must be [..., {count}, bag length], for a list of "
-                f"tables of one width, got shape {ids.shape} and widths {', '.join(self.groups())}"
-            )
+    def check_contents(self, descriptions: Iterable[str]) -> None:
+        """Parameters that were saved without their contents have no description, and pass."""
+        for description in descriptions:
+            if description != self.contents():
+                raise contents_error(stored=description, expected=self.contents())
 
-        def check(ids: np.ndarray) -> None:
-            for i, table in enumerate(self.tables):
-                check_range(f"{OP}[{table.name!r}]", "indices", 0, table.rows, ids[..., i, :])
+    def torch_names(self) -> list[str]:
+        return [str(table.name) for table in self.tables]
 
-        return checked(check, ids)
+    def load(self, arrays: Mapping[str, np.ndarray], dtype: DTypeLike) -> Stored:
+        """`arrays` has a table for each of `torch_names`."""
 
-    def look_up(self, stored: Stored, inputs: Any, mode: str, caller: Caller) -> Any:
-        """`inputs` are checked. The results are arranged as they were."""
-        out = joined_bags.look_up(self.tables, stored, inputs, mode, caller)
-        is_dict = self.has_names and isinstance(out, list)
-        return (
-            {table.name: one for table, one in zip(self.tables, out, strict=True)}
-            if is_dict
-            else out
-        )
+        def copy(table: Table) -> Array:
+            array = arrays[str(table.name)]
+            label = f"{table.name}.weight"
+            return tables.as_parameter("from_torch", label, array, table.shape, dtype)
+
+        return self.store(copy)
 
 
-def _start_of_names(checkpoint: Checkpoint, prefix: str) -> str:
-    """`prefix` with its dot, unless only keys such as `emb0.weight` fit a prefix such as `emb`."""
-    check_prefix(prefix)
-    if prefix.endswith(".") or not prefix:
-        return prefix
-    paths, own = [*map(path_of, checkpoint.owners())], path_of(prefix)
-    return f"{prefix}." if any(path[: len(own)] == own for path in paths) else prefix
+def contents_error(*, stored: str, expected: str) -> ValueError:
+    return ValueError(
+        f"{OP}: the parameters were saved from the tables {stored}, but this module has "
+        f"{expected}. Restore them into a collection of the saved names and sizes, and copy "
+        "each one's table(name) from there."
+    )
 
 
-def find_tables(state_dict: Mapping[str, Any], prefix: str) -> tuple[Sizes, Sizes, np.dtype]:
-    """The rows, widths and dtype of the tables of a `ModuleDict` or a `ModuleList`."""
-    start = _start_of_names(checkpoint := tables.tables_in(state_dict), prefix)
+def sizes_of(arrays: Mapping[str, np.ndarray]) -> tuple[Sizes, Sizes]:
+    """The tables' rows and widths: lists if they are named "0", "1" and so on, or else dicts."""
+    rows = {name: array.shape[0] for name, array in arrays.items()}
+    widths = {name: array.shape[1] for name, array in arrays.items()}
+    positions = [str(position) for position in range(len(arrays))]
+    if set(arrays) != set(positions):
+        return rows, widths
+    return [rows[name] for name in positions], [widths[name] for name in positions]
 
-    def name_of(owner: str) -> str | None:
-        # As it stands if it can, since a table may be named as a wrapper is.
-        if match := re.fullmatch(rf"{re.escape(start)}([^.]+)\.", owner):
-            return match[1]
-        path = path_of(owner)
-        return path[-1] if owner.endswith(".") and path and path[:-1] == path_of(start) else None
 
-    names = filter(None, map(name_of, checkpoint.owners()))
-    found = {name: tables.read_table(checkpoint, f"{start}{name}.") for name in names}
-    if not found:
-        keys = [f"{owner}weight" for owner in checkpoint.owners()]
+def is_list_or_dict(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence | Mapping) and not isinstance(value, str)
+
+
+def by_name(argument: str, values: Any) -> dict[Name, Any]:
+    if not is_list_or_dict(values):
+        raise TypeError(f"{OP}: {argument} must be a list or a dict, got {type(values).__name__}")
+    return dict(values.items() if isinstance(values, Mapping) else enumerate(values))
+
+
+def items_for(
+    argument: str, values: object, names: Sequence[Name], *, may_omit: bool = False
+) -> dict[Name, Any]:
+    """A list or a dict with an item for each name. With `may_omit`, a dict may lack some."""
+    items = by_name(argument, values)
+    if may_omit and isinstance(values, Mapping):
+        if unknown := [name for name in items if name not in names]:
+            raise ValueError(f"{OP}: {argument} names {unknown}, but there are only {list(names)}")
+    elif set(items) != set(names):
         raise ValueError(
-            f"from_torch: state_dict has no key like '{start}<name>.weight', got {keys!r:.200}"
+            f"{OP}: {argument} must have an item for each of {list(names)}, got {list(items)}"
         )
-    dtype = jnp.result_type(*found.values())
-    if set(found) == set(positions := [str(i) for i in range(len(found))]):
-        return [len(found[i]) for i in positions], [found[i].shape[1] for i in positions], dtype
-    return {k: len(t) for k, t in found.items()}, {k: t.shape[1] for k, t in found.items()}, dtype
+    return items
+
+
+def _for_each_table(
+    argument: str, value: object, names: Sequence[Name], *, may_omit: bool = False
+) -> dict[Name, Any]:
+    if is_list_or_dict(value):
+        return items_for(argument, value, names, may_omit=may_omit)
+    return dict.fromkeys(names, value)
+
+
+def _feature_names(
+    features_of: FeaturesOf | None, names: Sequence[Name]
+) -> dict[Name, tuple[Name, ...]]:
+    """For the tables that `features_of` names."""
+    if features_of is None:
+        return {}
+    given = items_for("features_of", features_of, names, may_omit=True)
+    for name, features in given.items():
+        is_list = isinstance(features, list | tuple | range) and len(features) > 0
+        if not is_list or not all(isinstance(feature, Name) for feature in features):
+            raise TypeError(
+                f"{OP}: features_of[{name!r}] must be a list of one or more names of features, "
+                f"got {features!r}"
+            )
+    counts = Counter(feature for name in names for feature in given.get(name, [name]))
+    if repeated := [feature for feature, count in counts.items() if count > 1]:
+        raise ValueError(
+            f"{OP}: features_of must give each feature one table, but {repeated} occur more than "
+            "once. A table that it leaves out has a feature of its own name."
+        )
+    return {name: tuple(features) for name, features in given.items()}
 
 
 @jitted(lambda stored, **_: (spec_of((), axes_of(stored)[1]), {}))
 def _rows_of(stored: Array, *, table: Table) -> Array:
     return stored[table.start : table.start + table.rows]
-
-
-def _by_name(values: Any) -> dict[Any, Any]:
-    return dict(values.items() if isinstance(values, Mapping) else enumerate(values))
-
-
-def _check_names(name: str, given: Mapping[Any, Any], names: Any) -> None:
-    if set(given) != set(names):
-        raise ValueError(
-            f"{OP}: {name} must have an item for each of {list(names)}, got {list(given)}"
-        )

@@ -10,14 +10,16 @@ from flax import linen
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxops._src.checkpoints import embeddings
 from jaxops._src.core import validate
 from jaxops._src.core.bags import Bags
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.validate import Input
-from jaxops._src.flax import tables
-from jaxops._src.flax.collection import Collection, Sizes
-from jaxops._src.flax.joined_bags import OP
-from jaxops._src.ops import lookups, reduction
+from jaxops._src.flax import collection_calls, joined_bags, tables
+from jaxops._src.flax.collection import CONTENTS, Collection, FeaturesOf, Modes, Paddings, Sizes
+from jaxops._src.flax.collection_calls import Inputs, SampleWeights
+from jaxops._src.flax.joined_bags import OP, Name, Stored, Table
+from jaxops._src.ops import lookups
 
 
 class _Table(linen.Module):
@@ -48,7 +50,7 @@ class _Table(linen.Module):
     @linen.nowrap
     def from_torch(self, state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         """The variables for `apply`, from `prefix + "weight"`."""
-        table = tables.read_table(tables.tables_in(state_dict), prefix)
+        table = embeddings.read_table(state_dict, prefix)
         shape, name = (self.num_embeddings, self.features), f"{prefix}weight"
         embedding = tables.as_parameter("from_torch", name, table, shape, self.param_dtype)
         return {"params": {"embedding": embedding}}
@@ -88,7 +90,10 @@ class EmbeddingBagCollection(linen.Module):
     num_embeddings: Sizes
     features: Sizes | int
     _: dataclasses.KW_ONLY
-    mode: str = "mean"
+    mode: Modes = "mean"
+    features_of: FeaturesOf | None = None
+    padding_idx: Paddings = None
+    store_contents: bool | None = None
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     embedding_init: linen.initializers.Initializer = tables.default_init
@@ -96,36 +101,46 @@ class EmbeddingBagCollection(linen.Module):
 
     @linen.nowrap
     def _collection(self) -> Collection:
-        return Collection.of(self.num_embeddings, self.features)
+        return Collection.of(self.num_embeddings, self.features, self.features_of, self.padding_idx)
 
     def setup(self) -> None:
-        validate.check_choice(OP, "mode", self.mode, reduction.MODES)
         collection = self._collection()
+        self.modes = collection.modes(self.mode)
 
-        def init(key: Array) -> Any:
-            keys = dict(
-                zip(collection.tables, jax.random.split(key, len(collection.tables)), strict=True)
-            )
-            return collection.store(
-                lambda t: self.embedding_init(keys[t], t[1:3], self.param_dtype)
-            )
+        def init(key: Array) -> Stored:
+            keys = jax.random.split(key, len(collection.tables))
+            key_of = dict(zip(collection.tables, keys, strict=True))
 
+            def draw(table: Table) -> Array:
+                rows = self.embedding_init(key_of[table], table.shape, self.param_dtype)
+                return tables.without_padding(OP, rows, table.padding)
+
+            return collection.store(draw)
+
+        collection.check_contents(self.get_variable("params", CONTENTS, {}))
+        is_new = not self.has_variable("params", "embedding")
         self.embedding = self.param("embedding", init)
+        if is_new and collection.stores_contents(self.store_contents):
+            self.put_variable("params", CONTENTS, {collection.contents(): None})
 
-    def __call__(self, inputs: Any) -> Any:
-        collection, caller = self._collection(), validate.make_caller(OP, self.implementation)
-        inputs = collection.checked_inputs(inputs, self.mode, self.param_dtype)
-        return tables.cast(
-            collection.look_up(dict(self.embedding), inputs, self.mode, caller), self.dtype
+    def __call__(self, inputs: Inputs, *, per_sample_weights: SampleWeights = None) -> Any:
+        caller = validate.make_caller(OP, self.implementation)
+        call = collection_calls.checked_call(
+            self._collection(), self.modes, self.param_dtype, inputs, per_sample_weights
         )
+        results = joined_bags.look_up(call.features, dict(self.embedding), call.bags, caller)
+        return tables.cast(call.arranged(results), self.dtype)
 
-    def table(self, name: int | str) -> Array:
+    def table(self, name: Name) -> Array:
         """One table's rows."""
         return self._collection().rows_of(self.embedding, name)
 
     @linen.nowrap
     def from_torch(self, state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         """The variables for `apply`, from `f"{prefix}{name}.weight"` for each table."""
-        return {
-            "params": {"embedding": self._collection().load(state_dict, prefix, self.param_dtype)}
-        }
+        collection = self._collection()
+        arrays = embeddings.read_tables(state_dict, prefix, collection.torch_names())
+        params: dict[str, object] = {"embedding": collection.load(arrays, self.param_dtype)}
+        if collection.stores_contents(self.store_contents):
+            params[CONTENTS] = {collection.contents(): None}
+        return {"params": params}

@@ -1,6 +1,6 @@
 """The NNX lookup modules."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -8,17 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.core import FrozenDict
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxops._src.checkpoints import embeddings
 from jaxops._src.core import validate
 from jaxops._src.core.bags import Bags
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.validate import Input
-from jaxops._src.flax import tables
-from jaxops._src.flax.collection import Collection, Sizes, find_tables
-from jaxops._src.flax.joined_bags import OP, Table, used_rows
+from jaxops._src.flax import collection_calls, joined_bags, tables
+from jaxops._src.flax.collection import Collection, FeaturesOf, Modes, Paddings, Sizes, sizes_of
+from jaxops._src.flax.collection_calls import Inputs, SampleWeights
+from jaxops._src.flax.joined_bags import OP, Name, Stored, Table
+from jaxops._src.flax.nnx.contents import Contents, descriptions_in
 from jaxops._src.flax.nnx.loading import assign, build, loader
 from jaxops._src.ops import lookups, reduction, renorm
 
@@ -103,9 +107,7 @@ class _Table(_Lookups):
     @loader
     def from_torch(self, state_dict: Mapping[str, Any], prefix: str = "", **options: Any) -> Any:
         """Reads `prefix + "weight"`, into this module or, called on the class, into a new one."""
-        return _load(
-            self, "from_torch", tables.read_table(tables.tables_in(state_dict), prefix), options
-        )
+        return _load(self, "from_torch", embeddings.read_table(state_dict, prefix), options)
 
     @loader
     def from_flax(self, module: nnx.Embed, **options: Any) -> Any:
@@ -170,35 +172,46 @@ class EmbeddingBag(_Table):
 
 
 class EmbeddingBagCollection(_Lookups):
-    """Bags of many tables, with one launch and one parameter `embedding[str(width)]` a width.
+    """Bags of many tables, with one parameter `embedding[str(width)]` for each width.
 
     `num_embeddings` is a list or a dict of each table's rows. `features` is one width, or one for
-    each.
+    each table, and so are `mode` and `padding_idx`. `features_of` gives, for a table, the names of
+    the inputs that share it.
     """
+
+    contents: Mapping[str, nnx.Param[Any]] = MappingProxyType({})  # unless they are stored
 
     def __init__(
         self,
         num_embeddings: Sizes,
         features: Sizes | int,
         *,
-        mode: str = "mean",
+        mode: Modes = "mean",
+        features_of: FeaturesOf | None = None,
+        padding_idx: Paddings = None,
+        store_contents: bool | None = None,
         embedding_init: nnx.Initializer = tables.default_init,
         embedding_metadata: Mapping[str, Any] = MappingProxyType({}),
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        validate.check_choice(OP, "mode", mode, reduction.MODES)
-        self.mode, self.collection = mode, Collection.of(num_embeddings, features)
+        self.collection = Collection.of(num_embeddings, features, features_of, padding_idx)
+        modes = self.collection.modes(mode)
+        # Frozen, since NNX hashes a module's static attributes.
+        self.mode: Modes = mode if isinstance(mode, str) else FrozenDict(modes)
+        if self.collection.stores_contents(store_contents):
+            self.contents = Contents.of(self.collection)
+
+        def draw_table(table: Table, key: Array) -> nnx.Param[Array]:
+            # Boxed, since an initialiser may bring metadata. Only the joined tables are sharded.
+            rows = embedding_init(key, table.shape, self.param_dtype)
+            return tables.without_padding(OP, nnx.Param(rows, eager_sharding=False), table.padding)
 
         def draw(group: list[Table], keys: list[Array]) -> nnx.Param[Array]:
-            # Boxed first, since an initialiser may bring metadata. Only the whole is sharded.
-            boxes = [
-                nnx.Param(embedding_init(key, table[1:3], self.param_dtype), eager_sharding=False)
-                for table, key in zip(group, keys, strict=True)
-            ]
+            boxes = [draw_table(table, key) for table, key in zip(group, keys, strict=True)]
             whole = jnp.concatenate([box[...] for box in boxes])
-            return self._parameter(whole, {**_own_metadata(boxes[0]), **embedding_metadata})
+            return self._parameter(whole, {**_initialiser_metadata(boxes[0]), **embedding_metadata})
 
         self.embedding = nnx.Dict(
             {
@@ -207,23 +220,28 @@ class EmbeddingBagCollection(_Lookups):
             }
         )
 
-    def _stored(self) -> dict[str, Array]:
+    def _stored(self) -> Stored:
+        self.collection.check_contents(descriptions_in(self.contents))
         return {key: self.embedding[key][...] for key in self.collection.groups()}
 
-    def __call__(self, inputs: Any) -> Any:
-        """Takes each table's `Bags` or `[..., L]` ids, and returns each one's `[..., width]`.
+    def __call__(self, inputs: Inputs, *, per_sample_weights: SampleWeights = None) -> Any:
+        """Takes each feature's `Bags` or `[..., L]` ids, and returns each one's `[..., width]`.
 
-        For tables of one width, one array `[..., tables, L]` gives `[..., tables, width]`.
+        For tables of one width, one array `[..., features, L]` gives `[..., features, width]`.
+        `per_sample_weights` are arranged as `inputs` are, and may leave features out.
         """
         caller = validate.make_caller(OP, self.implementation)
-        inputs = self.collection.checked_inputs(inputs, self.mode, self.param_dtype)
+        modes = self.collection.modes(self.mode)
+        call = collection_calls.checked_call(
+            self.collection, modes, self.param_dtype, inputs, per_sample_weights
+        )
         if self.max_norm is not None:
-            for key, ids in used_rows(self.collection.tables, inputs).items():
+            for key, ids in joined_bags.used_rows(call.features, call.bags).items():
                 self._renormalise(self.embedding[key], ids, caller)
-        out = self.collection.look_up(self._stored(), inputs, self.mode, caller)
-        return tables.cast(out, self.dtype)
+        results = joined_bags.look_up(call.features, self._stored(), call.bags, caller)
+        return tables.cast(call.arranged(results), self.dtype)
 
-    def table(self, name: int | str) -> Array:
+    def table(self, name: Name) -> Array:
         """One table's rows."""
         return self.collection.rows_of(self._stored(), name)
 
@@ -233,16 +251,18 @@ class EmbeddingBagCollection(_Lookups):
 
         Called on the class, it makes a module of all such keys.
         """
-        sizes: Sequence[Sizes] = ()
-        found = {}
         if isinstance(self, type):
-            *sizes, dtype = find_tables(state_dict, prefix)
+            arrays = embeddings.find_tables(state_dict, prefix)
+            dtype = jnp.result_type(*arrays.values())
             found = {"param_dtype": dtype, "embedding_init": nnx.initializers.zeros}
-        module = build(self, "from_torch", sizes, found, options)
-        for key, table in module.collection.load(state_dict, prefix, module.param_dtype).items():
+            module = build(self, "from_torch", sizes_of(arrays), found, options)
+        else:
+            module = build(self, "from_torch", (), {}, options)
+            arrays = embeddings.read_tables(state_dict, prefix, module.collection.torch_names())
+        for key, table in module.collection.load(arrays, module.param_dtype).items():
             assign(module.embedding[key], table)
         return module
 
 
-def _own_metadata(parameter: nnx.Param[Array]) -> dict[str, Any]:
+def _initialiser_metadata(parameter: nnx.Param[Array]) -> dict[str, Any]:
     return {k: v for k, v in parameter.get_metadata().items() if k != "eager_sharding"}
