@@ -1,19 +1,24 @@
 """A whole Adagrad step on one table: lookup, gradient and update, in place."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 import jaxops
 from benchmarks.workload import Call, Workload, draw_bags, normal, xla_segment_sum, xla_take
+from jaxops.sparse import LazyOptimizer
 
 ROWS, WIDTH, BAGS, MEAN = 4_000_000, 128, 65_536, 32
 RATE, INITIAL, EPS = 0.01, 0.1, 1e-7
 OPTIMIZER = jaxops.sparse.adagrad(RATE, INITIAL, EPS)
+
+Carry = tuple[Array, optax.OptState]
 
 
 # The loss is half the sum of the bags' squares, so the bags are their own cotangent.
@@ -65,17 +70,17 @@ def step(distribution: str) -> Call:
     )
 
 
+def _named_rows(run: Callable[[], Carry]) -> Array:
+    table, _ = run()
+    return table[:: len(table) * 10 // ROWS]
+
+
 def larger_table(distribution: str) -> Call:
     """The peer is our own step on every tenth row, which are the ones that the ids name."""
     table, (ids, *rest) = normal((ROWS, WIDTH)), draw_bags(ROWS // 10, distribution, BAGS, MEAN)[:3]
     call = Call(_arguments(table, 10 * ids, *rest), _ours, [partial(_ours)], None, donates=True)
-
-    def named_rows(run: Any) -> Array:
-        table, _ = run()
-        return table[:: len(table) * 10 // ROWS]
-
     return dataclasses.replace(
-        call, xla_arguments=_arguments(table[::10], ids, *rest), observe=named_rows
+        call, xla_arguments=_arguments(table[::10], ids, *rest), observe=_named_rows
     )
 
 
@@ -96,6 +101,46 @@ def half_precision(distribution: str) -> Call:
     )
 
 
+def _lazy(optimizer: LazyOptimizer, carry: Carry, ids: Array, offsets: Array, _: Array) -> Carry:
+    table, state = carry
+    bags = jaxops.embedding_bag(table, ids, offsets, mode="sum")
+    gradient = jaxops.sparse.embedding_bag_grad(bags, table, ids, offsets, mode="sum")
+    return optimizer.step(table, state, gradient)
+
+
+def lazy_step(distribution: str) -> Call:
+    """The peer is the fused step."""
+    optimizer = jaxops.sparse.lazy(optax.adagrad(RATE, INITIAL, EPS), True)
+    table = normal((ROWS, WIDTH))
+    indices = draw_bags(ROWS, distribution, BAGS, MEAN)[:3]
+    return Call(
+        [(table, optimizer.init(table)), *map(jnp.asarray, indices)],
+        partial(_lazy, optimizer),
+        [_ours],
+        None,
+        donates=True,
+        xla_arguments=_arguments(table, *indices),
+        observe=lambda run: run()[0],
+    )
+
+
+def lazy_larger_table(distribution: str) -> Call:
+    """As `larger_table`, with an optimizer that also reduces the gradient."""
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
+    optimizer = jaxops.sparse.lazy(tx, True)
+    table = normal((ROWS, WIDTH))
+    ids, *rest = map(jnp.asarray, draw_bags(ROWS // 10, distribution, BAGS, MEAN)[:3])
+    return Call(
+        [(table, optimizer.init(table)), 10 * ids, *rest],
+        partial(_lazy, optimizer),
+        [partial(_lazy, optimizer)],
+        None,
+        donates=True,
+        xla_arguments=[(table[::10], optimizer.init(table[::10])), ids, *rest],
+        observe=_named_rows,
+    )
+
+
 def workloads() -> list[Workload]:
     row, table = partial(Workload, section="training"), "Adagrad, 4M x 128 float32"
     return [
@@ -113,6 +158,29 @@ def workloads() -> list[Workload]:
             "B1's step: on bfloat16, and on float32",
             partial(half_precision, "uniform"),
             1,
+            target="flat",
+        ),
+        row(
+            "B1 lazy",
+            "B1's step: with lazy(optax.adagrad), and fused",
+            partial(lazy_step, "uniform"),
+            2,
+            1.1,
+            target="flat",
+        ),
+        row(
+            "B2 lazy",
+            "B2's step: with lazy(optax.adagrad), and fused",
+            partial(lazy_step, "zipf"),
+            2,
+            1.1,
+            target="flat",
+        ),
+        row(
+            "T1 lazy",
+            "T1 with lazy(chain(clip_by_global_norm, adamw)): 4M rows, and 400k",
+            partial(lazy_larger_table, "uniform"),
+            1.1,
             target="flat",
         ),
     ]

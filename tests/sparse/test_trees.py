@@ -393,7 +393,7 @@ def test_bad_input(params):
     with pytest.raises(TypeError, match="tables must have True or False for leaves, got 'table'"):
         sparse.grad(loss, "table")(params, IDS)
     with pytest.raises(ValueError, match=r"value_and_grad, at w: table must .*rows, width"):
-        sparse.grad(loss, True)(params, IDS)
+        sparse.grad(loss, True)({**params, "w": jnp.ones(())}, IDS)
     with pytest.raises(TypeError, match=r"combine: tx must be an Optax optimizer"):
         sparse.combine(sgd, optax.sgd(1), TABLES)
     with pytest.raises(ValueError, match=r"combine: optax\.MultiSteps"):

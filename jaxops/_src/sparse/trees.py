@@ -1,33 +1,69 @@
 """Pytrees of parameters in which some leaves are sparse tables, and their gradients."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
+from jaxops._src.primitives.rows.terms import term_of_dense
 from jaxops._src.sparse.extraction import pull_back_rows
-from jaxops._src.sparse.gradient import RowGradient, check_table
+from jaxops._src.sparse.gradient import RowGradient, check_table, from_terms
+
+PyTree: TypeAlias = Any
 
 
-def is_rows(value: Any) -> bool:
+def is_rows(value: object) -> TypeGuard[RowGradient]:
     return isinstance(value, RowGradient)
 
 
-def _has_equinox_modules(params: Any) -> bool:
+def check_optax(op: str, tx: object) -> None:
+    if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
+        raise TypeError(f"{op}: tx must be an Optax optimizer, got {type(tx).__name__}")
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A table of any rank is `[rows, width]` to its gradient. A scalar is no table."""
+    return (shape[0], math.prod(shape[1:])) if shape else shape
+
+
+def check_any_table(op: str, table: Array) -> None:
+    """`check_table`, for any rank from 1."""
+    check_table(op, jax.ShapeDtypeStruct(matrix_shape(jnp.shape(table)), jnp.result_type(table)))
+
+
+def as_matrix(table: Array) -> Array:
+    return table if table.ndim == 2 else table.reshape(matrix_shape(table.shape))
+
+
+def as_row_gradient(op: str, name: str, gradient: Array | RowGradient, table: Array) -> RowGradient:
+    """Of a dense gradient, the rows that are all zero count as not looked up."""
+    shape = matrix_shape(table.shape)
+    if not is_rows(gradient) and jnp.shape(gradient) == table.shape:
+        matrix = as_matrix(jnp.asarray(gradient))
+        return from_terms([term_of_dense(matrix)], jax.typeof(matrix))
+    if not is_rows(gradient) or gradient.shape[-2:] != shape:
+        raise ValueError(
+            f"{op}: the gradient of {name} must be of a table of shape {table.shape}, got "
+            f"{gradient.shape}"
+        )
+    return gradient
+
+
+def _has_equinox_modules(params: PyTree) -> bool:
     module = getattr(sys.modules.get("equinox"), "Module", ())
-    return any(
-        isinstance(node, module)
-        for node in jax.tree.leaves(params, lambda n: isinstance(n, module))
-    )
+    nodes = jax.tree.leaves(params, lambda node: isinstance(node, module))
+    return any(isinstance(node, module) for node in nodes)
 
 
-def _marks(op: str, tables: Any, params: Any) -> list[bool]:
+def _marks(op: str, tables: PyTree, params: PyTree) -> list[bool]:
     # A mask of an Equinox module is callable too.
     is_function = callable(tables) and not any(
         isinstance(leaf, bool) for leaf in jax.tree.leaves(tables)
@@ -46,43 +82,70 @@ def _marks(op: str, tables: Any, params: Any) -> list[bool]:
 class Parameters:
     """Sorts a pytree's leaves into tables, other floats, and what has no gradient."""
 
-    def __init__(self, op: str, params: Any, tables: Any) -> None:
-        self._tree: Any
-        pairs, self._tree = jax.tree.flatten_with_path(params)
+    def __init__(self, op: str, params: PyTree, tables: PyTree) -> None:
+        pairs = jax.tree.leaves_with_path(params)
+        self._op = op
+        self._tree: PyTree = jax.tree.structure(params)
         self._leaves = [leaf for _, leaf in pairs]
+        kinds: tuple[type, ...] = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
         # Equinox keeps settings, such as a dropout's rate, as Python floats.
-        kinds: Any = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
-        kinds = kinds if _has_equinox_modules(params) else kinds | float
+        if not _has_equinox_modules(params):
+            kinds += (float,)
         self._is_float = [
             isinstance(leaf, kinds) and is_inexact(jnp.result_type(leaf)) for leaf in self._leaves
         ]
         self._places: dict[str, int] = {}
-        for i, ((path, leaf), is_marked) in enumerate(
-            zip(pairs, _marks(op, tables, params), strict=True)
-        ):
-            if is_marked and isinstance(leaf, kinds):
+        marks = _marks(op, tables, params)
+        for place, (path, leaf) in enumerate(pairs):
+            if marks[place] and isinstance(leaf, kinds):
                 name = jax.tree_util.keystr(path, simple=True, separator="/") or "table"
-                check_table(f"{op}, at {name}", jax.typeof(leaf))
-                self._places[f"{name}#{i}" if name in self._places else name] = i
+                check_any_table(f"{op}, at {name}", self._leaves[place])
+                self._places[f"{name}#{place}" if name in self._places else name] = place
 
-    def split(self, tree: Any = None) -> tuple[dict[str, Any], Any]:
+    def split(self, tree: PyTree = None) -> tuple[dict[str, PyTree], PyTree]:
         """The tables by name, and the tree with None for all but the other floats. `tree` is by
         default the parameters, or else one like them."""
         leaves = self._leaves if tree is None else self._tree.flatten_up_to(tree)
         places = set(self._places.values())
-        others = (
-            leaf if self._is_float[i] and i not in places else None for i, leaf in enumerate(leaves)
-        )
-        return {name: leaves[i] for name, i in self._places.items()}, self._tree.unflatten(others)
+        others = [
+            leaf if self._is_float[place] and place not in places else None
+            for place, leaf in enumerate(leaves)
+        ]
+        tables = {name: leaves[place] for name, place in self._places.items()}
+        return tables, self._tree.unflatten(others)
 
-    def join(self, others: Any, tables: Mapping[str, Any]) -> Any:
+    def split_gradients(self, gradients: PyTree) -> tuple[dict[str, Array | RowGradient], PyTree]:
+        """As `split`, for an optimizer that was given them."""
+        try:
+            tables, others = self.split(gradients)
+        except ValueError as error:
+            raise ValueError(
+                f"{self._op}: gradients must be a tree like the parameters. {error}"
+            ) from error
+        has_more_tables = any(map(is_rows, jax.tree.leaves(others, is_rows)))
+        if has_more_tables or any(gradient is None for gradient in tables.values()):
+            raise ValueError(
+                f"{self._op}: give it the same tables as value_and_grad. It has {sorted(tables)}"
+            )
+        return tables, others
+
+    def join(self, others: PyTree, tables: Mapping[str, PyTree]) -> PyTree:
         """Undoes `split`, with None for what has no gradient."""
         leaves = self._tree.flatten_up_to(others)
         for name, table in tables.items():
             leaves[self._places[name]] = table
         return self._tree.unflatten(leaves)
 
-    def replaced(self, others: Any, tables: Mapping[str, Any]) -> Any:
+    def floats(self) -> PyTree:
+        """The parameters, with None for what has no gradient."""
+        tables, others = self.split()
+        return self.join(others, tables)
+
+    def table_leaves(self) -> dict[str, int]:
+        """Each table's place among the leaves of `floats`."""
+        return {name: sum(self._is_float[:place]) for name, place in self._places.items()}
+
+    def replaced(self, others: PyTree, tables: Mapping[str, Array]) -> PyTree:
         """The parameters with these floats."""
         pairs = zip(self._tree.flatten_up_to(self.join(others, tables)), self._leaves, strict=True)
         return self._tree.unflatten(old if new is None else new for new, old in pairs)
@@ -122,16 +185,17 @@ def value_and_grad(
         parameters = Parameters("value_and_grad", params, tables)
         named, others = parameters.split()
 
-        def pure(own: list[Array], others: Any) -> tuple[Any, Any]:
-            whole = parameters.replaced(others, dict(zip(named, own, strict=True)))
-            return loss_and_aux(f(whole, *args, **kwargs), has_aux)
+        def pure(matrices: list[Array], others: PyTree) -> tuple[Array, PyTree]:
+            pairs = zip(named.items(), matrices, strict=True)
+            shaped = {name: matrix.reshape(table.shape) for (name, table), matrix in pairs}
+            return loss_and_aux(f(parameters.replaced(others, shaped), *args, **kwargs), has_aux)
 
-        loss, pull_back, aux = jax.vjp(pure, [*named.values()], others, has_aux=True)
+        matrices = [as_matrix(table) for table in named.values()]
+        loss, pull_back, aux = jax.vjp(pure, matrices, others, has_aux=True)
         _check_loss(loss)
         rows, others = pull_back_rows(pull_back, jnp.ones_like(loss), [*named])
-        return (loss, aux) if has_aux else loss, parameters.join(
-            others, dict(zip(named, rows, strict=True))
-        )
+        gradients = parameters.join(others, dict(zip(named, rows, strict=True)))
+        return (loss, aux) if has_aux else loss, gradients
 
     return wrapped
 
@@ -150,22 +214,25 @@ def grad(f: Callable[..., Any], tables: Any, *, has_aux: bool = False) -> Callab
     return without_value(value_and_grad(f, tables, has_aux=has_aux), has_aux)
 
 
-def scaled(gradients: Any, scalar: Any) -> Any:
-    def one(own: Any) -> Any:
-        if is_rows(own):
-            return own * scalar
-        wide = accumulation_dtype(own.dtype)
-        return (own.astype(wide) * jnp.asarray(scalar, wide)).astype(own.dtype)
+def scaled(gradients: PyTree, scalar: ArrayLike) -> PyTree:
+    def scale(gradient: Array | RowGradient) -> Array | RowGradient:
+        if isinstance(gradient, RowGradient):
+            return gradient * scalar
+        wide = accumulation_dtype(gradient.dtype)
+        return (gradient.astype(wide) * jnp.asarray(scalar, wide)).astype(gradient.dtype)
 
-    return jax.tree.map(one, gradients, is_leaf=is_rows)
+    return jax.tree.map(scale, gradients, is_leaf=is_rows)
 
 
-def global_norm(gradients: Any) -> Array:
-    def square(own: Any) -> Array:
-        if is_rows(own):
-            return own.norm() ** 2
-        return jnp.sum(jnp.abs(own.astype(accumulation_dtype(own.dtype))) ** 2)
+def global_norm(gradients: PyTree) -> Array:
+    """As `optax.tree.norm`, for a pytree that may hold `RowGradient`s. It is float32 or wider."""
 
-    squares = [*map(square, jax.tree.leaves(gradients, is_rows))]
+    def square(gradient: Array | RowGradient) -> Array:
+        if isinstance(gradient, RowGradient):
+            return gradient.norm() ** 2
+        wide = accumulation_dtype(jnp.result_type(gradient))
+        return jnp.sum(jnp.abs(jnp.asarray(gradient, wide)) ** 2)
+
+    squares = [square(gradient) for gradient in jax.tree.leaves(gradients, is_rows)]
     with jax.numpy_dtype_promotion("standard"):
         return jnp.sqrt(sum(squares, 0.0))

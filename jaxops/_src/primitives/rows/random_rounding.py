@@ -24,6 +24,12 @@ def _mix(bits: Array) -> Array:
     return _stir(_stir(_stir(bits + _COLUMN_STRIDE, _FIRST), _SECOND), np.uint32(1))
 
 
+def checksum(values: Array) -> Array:
+    """A hash of a float32 matrix, which is the same in any order of summation."""
+    places = noise_for(jnp.zeros(3, np.uint32), lax.iota(np.uint32, values.shape[0]), values.shape[1])
+    return _mix(values.view(np.uint32) ^ places).sum(dtype=np.uint32)
+
+
 def noise_for(origin: Array, rows: Array, width: int) -> Array:
     """[rows, width], of which the top bits are the best."""
     step, first_row, first_column = origin

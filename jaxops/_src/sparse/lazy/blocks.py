@@ -1,0 +1,103 @@
+"""A table's gradient, summed by rows one block at a time.
+
+Shapes are static, so an array of all distinct rows would be as long as the ids, however few rows
+they name. A loop over blocks stops after the last row, and needs only a block's memory.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._src.core.dtypes import index_dtype
+from jaxops._src.core.primitive import Caller, vary_together
+from jaxops._src.primitives.rows import Addressing, Entries, Side, group_ids, sum_rows
+from jaxops._src.primitives.rows.terms import Term, listed
+
+# Enough work to hide a turn of the loop, for which a GPU waits on the host.
+BLOCK_ELEMENTS = 2**25
+
+Carry = TypeVar("Carry")
+
+
+class Block(NamedTuple):
+    ids: Array  # sorted and distinct, and then padded with the table's row count
+    sums: Array  # [ids, width], in the accumulation dtype; zeros for the padding
+
+
+class Blocks:
+    def __init__(self, term: Term, rows: int, caller: Caller) -> None:
+        is_weighted = any(part is not None for part in (term.weights, term.divisors, term.scale))
+        term = listed(term, rows)
+        assert term.sources is not None and term.weights is not None
+        entries = term.ids.size
+        width = term.values.shape[1]
+        self._rows = rows
+        self._caller = caller
+        self._values = term.values.astype(term.weights.dtype)
+
+        most_rows = jax.core.max_dim(jax.core.min_dim(rows, entries), 1)
+        is_static = isinstance(most_rows, int) and isinstance(width, int)
+        self._size = min(most_rows, BLOCK_ELEMENTS // width or 1) if is_static else most_rows
+        self._is_single = self._size == most_rows
+        slots = self._size * (1 if self._is_single else -(-most_rows // self._size))
+
+        _, order = group_ids(term.ids, rows, False, caller)
+        assert order is not None
+
+        def in_order(array: Array) -> Array:
+            return array.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        ids = in_order(term.ids)
+        self._sources = in_order(term.sources)
+        self._weights = in_order(term.weights) if is_weighted else None
+        dtype = index_dtype(2 * entries, slots + 1)
+        is_present = ids >= 0
+        is_first = is_present & (ids != jnp.pad(ids, (1, 0), constant_values=-1)[:-1])
+        self.distinct_rows = is_first.sum(dtype=dtype)
+        slot = jnp.where(is_first, jnp.cumsum(is_first, dtype=dtype) - 1, slots + 1)
+        # Where each row's entries start. The padding starts, and ends, after the last entry.
+        starts = jnp.full(slots + 1, is_present.sum(dtype=dtype))
+        self._starts = starts.at[slot].set(lax.iota(dtype, entries), mode="drop")
+        self._ids = jnp.pad(jnp.where(is_present, ids, rows), (0, 1), constant_values=rows)
+        if not self._is_single:
+            # Each block takes a slice of all entries' length, from its own first entry on.
+            self._sources = jnp.pad(self._sources, (0, entries))
+            self._weights = None if self._weights is None else jnp.pad(self._weights, (0, entries))
+
+    def _block(self, starts: Array, sources: Array, weights: Array | None) -> Block:
+        entries = Entries(
+            Side(Addressing.INDICES, (sources,)),
+            Side(Addressing.OFFSETS, (starts - starts[0],)),
+            None if weights is None else weights[:, None],
+        )
+        shape = (self._size, 1, self._values.shape[1])
+        sums = sum_rows(self._values[:, None], entries, shape, self._caller)
+        ids = self._ids.at[starts[:-1]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return Block(ids, sums[:, 0])
+
+    @functools.cached_property
+    def _only_block(self) -> Block:
+        return self._block(self._starts, self._sources, self._weights)
+
+    def fold(self, function: Callable[[Carry, Block], Carry], initial: Carry) -> Carry:
+        """Calls `function` on each block that has a row."""
+        if self._is_single:
+            return function(initial, self._only_block)
+        entries = self._sources.size // 2
+
+        def body(index: Array, carry: Carry) -> Carry:
+            starts = lax.dynamic_slice_in_dim(self._starts, index * self._size, self._size + 1)
+            sources, weights = jax.tree.map(
+                lambda array: lax.dynamic_slice_in_dim(array, starts[0], entries),
+                (self._sources, self._weights),
+            )
+            return function(carry, self._block(starts, sources, weights))
+
+        # Under `shard_map`, the carry must vary from the start as the blocks do.
+        initial = jax.tree.map(lambda array: vary_together([array, self._values])[0], initial)
+        count = -(-self.distinct_rows // self._size)
+        return lax.fori_loop(jnp.zeros_like(count), count, body, initial)

@@ -1,0 +1,203 @@
+"""One step of an Optax optimizer, after which the rows that were not looked up are as they were."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.tree_util import PyTreeDef
+
+from jaxops._src.core import notes, validate
+from jaxops._src.core.graph import Value, bind
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import axes_of, merged, spec_of
+from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.primitives.rows.terms import Term
+from jaxops._src.sparse.gradient import RowGradient, as_term
+from jaxops._src.sparse.lazy import dense_step, rounding
+from jaxops._src.sparse.lazy.blocks import Blocks
+from jaxops._src.sparse.lazy.delays import delayed_table
+from jaxops._src.sparse.lazy.plan import DensePlan, SparsePlan, plan_table
+from jaxops._src.sparse.lazy.sparse_step import SparseStep
+from jaxops._src.sparse.lazy.tracing import Inputs, Outputs, TracedUpdate, trace_update
+from jaxops._src.sparse.trees import PyTree, as_row_gradient, is_rows
+
+
+class _Settings(NamedTuple):
+    """All of a step that is no array."""
+
+    init: Callable[[PyTree], PyTree]
+    update: Callable[..., tuple[PyTree, PyTree]]
+    table_leaves: tuple[tuple[str, int], ...]  # each table's place among the parameters' leaves
+    option_tree: PyTreeDef
+    option_leaves: tuple[Hashable, ...]  # such as a line search's function; None for an array
+    table_axes: tuple[tuple[tuple[str, ...], ...], ...]  # the mesh's, for each table's axes
+
+
+def lazy_step(
+    op: str,
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    state: PyTree,
+    gradients: PyTree,
+    table_leaves: Mapping[str, int],
+    options: Mapping[str, object],
+) -> Outputs:
+    """All leaves of `params` are floats, and `table_leaves` gives the tables' places among them."""
+    leaves, tree = jax.tree.flatten(params)
+    gradient_leaves = tree.flatten_up_to(gradients)
+    for name, index in table_leaves.items():
+        gradient_leaves[index] = as_row_gradient(op, name, gradient_leaves[index], leaves[index])
+    # An empty table has no rows to keep apart.
+    for name, index in table_leaves.items():
+        if leaves[index].size == 0:
+            gradient_leaves[index] = jnp.zeros_like(leaves[index])
+    tables = tuple((name, index) for name, index in table_leaves.items() if leaves[index].size != 0)
+
+    option_leaves, option_tree = jax.tree.flatten(dict(options))
+    arrays = [leaf if _is_data(leaf) else None for leaf in option_leaves]
+    others = tuple(None if _is_data(leaf) else leaf for leaf in option_leaves)
+    table_axes = tuple(tuple(axes_of(leaves[index])) for _, index in tables)
+    settings = _Settings(tx.init, tx.update, tables, option_tree, others, table_axes)
+    inputs = Inputs(tree.unflatten(gradient_leaves), state, params, arrays)
+    return _step(inputs, settings=settings, caller=validate.make_caller(op, None))
+
+
+def _is_data(option: object) -> bool:
+    return isinstance(option, Array | np.ndarray | np.generic | float)
+
+
+def _without_tables(tree: PyTree, settings: _Settings) -> PyTree:
+    leaves, structure = jax.tree.flatten(tree)
+    for _, index in settings.table_leaves:
+        leaves[index] = None
+    return structure.unflatten(leaves)
+
+
+def _has_half_table(params: PyTree, settings: _Settings) -> bool:
+    leaves = jax.tree.leaves(params)
+    return any(rounding.is_half(leaves[index].dtype) for _, index in settings.table_leaves)
+
+
+def _dense_update(settings: _Settings, inputs: Inputs) -> Outputs:
+    gradients, state, params, arrays = inputs
+    pairs = zip(arrays, settings.option_leaves, strict=True)
+    leaves = (other if array is None else array for array, other in pairs)
+    options = settings.option_tree.unflatten(leaves)
+    if _has_half_table(params, settings):
+        # All parameters are widened, since `tx` may give them one dtype of hyperparameters.
+        gradients = rounding.widened(gradients)
+        params = rounding.widened(params)
+        state = rounding.widened_as(state, jax.eval_shape(settings.init, params))
+    updates, state = settings.update(gradients, state, params, **options)
+    return Outputs(optax.apply_updates(params, updates), state, _without_tables(updates, settings))
+
+
+def _layout(inputs: Inputs, *, settings: _Settings, caller: Caller) -> Layout:
+    params, state = jax.tree.map(
+        lambda array: spec_of(*axes_of(array)), (inputs.params, inputs.state)
+    )
+    return Outputs(params, state, _without_tables(params, settings)), {}
+
+
+@jitted(_layout)
+def _step(inputs: Inputs, *, settings: _Settings, caller: Caller) -> Outputs:
+    def stand_in(gradient: Array | RowGradient, param: Array) -> Array:
+        """Only its type is used."""
+        return jnp.zeros_like(rounding.widened(param)) if is_rows(gradient) else gradient
+
+    gradients = jax.tree.leaves(inputs.gradients, is_rows)
+    terms = {name: as_term(caller.op, gradients[index]) for name, index in settings.table_leaves}
+    inputs = inputs._replace(
+        gradients=jax.tree.map(stand_in, inputs.gradients, inputs.params, is_leaf=is_rows)
+    )
+    update = functools.partial(_dense_update, settings)
+    traced, may_run = trace_update(update, inputs, dict(settings.table_leaves))
+    if table := delayed_table(traced):
+        raise ValueError(
+            f"{caller.op}: tx holds updates of {table.name} back for a later step, as "
+            "optax.MultiSteps and apply_every do. A row that the later step does not look up "
+            "would lose them. Add up the gradients of the small batches, and update once."
+        )
+
+    branching = DensePlan("tx has a loop or an effect under a condition")
+    plans = {t.name: plan_table(traced, t) if may_run else branching for t in traced.tables}
+    callers = {
+        name: caller.resplit(rows=axes[0], width=merged(axes[1:2]))
+        for (name, _), axes in zip(settings.table_leaves, settings.table_axes, strict=True)
+    }
+    values = dict(zip(traced.graph.arguments, jax.tree.leaves(inputs), strict=True))
+    unused = {}
+    for table in traced.tables:
+        if isinstance(plan := plans[table.name], DensePlan):
+            notes.add(f"step of {table.name}", [table.old.aval], notes.DENSE, plan.reason)
+            term = terms[table.name]
+            unused[table.name] = dense_step.unused_rows(term, table.rows)
+            values[table.gradient] = dense_step.dense_gradient(
+                term, table.gradient, callers[table.name]
+            )
+    if len(unused) == len(plans):
+        # The optimizer's own branches are cheaper than the graph's selections.
+        results = jax.tree.leaves(update(jax.tree.structure(inputs).unflatten(values.values())))
+    else:
+        results = _run_graph(traced, plans, terms, callers, values)
+    return traced.output_tree.unflatten(_stored(traced, results, values, unused))
+
+
+def _run_graph(
+    traced: TracedUpdate,
+    plans: Mapping[str, SparsePlan | DensePlan],
+    terms: Mapping[str, Term],
+    callers: Mapping[str, Caller],
+    arguments: Mapping[Value, Array],
+) -> list[Array]:
+    """Values that hold the rows of a table with a `SparsePlan` are never computed whole."""
+    values = dict(arguments)
+
+    def whole(value: Value) -> Array:
+        return values.get(value, value.constant)
+
+    steps = {}
+    for table in traced.tables:
+        if isinstance(plan := plans[table.name], SparsePlan):
+            caller = callers[table.name]
+            blocks = Blocks(terms[table.name], table.rows, caller.resplit(rows=()))
+            steps[table.name] = SparseStep(traced, table, plan, blocks, caller, whole)
+    reducers = {equation: step for step in steps.values() for equation in step.plan.reductions}
+    by_rows = {
+        value
+        for value, placements in traced.placements.items()
+        if any(placement.table in steps for placement in placements)
+    }
+    for equation in traced.graph.equations:
+        if equation in reducers:
+            values[equation.results[0]] = reducers[equation].reduce(equation)
+        elif by_rows.isdisjoint(equation.operands):
+            results = bind(equation, [whole(operand) for operand in equation.operands])
+            values.update(zip(equation.results, results, strict=True))
+    written = {place: array for step in steps.values() for place, array in step.write().items()}
+    return [written.get(place, whole(value)) for place, value in enumerate(traced.graph.results)]
+
+
+def _stored(
+    traced: TracedUpdate,
+    results: list[Array],
+    arguments: Mapping[Value, Array],
+    unused: Mapping[str, Array],
+) -> list[Array]:
+    """Gives the results their old dtypes, and the dense tables' unused rows their old bits."""
+    stored = list(results)
+    for position, old in traced.replaced.items():
+        new = jnp.asarray(results[position])
+        placements = [found for found in traced.placements.get(old, ()) if found.table in unused]
+        if placements:
+            stored[position] = dense_step.with_rows_put_back(
+                new, arguments[old], placements, unused
+            )
+        elif rounding.is_half(old.aval.dtype):
+            stored[position] = new.astype(old.aval.dtype)
+    return stored
