@@ -1,143 +1,159 @@
-"""Extends an Optax optimizer's guards to the sparse tables, which it does not otherwise see.
+"""What an Optax optimizer would have done to the sparse tables, which it does not see.
 
-The optimizer is traced on the whole model, with a tiny stand-in for each table. What its results
-read there shows which guards cover which table, and whether anything else would mix a table's
-gradient with others.
+It is traced on the whole model. Its `apply_if_finite` and `zero_nans` are then extended to the
+tables, and whatever else would decide whether or how far they move is refused.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
-from jaxops._src.core.graph import Equation, from_jaxpr
+from jaxops._src.sparse.probe import Probe, abstract, probe
+from jaxops._src.sparse.reads import Reads, union
+from jaxops._src.sparse.trees import PyTree
 
 # Puts tables, by their names, into a tree like the other parameters'.
-Join = Callable[[Any, Mapping[Any, Any]], Any]
-# The gradients that a value follows from, each with whether only by being finite or not.
-Reads = frozenset[tuple[Hashable, bool]]
+Join = Callable[[PyTree, Mapping[str, PyTree]], PyTree]
+State = TypeVar("State", bound=tuple[PyTree, ...])
+
+_USE_LAZY = (
+    "Use jaxops.sparse.lazy, or in NNX no `sparse=`, under which tx updates the tables too. Or "
+    "keep that part of tx from the tables with optax.masked."
+)
 
 
-def _reads_of_results(jaxpr: Any, of_arguments: Sequence[Reads]) -> list[Reads]:
-    def apply(equation: Equation, operands: list[Reads]) -> list[Reads]:
-        if equation.name == "cond":
-            branches = (_reads_of_results(b, operands[1:]) for b in equation.params["branches"])
-            return [operands[0].union(*each) for each in zip(*branches, strict=True)]
-        everything = frozenset().union(*operands)
-        if equation.name == "is_finite":
-            everything = frozenset((name, True) for name, _ in everything)
-        return [everything] * len(equation.results)
-
-    return from_jaxpr(jaxpr).interpret(of_arguments, apply, lambda _: frozenset())
+@dataclasses.dataclass(frozen=True)
+class Guards:
+    if_finite: list[frozenset[str]]  # for each `apply_if_finite`, the tables that it covers
+    without_nans: frozenset[str]  # the tables under `zero_nans`
 
 
-def states_of(kind: Any, state: Any) -> list[Any]:
+def states_of(kind: type[State], state: PyTree) -> list[State]:
     """The parts of an optimizer's state that are of that class, at any depth."""
-    found = [
-        s for s in jax.tree.leaves(state, lambda s: isinstance(s, kind)) if isinstance(s, kind)
-    ]
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
+    found = [node for node in nodes if isinstance(node, kind)]
     return found + [inner for outer in found for inner in states_of(kind, tuple(outer))]
 
 
-def _names(join: Join, others: Any, tables: Mapping[str, Any]) -> list[Any]:
+def leaf_names(join: Join, others: PyTree, tables: Mapping[str, object]) -> list[Hashable]:
     """For each leaf of the whole model: a table's name, or a number."""
     numbers = itertools.count()
     named = {name: name for name in tables}
     return jax.tree.leaves(join(jax.tree.map(lambda _: next(numbers), others), named))
 
 
-def _taking_from(source: Any, like: Any) -> Any:
-    """`like`, with each leaf that `source` has at the same path in its place."""
-    leaves = dict(jax.tree.leaves_with_path(source))
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(path, leaf), like)
+def stand_in_dtype(others: PyTree) -> np.dtype:
+    """For a table that `tx` is shown. `inject_hyperparams` takes its dtype from the parameters, and
+    must come to the same one as without the tables."""
+    leaves = jax.tree.leaves(others)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*leaves) if leaves else np.dtype(np.float32)
 
 
-@dataclasses.dataclass(frozen=True)
-class Guards:
-    # For each `apply_if_finite`, the tables that it covers.
-    if_finite: list[set[str]]
-    without_nans: set[str]  # the tables under `zero_nans`
-    mixes_values: bool  # of a table's gradient and another, as a global norm does
-    mixes_finiteness: bool  # other than by `apply_if_finite`
-    takes_tables: bool  # False if it is bound to the others' structure, as by a tree of masks
+def _check(op: str, update: Probe, name: Hashable, max_grad_norm: float | None) -> None:
+    """Of one table, or of a parameter that stands for all tables."""
+    reads = update.reads_of_update(name)
+    what = f"the table {name}" if isinstance(name, str) else "the sparse tables"
+    if reads.mixes and max_grad_norm is None:
+        raise ValueError(_mixing(op))
+    # Prodigy and its kind, which take the loss, are declared to be for the others alone.
+    is_for_others = reads.mixes and max_grad_norm == np.inf
+    if reads.options and not is_for_others:
+        raise ValueError(
+            f"{op}: tx would scale or skip the steps of {what} by its keywords, as "
+            f"reduce_on_plateau does, but the tables have their own optimizer. {_USE_LAZY}"
+        )
+    if update.is_skipped_at_times(name):
+        raise ValueError(
+            f"{op}: tx would skip some steps of {what}, as conditionally_mask does, but the tables "
+            f"have their own optimizer. {_USE_LAZY}"
+        )
 
 
-def _trace(tx: Any, params: Any, names: Sequence[Any], options: dict[str, Any]) -> tuple[Any, Any]:
-    """The updates and the next state, with `Reads` for leaves."""
-
-    def update(gradients: Any, params: Any) -> Any:
-        return tx.update(gradients, tx.init(params), params, **options)
-
-    jaxpr, results = jax.make_jaxpr(update, return_shape=True)(params, params)
-    gradients = [frozenset({(name, False)}) for name in names]
-    reads = _reads_of_results(jaxpr, gradients + [frozenset()] * len(gradients))
-    return jax.tree.unflatten(jax.tree.structure(results), reads)
+def _mixing(op: str) -> str:
+    return (
+        f"{op}: tx mixes the gradients of several parameters, as clip_by_global_norm does, and "
+        "would leave out the sparse tables. To clip them all, pass max_grad_norm, or use "
+        "jaxops.sparse.lazy. If tx is meant for the others alone, pass max_grad_norm=math.inf."
+    )
 
 
 def find_guards(
-    tx: Any, join: Join, others: Any, stand_ins: Mapping[str, Array], options: dict[str, Any]
-) -> Guards:
-    """`options` are the keywords of `tx.update`."""
-    tables, numbers = set(stand_ins), range(len(jax.tree.leaves(others)))
-    whole, names = join(others, stand_ins), _names(join, others, stand_ins)
-    if len(names) == 1:  # It takes two gradients to see them mix.
-        whole, names = jax.tree.map(lambda one: (one, one), whole), [*names, 0]
-    try:
-        (updates, state), takes_tables = _trace(tx, whole, names, options), True
-    except (KeyError, TypeError, ValueError):
-        # What covers all other parameters is then taken to be meant for the tables too.
-        (updates, state), takes_tables = _trace(tx, others, numbers, options), False
-
-    def covered(values: Any) -> set[str]:
-        read = {name for reads in jax.tree.leaves(values) for name, _ in reads}
-        return read & tables if takes_tables else tables if read >= set(numbers) else set()
-
-    def mixes(by_finiteness: bool) -> bool:
-        for reads in jax.tree.leaves((updates, state)):
-            own = frozenset(read for read in reads if read[1] == by_finiteness)
-            if len(own) > 1 and covered(own):
-                return True
-        return False
-
-    if_finite = [covered(s.last_finite) for s in states_of(optax.ApplyIfFiniteState, state)]
-    without_nans = covered(states_of(optax.ZeroNansState, state))
-    return Guards(
-        if_finite, without_nans, mixes(False), mixes(True) and not any(if_finite), takes_tables
-    )
-
-
-def guarded_update(
-    tx: Any,
-    guards: Guards,
+    op: str,
+    tx: optax.GradientTransformation,
     join: Join,
-    gradients: Any,
-    state: Any,
-    params: Any,
-    flaws: dict[str, Array],
-    **options: Any,
-) -> tuple[Any, Any, dict[str, Array]]:
-    """`tx.update`, and whether it accepts each table's step.
+    others: PyTree,
+    tables: Mapping[str, Array],
+    options: Mapping[str, object],
+    max_grad_norm: float | None,
+) -> Guards:
+    """Raises for what cannot reach the tables. `options` are the keywords of `tx.update`."""
+    dtype = stand_in_dtype(others)
+    others = abstract(others)
+    stand_ins = {name: ShapeDtypeStruct(table.shape, dtype) for name, table in tables.items()}
+    whole = join(others, stand_ins)
+    try:
+        jax.eval_shape(tx.init, whole)
+    except (KeyError, TypeError, ValueError) as error:
+        _check_without_tables(op, tx, others, options, max_grad_norm, error)
+        return Guards([], frozenset())
 
-    A table's flaw is its stand-in's gradient: zero, or the infinity or NaN that its own has. The
-    stand-ins' state starts afresh, and is dropped afterwards.
+    names = leaf_names(join, others, tables)
+    update = probe(tx, whole, names, options)
+    for name in tables:
+        if update.is_frozen(name):
+            raise ValueError(
+                f"{op}: tx freezes the table {name}, which its own optimizer would go on training. "
+                "To freeze it, use jaxops.sparse.lazy, or in NNX no `sparse=`. To train it, keep "
+                "that part of tx from the tables with optax.masked."
+            )
+        _check(op, update, name, max_grad_norm)
+
+    def covered(reads: Reads) -> frozenset[str]:
+        return frozenset(name for name in tables if name in reads.values | reads.finiteness)
+
+    guards = states_of(optax.ApplyIfFiniteState, update.next_state)
+    if_finite = [covered(update.reads(guard.last_finite)) for guard in guards]
+    for name in names:
+        reads = update.reads_of_update(name)
+        if reads.mixes and covered(reads) and max_grad_norm is None:
+            raise ValueError(_mixing(op))
+        if len(reads.finiteness) > 1 and reads.finiteness & tables.keys() and not any(if_finite):
+            raise ValueError(
+                f"{op}: tx checks that gradients are finite, and would leave out the sparse "
+                "tables. Use optax.apply_if_finite, which guards them too, or jaxops.sparse.lazy."
+            )
+    without_nans = covered(update.reads(states_of(optax.ZeroNansState, update.next_state)))
+    return Guards(if_finite, without_nans)
+
+
+def _check_without_tables(
+    op: str,
+    tx: optax.GradientTransformation,
+    others: PyTree,
+    options: Mapping[str, object],
+    max_grad_norm: float | None,
+    cause: Exception,
+) -> None:
+    """For a `tx` that cannot start on a tree with the tables, as one with a tree of masks cannot.
+
+    Nothing shows which of its parts are meant for the tables, so any that could be is refused.
     """
-    whole = join(params, jax.tree.map(jnp.ones_like, flaws))
-    updates, new = tx.update(
-        join(gradients, flaws), _taking_from(state, tx.init(whole)), whole, **options
-    )
-    verdicts = [guard.last_finite for guard in states_of(optax.ApplyIfFiniteState, new)]
-
-    by_name = dict(zip(_names(join, params, flaws), jax.tree.leaves(updates), strict=True))
-
-    def accepts(name: str) -> Array:
-        own = [v for v, tables in zip(verdicts, guards.if_finite, strict=True) if name in tables]
-        # After too many errors in a row a guard gives up, so that the user sees them.
-        gave_up = ~jnp.isfinite(by_name[name]).all()
-        return jnp.array(own, bool).all() | gave_up
-
-    return _taking_from(updates, params), _taking_from(new, state), {p: accepts(p) for p in flaws}
+    names: list[Hashable] = list(range(len(jax.tree.leaves(others))))
+    update = probe(tx, others, names, options)
+    reads = union(map(update.reads_of_update, names))
+    if len(reads.finiteness) > 1 or states_of(optax.ZeroNansState, update.next_state):
+        raise ValueError(
+            f"{op}: for its guards to cover the sparse tables, tx must accept a tree that has "
+            "them. Give its masks and labels as functions of the parameters, or use "
+            f"jaxops.sparse.lazy. On such a tree, tx.init raised: {cause}"
+        ) from cause
+    for name in names:
+        _check(op, update, name, max_grad_norm)

@@ -1,8 +1,9 @@
-"""One step of a whole model: the tables on their optimizer, and the rest on Optax."""
+"""One step of a whole model: the tables on a fused optimizer, and the rest on Optax."""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +11,25 @@ import optax
 from jax import Array
 
 from jaxops._src.core import validate
-from jaxops._src.primitives.rows.terms import term_of_dense
+from jaxops._src.core.primitive import Caller
+from jaxops._src.ops.jit import jitted
+from jaxops._src.primitives.rows import optimizer as row_optimizer
+from jaxops._src.primitives.rows.terms import Term, listed
 from jaxops._src.sparse import guards, trees
-from jaxops._src.sparse.gradient import RowGradient, from_terms, only_if, with_rows
+from jaxops._src.sparse.gradient import RowGradient, as_term, from_terms, only_if
 from jaxops._src.sparse.optimizers import Optimizer, OptimizerState
+from jaxops._src.sparse.stand_ins import guarded_update
+from jaxops._src.sparse.trees import PyTree
 
 
 class Model(NamedTuple):
-    others: Any
-    others_state: Any
+    others: PyTree
+    others_state: PyTree
     tables: dict[str, Array]
     table_states: dict[str, OptimizerState]
 
 
-def checked_limit(op: str, max_grad_norm: Any) -> float | None:
+def checked_limit(op: str, max_grad_norm: float | None) -> float | None:
     if max_grad_norm is None:
         return None
     if not (limit := validate.static_float(op, "max_grad_norm", max_grad_norm)) > 0:
@@ -31,7 +37,7 @@ def checked_limit(op: str, max_grad_norm: Any) -> float | None:
     return limit
 
 
-def check_optimizer(op: str, name: str, optimizer: Any) -> None:
+def check_optimizer(op: str, name: str, optimizer: object) -> None:
     if type(optimizer) is not Optimizer:
         raise TypeError(
             f"{op}: {name} must be an optimizer of jaxops.sparse, such as "
@@ -39,8 +45,9 @@ def check_optimizer(op: str, name: str, optimizer: Any) -> None:
         )
 
 
-def check_no_delay(op: str, state: Any) -> None:
-    if guards.states_of(optax.MultiStepsState | optax.ApplyEvery, state):
+def check_no_delay(op: str, state: PyTree) -> None:
+    """A step would refuse these too, but later and in more general words."""
+    if guards.states_of(optax.MultiStepsState, state) or guards.states_of(optax.ApplyEvery, state):
         raise ValueError(
             f"{op}: optax.MultiSteps and apply_every would not hold back the sparse tables' "
             "updates. Add up the gradients of the small batches, and update once."
@@ -50,30 +57,38 @@ def check_no_delay(op: str, state: Any) -> None:
 @dataclasses.dataclass(frozen=True)
 class Trainer:
     op: str
-    tx: Any
+    tx: optax.GradientTransformation
     optimizer: Optimizer
     max_grad_norm: float | None
     join: guards.Join
 
     def step(
-        self, old: Model, gradients: Any, of_tables: dict[str, Any], options: dict[str, Any]
-    ) -> tuple[Model, Any, Array | bool]:
+        self,
+        old: Model,
+        gradients: PyTree,
+        of_tables: Mapping[str, Array | RowGradient],
+        options: Mapping[str, object],
+    ) -> tuple[Model, PyTree, Array | bool]:
         """Also gives the others' updates, and whether a guard accepted any table's step."""
-        rows, flaws = {name: _as_rows(own) for name, own in of_tables.items()}, {}
-        found = guards.Guards([], set(), False, False, True)
+        rows = {
+            name: trees.as_row_gradient(self.op, name, of_tables[name], table)
+            for name, table in old.tables.items()
+        }
+        found = guards.Guards([], frozenset())
         if rows:
-            stand_ins = {name: jnp.ones((1, 1), table.dtype) for name, table in old.tables.items()}
-            self._check_guards(
-                found := guards.find_guards(self.tx, self.join, old.others, stand_ins, options)
+            found = guards.find_guards(
+                self.op, self.tx, self.join, old.others, old.tables, options, self.max_grad_norm
             )
+        flaws = {}
         for name in sorted(found.without_nans):
-            rows[name], flaws[name] = _without_nans(rows[name])
+            rows[name], flaws[name] = _without_nans(self.op, rows[name], old.tables[name])
         gradients, rows = self._clipped(gradients, rows, bool(found.without_nans))
         accepts: dict[str, Array] = {}
         if any(found.if_finite):
             flaws = {name: flaws[name] if name in flaws else _flaw(rows[name]) for name in rows}
-            arguments = self.join, gradients, old.others_state, old.others, flaws
-            updates, state, accepts = guards.guarded_update(self.tx, found, *arguments, **options)
+            updates, state, accepts = guarded_update(
+                self.tx, found, self.join, gradients, old.others_state, old.others, flaws, options
+            )
         else:
             updates, state = self.tx.update(gradients, old.others_state, old.others, **options)
         new = Model(optax.apply_updates(old.others, updates), state, {}, {})
@@ -82,25 +97,9 @@ class Trainer:
             new.tables[name], new.table_states[name] = stepped
         return new, updates, jnp.array([*accepts.values()]).any() if accepts else True
 
-    def _check_guards(self, found: guards.Guards) -> None:
-        if found.mixes_values and self.max_grad_norm is None:
-            raise ValueError(
-                f"{self.op}: tx mixes the gradients of several parameters, as clip_by_global_norm "
-                "does, and would leave out the sparse tables. To clip them all, pass "
-                "max_grad_norm. If tx is meant for the others alone, pass max_grad_norm=math.inf."
-            )
-        if found.mixes_finiteness:
-            raise ValueError(
-                f"{self.op}: tx checks that gradients are finite, and would leave out the sparse "
-                "tables. Use optax.apply_if_finite, which guards them too."
-            )
-        if any(found.if_finite) and not found.takes_tables:
-            raise ValueError(
-                f"{self.op}: for optax.apply_if_finite to guard the sparse tables, tx must accept "
-                "a tree that has them. Give its masks and labels as functions of the parameters."
-            )
-
-    def _clipped(self, others: Any, rows: dict[str, RowGradient], ignores_nans: bool) -> Any:
+    def _clipped(
+        self, others: PyTree, rows: dict[str, RowGradient], ignores_nans: bool
+    ) -> tuple[PyTree, dict[str, RowGradient]]:
         if self.max_grad_norm in (None, math.inf):
             return others, rows
         counted = jax.tree.map(_zero_nans, others) if ignores_nans else others
@@ -110,16 +109,11 @@ class Trainer:
     def _step_table(
         self, table: Array, old: OptimizerState, gradient: RowGradient, is_taken: Array | None
     ) -> tuple[Array, OptimizerState]:
-        if is_taken is None:
-            return self.optimizer.step(table, old, gradient)
-        table, state = self.optimizer.step(table, old, only_if(is_taken, gradient))
-        return table, state._replace(steps=jnp.where(is_taken, state.steps, old.steps))
-
-
-def _as_rows(gradient: Any) -> RowGradient:
-    if isinstance(gradient, RowGradient):
-        return gradient
-    return from_terms([term_of_dense(gradient)], jax.typeof(gradient))
+        gradient = gradient if is_taken is None else only_if(is_taken, gradient)
+        matrix, state = self.optimizer.step(trees.as_matrix(table), old, gradient)
+        if is_taken is not None:
+            state = state._replace(steps=jnp.where(is_taken, state.steps, old.steps))
+        return matrix.reshape(table.shape), state
 
 
 def _zero_nans(array: Array) -> Array:
@@ -128,11 +122,34 @@ def _zero_nans(array: Array) -> Array:
 
 def _flaw(gradient: RowGradient) -> Array:
     """Zero or NaN. The factor keeps finite squares from overflowing."""
-    return jnp.full((1, 1), (0 * gradient).norm(), gradient.dtype)
+    return (0 * gradient).norm()
 
 
-def _without_nans(gradient: RowGradient) -> tuple[RowGradient, Array]:
+def _without_nans(op: str, gradient: RowGradient, table: Array) -> tuple[RowGradient, Array]:
     """And its flaw. An infinity comes first, since `zero_nans` would hide a NaN from a guard."""
-    rows, values = gradient.coalesce()
-    flaw = jnp.select([jnp.isinf(values).any(), jnp.isnan(values).any()], [math.inf, math.nan])
-    return with_rows(gradient, rows, _zero_nans(values)), jnp.full((1, 1), flaw, gradient.dtype)
+    term, flaw = _term_without_nans(gradient, caller=validate.make_caller(op, None))
+    return from_terms([term], jax.typeof(trees.as_matrix(table))), flaw
+
+
+@jitted(lambda *_, **__: (jax.P(), {}))
+def _term_without_nans(gradient: RowGradient, *, caller: Caller) -> tuple[Term, Array]:
+    term = as_term(caller.op, gradient)
+    rows = gradient.shape[0]
+    ids, sums = row_optimizer.coalesce(term, rows, caller)
+    flaw = jnp.select([jnp.isinf(sums).any(), jnp.isnan(sums).any()], [math.inf, math.nan])
+    if sums.dtype == gradient.dtype or sums.size == 0:
+        return Term(_zero_nans(sums).astype(gradient.dtype), ids), flaw
+    return _cleared_entries(listed(term, rows), ids, jnp.isnan(sums)), flaw
+
+
+def _cleared_entries(term: Term, ids: Array, is_nan: Array) -> Term:
+    """Half precision cannot hold the sums, so the entries stay apart, each with zeros where its
+    row's sum is NaN."""
+    assert term.sources is not None and term.weights is not None
+    values = term.values[term.sources]
+    # A weight that is not finite would make those zeros NaN again.
+    is_finite = jnp.isfinite(term.weights)
+    values *= jnp.where(is_finite, 1, term.weights).astype(values.dtype)[:, None]
+    places = jnp.searchsorted(ids, term.ids)
+    values = jnp.where(is_nan.at[places].get(mode="clip"), 0, values)
+    return Term(values, term.ids, weights=jnp.where(is_finite, term.weights, 1))

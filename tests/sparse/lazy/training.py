@@ -30,7 +30,9 @@ STEPS = np.array(
 def draw_params(dtype=np.float32):
     rng = np.random.default_rng(0)
     params = {name: oracle.quarters(rng, (ROWS, WIDTH)) + 1 / 8 for name in TABLES}
-    return {name: array.astype(dtype if TABLES[name] else np.float32) for name, array in params.items()}
+    return {
+        name: array.astype(dtype if TABLES[name] else np.float32) for name, array in params.items()
+    }
 
 
 def draw_batches():

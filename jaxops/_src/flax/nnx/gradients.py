@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxops._src.flax.nnx.arguments import Crossing, pick_nodes
 from jaxops._src.sparse import trees
-from jaxops._src.sparse.gradient import RowGradient, check_table
+from jaxops._src.sparse.gradient import RowGradient
 
 
 def is_sparse(path: Any, variable: Any) -> bool:
@@ -105,7 +105,7 @@ def value_and_grad(
 
         with crossing.states() as (tables, dense, rest):
             for path, table in nnx.to_flat_state(tables):
-                check_table(f"value_and_grad, at {name_of(path[1:])}", table[...])
+                trees.check_any_table(f"value_and_grad, at {name_of(path[1:])}", table[...])
             (loss, (aux, changes)), gradients = trees.value_and_grad(
                 pure, (True, False), has_aux=True
             )((tables, dense), rest)

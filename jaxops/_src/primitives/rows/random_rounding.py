@@ -26,7 +26,9 @@ def _mix(bits: Array) -> Array:
 
 def checksum(values: Array) -> Array:
     """A hash of a float32 matrix, which is the same in any order of summation."""
-    places = noise_for(jnp.zeros(3, np.uint32), lax.iota(np.uint32, values.shape[0]), values.shape[1])
+    places = noise_for(
+        jnp.zeros(3, np.uint32), lax.iota(np.uint32, values.shape[0]), values.shape[1]
+    )
     return _mix(values.view(np.uint32) ^ places).sum(dtype=np.uint32)
 
 

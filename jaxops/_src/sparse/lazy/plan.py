@@ -89,6 +89,8 @@ def _keeps_rows_apart(equation: Equation, axes: dict[Value, int], rows: int) -> 
 
 
 def plan_table(traced: TracedUpdate, table: Table) -> SparsePlan | DensePlan:
+    if not traced.may_run:
+        return DensePlan("tx has a loop or an effect under a condition")
     axes = {}
     for value, placements in traced.placements.items():
         for placement in placements:

@@ -1,15 +1,13 @@
 """One step of an Optax optimizer, after which the rows that were not looked up are as they were."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
-from jax.tree_util import PyTreeDef
 
 from jaxops._src.core import notes, validate
 from jaxops._src.core.graph import Value, bind
@@ -18,6 +16,7 @@ from jaxops._src.core.sharding import axes_of, merged, spec_of
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives.rows.terms import Term
 from jaxops._src.sparse.gradient import RowGradient, as_term
+from jaxops._src.sparse.keywords import Keywords
 from jaxops._src.sparse.lazy import dense_step, rounding
 from jaxops._src.sparse.lazy.blocks import Blocks
 from jaxops._src.sparse.lazy.delays import delayed_table
@@ -33,8 +32,7 @@ class _Settings(NamedTuple):
     init: Callable[[PyTree], PyTree]
     update: Callable[..., tuple[PyTree, PyTree]]
     table_leaves: tuple[tuple[str, int], ...]  # each table's place among the parameters' leaves
-    option_tree: PyTreeDef
-    option_leaves: tuple[Hashable, ...]  # such as a line search's function; None for an array
+    keywords: Keywords
     table_axes: tuple[tuple[tuple[str, ...], ...], ...]  # the mesh's, for each table's axes
 
 
@@ -52,23 +50,15 @@ def lazy_step(
     gradient_leaves = tree.flatten_up_to(gradients)
     for name, index in table_leaves.items():
         gradient_leaves[index] = as_row_gradient(op, name, gradient_leaves[index], leaves[index])
-    # An empty table has no rows to keep apart.
-    for name, index in table_leaves.items():
-        if leaves[index].size == 0:
+        if leaves[index].size == 0:  # It has no rows to keep apart.
             gradient_leaves[index] = jnp.zeros_like(leaves[index])
     tables = tuple((name, index) for name, index in table_leaves.items() if leaves[index].size != 0)
 
-    option_leaves, option_tree = jax.tree.flatten(dict(options))
-    arrays = [leaf if _is_data(leaf) else None for leaf in option_leaves]
-    others = tuple(None if _is_data(leaf) else leaf for leaf in option_leaves)
+    keywords, numbers = Keywords.split(options)
     table_axes = tuple(tuple(axes_of(leaves[index])) for _, index in tables)
-    settings = _Settings(tx.init, tx.update, tables, option_tree, others, table_axes)
-    inputs = Inputs(tree.unflatten(gradient_leaves), state, params, arrays)
+    settings = _Settings(tx.init, tx.update, tables, keywords, table_axes)
+    inputs = Inputs(tree.unflatten(gradient_leaves), state, params, numbers)
     return _step(inputs, settings=settings, caller=validate.make_caller(op, None))
-
-
-def _is_data(option: object) -> bool:
-    return isinstance(option, Array | np.ndarray | np.generic | float)
 
 
 def _without_tables(tree: PyTree, settings: _Settings) -> PyTree:
@@ -84,10 +74,8 @@ def _has_half_table(params: PyTree, settings: _Settings) -> bool:
 
 
 def _dense_update(settings: _Settings, inputs: Inputs) -> Outputs:
-    gradients, state, params, arrays = inputs
-    pairs = zip(arrays, settings.option_leaves, strict=True)
-    leaves = (other if array is None else array for array, other in pairs)
-    options = settings.option_tree.unflatten(leaves)
+    gradients, state, params, numbers = inputs
+    options = settings.keywords.joined(numbers)
     if _has_half_table(params, settings):
         # All parameters are widened, since `tx` may give them one dtype of hyperparameters.
         gradients = rounding.widened(gradients)
@@ -116,7 +104,7 @@ def _step(inputs: Inputs, *, settings: _Settings, caller: Caller) -> Outputs:
         gradients=jax.tree.map(stand_in, inputs.gradients, inputs.params, is_leaf=is_rows)
     )
     update = functools.partial(_dense_update, settings)
-    traced, may_run = trace_update(update, inputs, dict(settings.table_leaves))
+    traced = trace_update(update, inputs, dict(settings.table_leaves))
     if table := delayed_table(traced):
         raise ValueError(
             f"{caller.op}: tx holds updates of {table.name} back for a later step, as "
@@ -124,8 +112,7 @@ def _step(inputs: Inputs, *, settings: _Settings, caller: Caller) -> Outputs:
             "would lose them. Add up the gradients of the small batches, and update once."
         )
 
-    branching = DensePlan("tx has a loop or an effect under a condition")
-    plans = {t.name: plan_table(traced, t) if may_run else branching for t in traced.tables}
+    plans = {table.name: plan_table(traced, table) for table in traced.tables}
     callers = {
         name: caller.resplit(rows=axes[0], width=merged(axes[1:2]))
         for (name, _), axes in zip(settings.table_leaves, settings.table_axes, strict=True)

@@ -41,6 +41,7 @@ class Table(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class TracedUpdate:
     graph: Graph  # from the leaves of `Inputs` to those of `Outputs`
+    may_run: bool  # The graph takes all branches of a `cond` on a table, which may do harm.
     output_tree: PyTreeDef
     tables: list[Table]
     # For each result that replaces a parameter or a leaf of the state: the argument that it does.
@@ -78,9 +79,8 @@ def _placements_by_path(
 
 def trace_update(
     update: Callable[[Inputs], Outputs], inputs: Inputs, table_leaves: Mapping[str, int]
-) -> tuple[TracedUpdate, bool]:
-    """`table_leaves` gives each table's place among the parameters' leaves. The flag says whether
-    the graph may run: it takes all branches of a `cond` on a table."""
+) -> TracedUpdate:
+    """`table_leaves` gives each table's place among the parameters' leaves."""
     jaxpr, outputs = jax.make_jaxpr(update, return_shape=True)(inputs)
     leaves: list[Array] = jax.tree.leaves(inputs.params)
     shapes = {leaves[index].shape for index in table_leaves.values()}
@@ -112,7 +112,6 @@ def trace_update(
     placements = find_placements(
         graph, _placements_by_path(state, params, tables) | by_flow, next_state
     )
-    traced = TracedUpdate(
-        graph, jax.tree.structure(outputs), tables, replaced, next_state, placements
-    )
-    return traced, branches.may_run_all_branches(branching, shapes)
+    may_run = branches.may_run_all_branches(branching, shapes)
+    output_tree = jax.tree.structure(outputs)
+    return TracedUpdate(graph, may_run, output_tree, tables, replaced, next_state, placements)
