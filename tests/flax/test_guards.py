@@ -159,11 +159,12 @@ def test_what_is_not_about_the_tables_leaves_them_alone(tx):
 
 def test_keywords_reach_the_optimizer():
     model = Model(1)
-    tx = optax.apply_if_finite(optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau()), 5)
+    plateau = optax.masked(optax.contrib.reduce_on_plateau(), _only_scalars)
+    tx = optax.apply_if_finite(optax.chain(optax.sgd(1.0), plateau), 5)
     optimizer = jaxops.nnx.Optimizer(model, tx, sparse=sparse.sgd(1.0))
     gradients = jaxops.nnx.grad(lambda m: m.table([1]).sum() + m.scalars[0][...])(model)
     optimizer.update(model, gradients, value=jnp.float32(7))
-    assert optimizer.opt_state.inner_state[1].best_value[...] == 7
+    assert optimizer.opt_state.inner_state[1].inner_state.best_value[...] == 7
     assert_equal([*model.table.embedding[1], model.scalars[0][...]], [-1] * 3)
 
 

@@ -121,8 +121,7 @@ def find_guards(
 
     guards = states_of(optax.ApplyIfFiniteState, update.next_state)
     if_finite = [covered(update.reads(guard.last_finite)) for guard in guards]
-    for name in names:
-        reads = update.reads_of_update(name)
+    for reads in map(update.reads_of_update, names):
         if reads.mixes and covered(reads) and max_grad_norm is None:
             raise ValueError(_mixing(op))
         if len(reads.finiteness) > 1 and reads.finiteness & tables.keys() and not any(if_finite):

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
-from jax.typing import ArrayLike
+
+_Number = Array | np.ndarray | np.generic | float
 
 
 class Keywords(NamedTuple):
@@ -17,13 +18,12 @@ class Keywords(NamedTuple):
     leaves: tuple[Hashable, ...]  # such as a line search's function; None in a number's place
 
     @classmethod
-    def split(cls, options: Mapping[str, object]) -> tuple["Keywords", list[ArrayLike | None]]:
+    def split(cls, options: Mapping[str, object]) -> tuple["Keywords", list[_Number | None]]:
         leaves, tree = jax.tree.flatten(dict(options))
-        kinds = Array | np.ndarray | np.generic | float
-        numbers = [leaf if isinstance(leaf, kinds) else None for leaf in leaves]
-        rest = tuple(None if isinstance(leaf, kinds) else leaf for leaf in leaves)
+        numbers = [leaf if isinstance(leaf, _Number) else None for leaf in leaves]
+        rest = tuple(None if isinstance(leaf, _Number) else leaf for leaf in leaves)
         return cls(tree, rest), numbers
 
-    def joined(self, numbers: Sequence[ArrayLike | None]) -> dict[str, object]:
+    def joined(self, numbers: Sequence[_Number | None]) -> dict[str, object]:
         pairs = zip(numbers, self.leaves, strict=True)
         return self.tree.unflatten(leaf if number is None else number for number, leaf in pairs)

@@ -12,7 +12,7 @@ from jaxops._src.sparse import branches
 from jaxops._src.sparse.conditions import conditions_in, dependencies
 from jaxops._src.sparse.keywords import Keywords
 from jaxops._src.sparse.reads import Reads, find_reads, union
-from jaxops._src.sparse.trees import PyTree
+from jaxops._src.sparse.trees import PyTree, with_leaves
 
 
 class Probe:
@@ -32,10 +32,11 @@ class Probe:
 
         inputs = params, jax.eval_shape(tx.init, params), params, abstract(arrays)
         jaxpr, outputs = jax.make_jaxpr(update, return_shape=True)(*inputs)
-        shapes = {leaf.shape for leaf in jax.tree.leaves(params)}
-        graph = branches.with_selections(from_jaxpr(jaxpr), jax.tree.leaves(inputs), shapes)
-        gradients, state, _, arrays = jax.tree.structure(inputs).unflatten(graph.arguments)
-        updates, self.next_state = jax.tree.structure(outputs).unflatten(graph.results)
+        graph = from_jaxpr(jaxpr)
+        while conds := branches.conds_in(graph):
+            graph = branches.with_selections(graph, jax.tree.leaves(inputs), set(conds))
+        gradients, state, _, arrays = with_leaves(inputs, graph.arguments)
+        updates, self.next_state = with_leaves(outputs, graph.results)
 
         self._graph = graph
         self._gradients = dict(zip(names, jax.tree.leaves(gradients), strict=True))

@@ -15,7 +15,7 @@ from jax.tree_util import KeyPath
 
 from jaxops._src.sparse.guards import Guards, Join, leaf_names, stand_in_dtype, states_of
 from jaxops._src.sparse.lazy.tracing import Inputs, Outputs, trace_update
-from jaxops._src.sparse.trees import PyTree
+from jaxops._src.sparse.trees import PyTree, with_leaves
 
 _Index = tuple[slice | np.ndarray, ...]
 
@@ -35,16 +35,15 @@ def _parts_of_others(
 
     table_leaves = {name: index for index, name in enumerate(names) if isinstance(name, str)}
     traced = trace_update(update, inputs, table_leaves)
-    state = jax.tree.structure(inputs).unflatten(traced.graph.arguments).state
+    state = with_leaves(inputs, traced.graph.arguments).state
     parts = {}
     for path, leaf in jax.tree.leaves_with_path(state):
         if placements := traced.placements.get(leaf):
             axis = min(placements).axis
-            places = [placement.start for placement in placements]
-            parts[path] = (
-                *[slice(None)] * axis,
-                np.delete(np.arange(leaf.aval.shape[axis]), places),
-            )
+            of_tables = [placement.start for placement in placements]
+            index: list[slice | np.ndarray] = [slice(None)] * leaf.aval.ndim
+            index[axis] = np.delete(np.arange(leaf.aval.shape[axis]), of_tables)
+            parts[path] = tuple(index)
     return parts
 
 
@@ -93,5 +92,5 @@ def guarded_update(
         return is_finite | ~jnp.isfinite(by_name[name]).all()
 
     of_others = [update for name, update in by_name.items() if name not in flaws]
-    updates = jax.tree.structure(params).unflatten(of_others)
+    updates = with_leaves(params, of_others)
     return updates, state, {name: accepts(name) for name in flaws}

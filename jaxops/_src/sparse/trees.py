@@ -3,8 +3,8 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeGuard
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,11 @@ from jaxops._src.sparse.gradient import RowGradient, check_table, from_terms
 PyTree: TypeAlias = Any
 
 
-def is_rows(value: object) -> TypeGuard[RowGradient]:
+def with_leaves(like: PyTree, leaves: Iterable[object]) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def is_rows(value: object) -> bool:
     return isinstance(value, RowGradient)
 
 
@@ -46,15 +50,16 @@ def as_matrix(table: Array) -> Array:
 def as_row_gradient(op: str, name: str, gradient: Array | RowGradient, table: Array) -> RowGradient:
     """Of a dense gradient, the rows that are all zero count as not looked up."""
     shape = matrix_shape(table.shape)
-    if not is_rows(gradient) and jnp.shape(gradient) == table.shape:
+    if isinstance(gradient, RowGradient):
+        if gradient.shape[-2:] == shape:
+            return gradient
+    elif gradient.shape == table.shape:
         matrix = as_matrix(jnp.asarray(gradient))
         return from_terms([term_of_dense(matrix)], jax.typeof(matrix))
-    if not is_rows(gradient) or gradient.shape[-2:] != shape:
-        raise ValueError(
-            f"{op}: the gradient of {name} must be of a table of shape {table.shape}, got "
-            f"{gradient.shape}"
-        )
-    return gradient
+    raise ValueError(
+        f"{op}: the gradient of {name} must be of a table of shape {table.shape}, got "
+        f"{gradient.shape}"
+    )
 
 
 def _has_equinox_modules(params: PyTree) -> bool:

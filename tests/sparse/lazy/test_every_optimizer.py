@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion", "rank_promotion")  # 
 RATE = optax.linear_schedule(0.25, 0.125, 2)
 INNER = optax.sgd(RATE, momentum=0.5)
 MASK = {"dense": True, "items": True, "users": False}
+OLD_NAMES = {"inject_stateful_hyperparams", "multi_transform", "optimistic_adam"}
 
 
 def _shipped():
@@ -27,7 +28,7 @@ def _shipped():
     found |= {"nadam": optax.nadam, "nadamw": optax.nadamw}
     # `scale_by_adam` is all of `adam` but the learning rate.
     parts = {f"scale_by_{name}" for name in found}
-    return {name: function for name, function in found.items() if name not in parts}
+    return {name: found[name] for name in found.keys() - parts - OLD_NAMES}
 
 
 SHIPPED = _shipped()
@@ -66,15 +67,15 @@ BUILT = {
     "chain": lambda make: make(optax.clip_by_global_norm(2.0), optax.adamw(RATE, b2=0.875)),
     "named_chain": lambda make: make(("clip", optax.clip(1.0)), ("step", INNER)),
     "partition": lambda make: make(BY_LABEL, LABELS),
-    "multi_transform": lambda make: make(BY_LABEL, LABELS),
     "inject_hyperparams": lambda make: make(optax.adamw)(RATE, b2=0.875),
-    "inject_stateful_hyperparams": lambda make: make(optax.adagrad)(RATE),
     "stateless": lambda make: make(lambda updates, _: jax.tree.map(jnp.tanh, updates)),
     "stateless_with_tree_map": lambda make: make(lambda update, param: update * param),
     "snapshot": lambda make: make("norm", optax.tree.norm),
-    "measure_with_ema": lambda make: make(optax.tree.norm, 0.5),
+    "measure_with_ema": lambda make: make(lambda tree: jax.tree.map(jnp.square, tree), 0.5),
     "lookahead": lambda make: make(INNER, 2, 0.5),
     "sam": lambda make: make(INNER, optax.sgd(0.5)),
+    "rprop": lambda make: make(0.25),
+    "lion": lambda make: make(RATE, b1=0.75, b2=0.875),  # A sum of zero must be exactly that.
     "sm3": lambda make: make(0.25),
     "galore": lambda make: make(RATE, rank=2),
     "reduce_on_plateau": lambda make: optax.chain(INNER, make(patience=1)),
@@ -84,7 +85,15 @@ BUILT = {
 DELAYING = {"MultiSteps", "apply_every", "sam"}
 # These take no gradient like the parameters, but one for each example or for half of a pair.
 OTHER_GRADIENTS = {"differentially_private_aggregate", "dpsgd", "lookahead"}
-DENSE = set()
+DENSE = {
+    *("adafactor", "adaptive_grad_clip", "fromage", "lamb", "lars", "mechanize", "sm3"),
+    *("dadapt_adamw", "momo", "momo_adam", "prodigy", "scale_by_distance_over_gradients"),
+    *("scale_by_param_block_norm", "scale_by_param_block_rms", "scale_by_trust_ratio"),
+    *("lbfgs", "scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"),
+    *("add_noise", "noisy_sgd", "sophia", "flatten", "galore", "muon"),
+}
+NOISY = {"add_noise", "noisy_sgd"}  # They draw other numbers in float64.
+TAKEN = sorted(SHIPPED.keys() - DELAYING - OTHER_GRADIENTS)
 
 
 def build(name):
@@ -113,15 +122,22 @@ def options_for(name):
     return options
 
 
-@pytest.mark.parametrize("name", sorted(SHIPPED.keys() - DELAYING - OTHER_GRADIENTS))
+@pytest.mark.parametrize("name", TAKEN)
 def test_a_step_is_optaxs_with_the_unused_rows_put_back(name):
-    training.check_training(build(name), options=options_for(name))
-
-
-@pytest.mark.parametrize("name", sorted(SHIPPED.keys() - DELAYING - OTHER_GRADIENTS))
-def test_only_what_reads_a_whole_table_is_dense(name):
-    reasons = training.dense_tables(build(name), options_for(name))
+    tx = build(name)
+    dtype = np.float32 if name in NOISY else np.float64
+    training.check_training(tx, options=options_for(name), dtype=dtype)
+    reasons = training.dense_tables(tx, options_for(name))
     assert bool(reasons) == (name in DENSE), reasons
+
+
+@pytest.mark.parametrize("name", ["adamw", "adopt", "lamb", "optimistic_adam_v2", "radam", "rprop"])
+def test_combine_takes_what_is_only_a_rule_for_each_parameter(name):
+    optimizer = sparse.combine(build(name), sparse.sgd(1), training.TABLES)
+    params = training.draw_params()
+    gradients = training.sparse_gradients(params, training.draw_batches()[2])
+    new, _ = jax.eval_shape(optimizer.step, params, optimizer.init(params), gradients)
+    assert new.keys() == params.keys()
 
 
 @pytest.mark.parametrize("name", sorted(DELAYING))

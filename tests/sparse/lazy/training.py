@@ -72,6 +72,8 @@ def unused_elements(path, shape, is_used):
     if shape == (3 * ROWS * WIDTH,):  # as under `optax.flatten`
         rows = np.concatenate([np.ones(ROWS, bool), *(is_used[name] for name in NAMES)])
         return ~np.repeat(rows, WIDTH)
+    if "projector" in jax.tree_util.keystr(path):  # GaLore's is a basis, and no state of the rows.
+        return np.zeros(shape, bool)
     for name in NAMES:
         if name in jax.tree_util.keystr(path) and ROWS in shape:
             rows = is_used[name].reshape([size if size == ROWS else 1 for size in shape])

@@ -1,6 +1,6 @@
 """A Linen train state for models with sparse tables."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 from flax import struct
@@ -31,12 +31,11 @@ class TrainState(train_state.TrainState):
                 "TrainState: tx must be from jaxops.sparse.lazy or combine, got "
                 f"{type(self.tx).__name__}"
             )
+        step: Callable[..., tuple[PyTree, PyTree]] = self.tx.step
         if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:
             # Flax's float8 layers pass their next scales as gradients.
-            trained, opt_state = self.tx.step(
-                self.params["params"], self.opt_state, grads["params"]
-            )
+            trained, opt_state = step(self.params["params"], self.opt_state, grads["params"])
             params = {"params": trained, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
         else:
-            params, opt_state = self.tx.step(self.params, self.opt_state, grads)
+            params, opt_state = step(self.params, self.opt_state, grads)
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)

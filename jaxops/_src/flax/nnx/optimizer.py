@@ -117,10 +117,7 @@ class Optimizer(nnx.Optimizer[nnx.Module]):
             nnx.as_pure(nnx.state(model, self.wrt)),
             nnx.as_pure(self.opt_state),
             {name: tables[path][...] for name, path in paths.items()},
-            {
-                name: optimizers.OptimizerState(**nnx.as_pure(self.sparse_state[name]))
-                for name in paths
-            },
+            {name: _as_state(self.sparse_state[name]) for name in paths},
         )
         trainer = training.Trainer(_OP, self.tx, sparse, self.max_grad_norm, join)
         of_others = nnx.as_pure(nnx.filter_state(gradients, self.wrt))
@@ -164,3 +161,7 @@ def _fused_state(
 
     state = optimizer.init(as_matrix(table[...]))._asdict()
     return {field: variable(array) for field, array in state.items() if array is not None}
+
+
+def _as_state(variables: Mapping[str, nnx.OptState]) -> optimizers.OptimizerState:
+    return optimizers.OptimizerState(**{field: array[...] for field, array in variables.items()})

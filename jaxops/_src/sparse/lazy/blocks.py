@@ -28,8 +28,19 @@ class Block(NamedTuple):
     sums: Array  # [ids, width], in the accumulation dtype; zeros for the padding
 
 
+def _most_rows(term: Term, rows: int) -> int:
+    return jax.core.max_dim(jax.core.min_dim(rows, term.ids.size), 1)
+
+
+def needs_several_blocks(term: Term, rows: int) -> bool:
+    """Symbolic sizes take one block."""
+    elements = _most_rows(term, rows) * term.values.shape[1]
+    return isinstance(elements, int) and elements > BLOCK_ELEMENTS
+
+
 class Blocks:
-    def __init__(self, term: Term, rows: int, caller: Caller) -> None:
+    def __init__(self, term: Term, rows: int, caller: Caller, at_once: bool) -> None:
+        """`at_once` makes one block of all rows, and so no loop."""
         is_weighted = any(part is not None for part in (term.weights, term.divisors, term.scale))
         term = listed(term, rows)
         assert term.sources is not None and term.weights is not None
@@ -39,11 +50,11 @@ class Blocks:
         self._caller = caller
         self._values = term.values.astype(term.weights.dtype)
 
-        most_rows = jax.core.max_dim(jax.core.min_dim(rows, entries), 1)
-        is_static = isinstance(most_rows, int) and isinstance(width, int)
-        self._size = min(most_rows, BLOCK_ELEMENTS // width or 1) if is_static else most_rows
-        self._is_single = self._size == most_rows
-        slots = self._size * (1 if self._is_single else -(-most_rows // self._size))
+        self._is_single = at_once or not needs_several_blocks(term, rows)
+        slots = _most_rows(term, rows)
+        self._size = slots if self._is_single else max(BLOCK_ELEMENTS // width, 1)
+        if not self._is_single:
+            slots += -slots % self._size
 
         _, order = group_ids(term.ids, rows, False, caller)
         assert order is not None

@@ -49,13 +49,22 @@ def _is_periodic(condition: Value, traced: TracedUpdate) -> bool:
     return False
 
 
+def _next_values(leaf: Value, traced: TracedUpdate) -> list[Value]:
+    """The leaf's next value, and what that is if no guard keeps the old one."""
+    values = [traced.next_state[leaf]]
+    for value in values:
+        equation = value.producer
+        if equation is not None and equation.name == "select_n" and leaf in equation.operands:
+            values.extend(case for case in equation.operands[1:] if case is not leaf)
+    return values
+
+
 def delayed_table(traced: TracedUpdate) -> Table | None:
     """A table whose updates would be lost, if there is one."""
     leaves = [old for old in traced.next_state if old in traced.placements]
-    if not leaves:
-        return None
+    changes = [(leaf, new) for leaf in leaves for new in _next_values(leaf, traced)]
     tables = {table.name: table for table in traced.tables}
-    results = [traced.next_state[leaf] for leaf in leaves] + [table.new for table in traced.tables]
+    results = [new for _, new in changes] + [table.new for table in traced.tables]
     graph = traced.graph.between(traced.graph.arguments, results)
     followed = leaves + [table.gradient for table in traced.tables]
     for condition in conditions_in(graph):
@@ -63,8 +72,7 @@ def delayed_table(traced: TracedUpdate) -> Table | None:
             continue
         if_false = dependencies(graph, followed, {condition: False})
         if_true = dependencies(graph, followed, {condition: True})
-        for leaf in leaves:
-            new = traced.next_state[leaf]
+        for leaf, new in changes:
             if (leaf in if_false[new]) == (leaf in if_true[new]):
                 continue
             while_kept = if_true if leaf in if_true[new] else if_false

@@ -10,20 +10,18 @@ import optax
 from jax import Array
 
 from jaxops._src.core import notes, validate
-from jaxops._src.core.graph import Value, bind
+from jaxops._src.core.graph import Value
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, merged, spec_of
 from jaxops._src.ops.jit import Layout, jitted
-from jaxops._src.primitives.rows.terms import Term
 from jaxops._src.sparse.gradient import RowGradient, as_term
 from jaxops._src.sparse.keywords import Keywords
 from jaxops._src.sparse.lazy import dense_step, rounding
-from jaxops._src.sparse.lazy.blocks import Blocks
 from jaxops._src.sparse.lazy.delays import delayed_table
-from jaxops._src.sparse.lazy.plan import DensePlan, SparsePlan, plan_table
-from jaxops._src.sparse.lazy.sparse_step import SparseStep
+from jaxops._src.sparse.lazy.evaluation import evaluate
+from jaxops._src.sparse.lazy.plan import SparsePlan, plan_table
 from jaxops._src.sparse.lazy.tracing import Inputs, Outputs, TracedUpdate, trace_update
-from jaxops._src.sparse.trees import PyTree, as_row_gradient, is_rows
+from jaxops._src.sparse.trees import PyTree, as_row_gradient, is_rows, with_leaves
 
 
 class _Settings(NamedTuple):
@@ -46,8 +44,10 @@ def lazy_step(
     options: Mapping[str, object],
 ) -> Outputs:
     """All leaves of `params` are floats, and `table_leaves` gives the tables' places among them."""
-    leaves, tree = jax.tree.flatten(params)
-    gradient_leaves = tree.flatten_up_to(gradients)
+    leaves = jax.tree.leaves(params)
+    if jax.tree.structure(gradients, is_rows) != jax.tree.structure(params):
+        raise ValueError(f"{op}: gradients must be a tree like the parameters, with one for each")
+    gradient_leaves = jax.tree.leaves(gradients, is_rows)
     for name, index in table_leaves.items():
         gradient_leaves[index] = as_row_gradient(op, name, gradient_leaves[index], leaves[index])
         if leaves[index].size == 0:  # It has no rows to keep apart.
@@ -57,15 +57,15 @@ def lazy_step(
     keywords, numbers = Keywords.split(options)
     table_axes = tuple(tuple(axes_of(leaves[index])) for _, index in tables)
     settings = _Settings(tx.init, tx.update, tables, keywords, table_axes)
-    inputs = Inputs(tree.unflatten(gradient_leaves), state, params, numbers)
+    inputs = Inputs(with_leaves(params, gradient_leaves), state, params, numbers)
     return _step(inputs, settings=settings, caller=validate.make_caller(op, None))
 
 
 def _without_tables(tree: PyTree, settings: _Settings) -> PyTree:
-    leaves, structure = jax.tree.flatten(tree)
+    leaves = jax.tree.leaves(tree)
     for _, index in settings.table_leaves:
         leaves[index] = None
-    return structure.unflatten(leaves)
+    return with_leaves(tree, leaves)
 
 
 def _has_half_table(params: PyTree, settings: _Settings) -> bool:
@@ -96,7 +96,9 @@ def _layout(inputs: Inputs, *, settings: _Settings, caller: Caller) -> Layout:
 def _step(inputs: Inputs, *, settings: _Settings, caller: Caller) -> Outputs:
     def stand_in(gradient: Array | RowGradient, param: Array) -> Array:
         """Only its type is used."""
-        return jnp.zeros_like(rounding.widened(param)) if is_rows(gradient) else gradient
+        if isinstance(gradient, RowGradient):
+            return jnp.zeros_like(rounding.widened(param))
+        return gradient
 
     gradients = jax.tree.leaves(inputs.gradients, is_rows)
     terms = {name: as_term(caller.op, gradients[index]) for name, index in settings.table_leaves}
@@ -112,62 +114,27 @@ def _step(inputs: Inputs, *, settings: _Settings, caller: Caller) -> Outputs:
             "would lose them. Add up the gradients of the small batches, and update once."
         )
 
-    plans = {table.name: plan_table(traced, table) for table in traced.tables}
-    callers = {
-        name: caller.resplit(rows=axes[0], width=merged(axes[1:2]))
-        for (name, _), axes in zip(settings.table_leaves, settings.table_axes, strict=True)
-    }
-    values = dict(zip(traced.graph.arguments, jax.tree.leaves(inputs), strict=True))
+    arguments = dict(zip(traced.graph.arguments, jax.tree.leaves(inputs), strict=True))
+    callers = {}
+    plans = {}
     unused = {}
-    for table in traced.tables:
-        if isinstance(plan := plans[table.name], DensePlan):
-            notes.add(f"step of {table.name}", [table.old.aval], notes.DENSE, plan.reason)
-            term = terms[table.name]
-            unused[table.name] = dense_step.unused_rows(term, table.rows)
-            values[table.gradient] = dense_step.dense_gradient(
-                term, table.gradient, callers[table.name]
-            )
-    if len(unused) == len(plans):
-        # The optimizer's own branches are cheaper than the graph's selections.
-        results = jax.tree.leaves(update(jax.tree.structure(inputs).unflatten(values.values())))
-    else:
-        results = _run_graph(traced, plans, terms, callers, values)
-    return traced.output_tree.unflatten(_stored(traced, results, values, unused))
-
-
-def _run_graph(
-    traced: TracedUpdate,
-    plans: Mapping[str, SparsePlan | DensePlan],
-    terms: Mapping[str, Term],
-    callers: Mapping[str, Caller],
-    arguments: Mapping[Value, Array],
-) -> list[Array]:
-    """Values that hold the rows of a table with a `SparsePlan` are never computed whole."""
-    values = dict(arguments)
-
-    def whole(value: Value) -> Array:
-        return values.get(value, value.constant)
-
-    steps = {}
-    for table in traced.tables:
-        if isinstance(plan := plans[table.name], SparsePlan):
-            caller = callers[table.name]
-            blocks = Blocks(terms[table.name], table.rows, caller.resplit(rows=()))
-            steps[table.name] = SparseStep(traced, table, plan, blocks, caller, whole)
-    reducers = {equation: step for step in steps.values() for equation in step.plan.reductions}
-    by_rows = {
-        value
-        for value, placements in traced.placements.items()
-        if any(placement.table in steps for placement in placements)
-    }
-    for equation in traced.graph.equations:
-        if equation in reducers:
-            values[equation.results[0]] = reducers[equation].reduce(equation)
-        elif by_rows.isdisjoint(equation.operands):
-            results = bind(equation, [whole(operand) for operand in equation.operands])
-            values.update(zip(equation.results, results, strict=True))
-    written = {place: array for step in steps.values() for place, array in step.write().items()}
-    return [written.get(place, whole(value)) for place, value in enumerate(traced.graph.results)]
+    for table, axes in zip(traced.tables, settings.table_axes, strict=True):
+        callers[table.name] = caller.resplit(rows=axes[0], width=merged(axes[1:2]))
+        plan = plan_table(traced, table)
+        if isinstance(plan, SparsePlan):
+            plans[table.name] = plan
+            continue
+        notes.add(f"step of {table.name}", [table.old.aval], notes.DENSE, plan.reason)
+        term = terms.pop(table.name)
+        unused[table.name] = dense_step.unused_rows(term, table.rows)
+        arguments[table.gradient] = dense_step.dense_gradient(
+            term, table.gradient, callers[table.name]
+        )
+    if plans:
+        results = evaluate(traced, plans, callers, arguments, terms)
+    else:  # The optimizer's own branches are cheaper than the graph's selections.
+        results = jax.tree.leaves(update(with_leaves(inputs, arguments.values())))
+    return traced.output_tree.unflatten(_stored(traced, results, arguments, unused))
 
 
 def _stored(
