@@ -46,6 +46,7 @@ def test_the_reference_has_each_public_name():
     shown = re.findall(r"(?m)^::: (\S+)", "".join(page.read_text("utf-8") for page in PAGES))
     modules = jaxops, jaxops.convert, jaxops.sparse, jaxops.nnx
     names = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    names.add("jaxops.linen.TrainState")  # Linen's modules are described as NNX's.
     assert sorted(shown) == sorted(
         names - {"jaxops.__version__", "jaxops.convert", "jaxops.sparse"}
     )

@@ -1,7 +1,7 @@
 """One step of an Optax optimizer, after which the rows that were not looked up are as they were."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -45,7 +45,8 @@ def lazy_step(
 ) -> Outputs:
     """All leaves of `params` are floats, and `table_leaves` gives the tables' places among them."""
     leaves = jax.tree.leaves(params)
-    if jax.tree.structure(gradients, is_rows) != jax.tree.structure(params):
+    structure: Hashable = jax.tree.structure(gradients, is_rows)
+    if structure != jax.tree.structure(params):
         raise ValueError(f"{op}: gradients must be a tree like the parameters, with one for each")
     gradient_leaves = jax.tree.leaves(gradients, is_rows)
     for name, index in table_leaves.items():
