@@ -307,10 +307,11 @@ def _large_step(tx, dtype, ids):
     ("tx", "dtype", "ids", "most_bytes"),
     [
         (optax.adagrad(0.1), np.float32, 2**21, 2**29),
+        (optax.adagrad(0.1), np.float32, 2**8, 2**22),
         (clipped(), np.float32, 2**21, 2**30),
         (optax.apply_if_finite(clipped(), 5), jnp.bfloat16, 2**8, 2**22),
     ],
-    ids=["adagrad", "clipped", "half"],
+    ids=["adagrad", "few ids", "clipped", "half"],
 )
 def test_a_donated_step_is_in_place(tx, dtype, ids, most_bytes, kernels):
     step, *arguments = _large_step(tx, dtype, ids)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core.dtypes import index_dtype
+from jaxops._src.core.dtypes import accumulation_dtype, index_dtype
 from jaxops._src.core.primitive import Caller, vary_together
 from jaxops._src.primitives.rows import Addressing, Entries, Side, group_ids, sum_rows
 from jaxops._src.primitives.rows.terms import Term, listed
@@ -38,46 +38,58 @@ def needs_several_blocks(term: Term, rows: int) -> bool:
     return isinstance(elements, int) and elements > BLOCK_ELEMENTS
 
 
+class _Sorted(NamedTuple):
+    """A term's entries by rows, with the absent ones last."""
+
+    ids: Array  # -1 for an absent one
+    sources: Array
+    weights: Array | None
+
+
+def _sorted(term: Term, rows: int, is_weighted: bool, caller: Caller) -> _Sorted:
+    """For a listed term."""
+    _, order = group_ids(term.ids, rows, False, caller)
+    assert order is not None and term.sources is not None
+    entries = _Sorted(term.ids, term.sources, term.weights if is_weighted else None)
+    return jax.tree.map(lambda array: _take(array, order), entries)
+
+
+def _take(array: Array, places: Array) -> Array:
+    return array.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _starts(ids: Array, slots: int) -> tuple[Array, Array]:
+    """Where each run of equal ids starts, padded with the last one's end, and how many there are.
+
+    For ids [4, 4, 7, -1] and 3 slots that is [0, 2, 3, 3] and 2.
+    """
+    dtype = index_dtype(2 * ids.size, slots + 1)
+    is_present = ids >= 0
+    is_first = is_present & (ids != jnp.pad(ids, (1, 0), constant_values=-1)[:-1])
+    slot = jnp.where(is_first, jnp.cumsum(is_first, dtype=dtype) - 1, slots + 1)
+    starts = jnp.full(slots + 1, is_present.sum(dtype=dtype))
+    starts = starts.at[slot].set(lax.iota(dtype, ids.size), mode="drop")
+    return starts, is_first.sum(dtype=dtype)
+
+
 class Blocks:
     def __init__(self, term: Term, rows: int, caller: Caller, at_once: bool) -> None:
         """`at_once` makes one block of all rows, and so no loop."""
         is_weighted = any(part is not None for part in (term.weights, term.divisors, term.scale))
         term = listed(term, rows)
-        assert term.sources is not None and term.weights is not None
-        entries = term.ids.size
-        width = term.values.shape[1]
-        self._rows = rows
         self._caller = caller
-        self._values = term.values.astype(term.weights.dtype)
+        self._values = term.values.astype(accumulation_dtype(term.values.dtype))
+        self._entries = _sorted(term, rows, is_weighted, caller)
 
         self._is_single = at_once or not needs_several_blocks(term, rows)
         slots = _most_rows(term, rows)
-        self._size = slots if self._is_single else max(BLOCK_ELEMENTS // width, 1)
+        self._size = slots
         if not self._is_single:
+            self._size = max(BLOCK_ELEMENTS // term.values.shape[1], 1)
             slots += -slots % self._size
-
-        _, order = group_ids(term.ids, rows, False, caller)
-        assert order is not None
-
-        def in_order(array: Array) -> Array:
-            return array.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-        ids = in_order(term.ids)
-        self._sources = in_order(term.sources)
-        self._weights = in_order(term.weights) if is_weighted else None
-        dtype = index_dtype(2 * entries, slots + 1)
-        is_present = ids >= 0
-        is_first = is_present & (ids != jnp.pad(ids, (1, 0), constant_values=-1)[:-1])
-        self.distinct_rows = is_first.sum(dtype=dtype)
-        slot = jnp.where(is_first, jnp.cumsum(is_first, dtype=dtype) - 1, slots + 1)
-        # Where each row's entries start. The padding starts, and ends, after the last entry.
-        starts = jnp.full(slots + 1, is_present.sum(dtype=dtype))
-        self._starts = starts.at[slot].set(lax.iota(dtype, entries), mode="drop")
-        self._ids = jnp.pad(jnp.where(is_present, ids, rows), (0, 1), constant_values=rows)
-        if not self._is_single:
-            # Each block takes a slice of all entries' length, from its own first entry on.
-            self._sources = jnp.pad(self._sources, (0, entries))
-            self._weights = None if self._weights is None else jnp.pad(self._weights, (0, entries))
+        ids = self._entries.ids
+        self._starts, self.distinct_rows = _starts(ids, slots)
+        self._padded_ids = jnp.pad(jnp.where(ids >= 0, ids, rows), (0, 1), constant_values=rows)
 
     def _block(self, starts: Array, sources: Array, weights: Array | None) -> Block:
         entries = Entries(
@@ -87,24 +99,27 @@ class Blocks:
         )
         shape = (self._size, 1, self._values.shape[1])
         sums = sum_rows(self._values[:, None], entries, shape, self._caller)
-        ids = self._ids.at[starts[:-1]].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return Block(ids, sums[:, 0])
+        return Block(_take(self._padded_ids, starts[:-1]), sums[:, 0])
 
     @functools.cached_property
     def _only_block(self) -> Block:
-        return self._block(self._starts, self._sources, self._weights)
+        return self._block(self._starts, self._entries.sources, self._entries.weights)
 
     def fold(self, function: Callable[[Carry, Block], Carry], initial: Carry) -> Carry:
         """Calls `function` on each block that has a row."""
         if self._is_single:
             return function(initial, self._only_block)
-        entries = self._sources.size // 2
+        # One row may have all entries, so a block takes that many, from its first entry on.
+        entries = self._entries.ids.size
+        padded = jax.tree.map(
+            lambda array: jnp.pad(array, (0, entries)),
+            (self._entries.sources, self._entries.weights),
+        )
 
         def body(index: Array, carry: Carry) -> Carry:
             starts = lax.dynamic_slice_in_dim(self._starts, index * self._size, self._size + 1)
             sources, weights = jax.tree.map(
-                lambda array: lax.dynamic_slice_in_dim(array, starts[0], entries),
-                (self._sources, self._weights),
+                lambda array: lax.dynamic_slice_in_dim(array, starts[0], entries), padded
             )
             return function(carry, self._block(starts, sources, weights))
 

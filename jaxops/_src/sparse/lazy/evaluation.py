@@ -80,7 +80,7 @@ def _run(
             caller = callers[table.name]
             # Every device sums all rows, since it cannot know which of them are its own.
             blocks = Blocks(terms[table.name], table.rows, caller.resplit(rows=()), at_once)
-            steps.append(SparseStep(traced, table, plans[table.name], blocks, caller, whole))
+            steps.append(SparseStep(table, plans[table.name], blocks, caller, whole))
     reducers = {equation: step for step in steps for equation in step.plan.reductions}
     by_rows = {
         value

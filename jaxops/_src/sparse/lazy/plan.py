@@ -1,10 +1,12 @@
 """Decides whether a table's step can run on the looked-up rows alone."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jaxops._src.core.graph import Equation, Value
 from jaxops._src.sparse.lazy.axes import operand_axes, summed_axes
 from jaxops._src.sparse.lazy.placement import Placement
+from jaxops._src.sparse.lazy.rounding import is_half
 from jaxops._src.sparse.lazy.tracing import Table, TracedUpdate
 
 RowsOf = tuple[Value, int]  # a value, and its axis that holds the table's rows
@@ -33,20 +35,26 @@ class SparsePlan(NamedTuple):
     reductions: dict[Equation, RowProgram]  # the programs give the equations' operands
     writes: list[Write]
     program: RowProgram  # of the writes' new values
+    # What each write adds, if all are of the form `x += f(gradient, earlier writes)`.
+    # XLA then computes the rows within its scatters, and stores none on the way.
+    increments: list[RowProgram] | None
 
 
 class DensePlan(NamedTuple):
     reason: str
 
 
-def row_program(traced: TracedUpdate, results: list[RowsOf], rows: int) -> RowProgram:
+def _row_program(
+    traced: TracedUpdate, results: list[RowsOf], rows: int, given: Collection[Value] = ()
+) -> RowProgram:
+    """`given` values are sources, though they could be computed."""
     wanted: dict[Value, dict[int, None]] = {}
     for value, axis in results:
         wanted.setdefault(value, {})[axis] = None
     equations = []
     for equation in reversed(traced.graph.equations):
         result = equation.results[0] if equation.results else None
-        if result not in wanted:
+        if result not in wanted or result in given:
             continue
         for axis in list(wanted[result]):
             axes = operand_axes(equation, axis, rows)
@@ -74,7 +82,7 @@ def _reduction(
     # A product must pair the rows of one operand with those of the other.
     if len({among.index(axis) for (_, axis), among in zip(operands, summed, strict=True)}) != 1:
         return None
-    program = row_program(traced, operands, table.rows)
+    program = _row_program(traced, operands, table.rows)
     return program if program.sources == [(table.gradient, 0)] else None
 
 
@@ -86,6 +94,33 @@ def _keeps_rows_apart(equation: Equation, axes: dict[Value, int], rows: int) -> 
         axes.get(operand, axis) == axis
         for operand, axis in zip(equation.operands, needed, strict=True)
     )
+
+
+def _increment(write: Write) -> Value | None:
+    """The `x` of `new = old + x`. Half precision needs more than an addition: see rounding.py."""
+    equation = write.new.producer
+    if equation is None or equation.name != "add" or is_half(write.old.aval.dtype):
+        return None
+    first, second = equation.operands
+    if write.old not in (first, second) or first.aval.shape != second.aval.shape:
+        return None
+    return second if first is write.old else first
+
+
+def _increments(traced: TracedUpdate, writes: list[Write], rows: int) -> list[RowProgram] | None:
+    # XLA would copy an array that one scatter reads while another may change it.
+    old_rows = {write.old for write in writes}
+    programs = []
+    for index, write in enumerate(writes):
+        increment = _increment(write)
+        if increment is None:
+            return None
+        written = {earlier.new for earlier in writes[:index]}
+        program = _row_program(traced, [(increment, 0)], rows, written)
+        if any(source in old_rows for source, _ in program.sources):
+            return None
+        programs.append(program)
+    return programs
 
 
 def plan_table(traced: TracedUpdate, table: Table) -> SparsePlan | DensePlan:
@@ -119,9 +154,10 @@ def plan_table(traced: TracedUpdate, table: Table) -> SparsePlan | DensePlan:
         if old not in axes or traced.placements[old] != plain or axes.get(new, 0) != 0:
             return DensePlan("tx keeps state whose first axis is not the table's")
         writes.append(Write(position, old, new))
+    writes.sort(key=lambda write: write.old is table.old)  # The table follows from its new state.
 
-    program = row_program(traced, [(write.new, 0) for write in writes], table.rows)
+    program = _row_program(traced, [(write.new, 0) for write in writes], table.rows)
     for source, _ in program.sources:
         if source.producer is not None:
             return DensePlan(f"tx computes an array of its size in {source.producer.name}")
-    return SparsePlan(reductions, writes, program)
+    return SparsePlan(reductions, writes, program, _increments(traced, writes, table.rows))

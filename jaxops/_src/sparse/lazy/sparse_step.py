@@ -21,9 +21,9 @@ from jaxops._src.primitives.rows import (
 )
 from jaxops._src.sparse.lazy.axes import bind_resized, operand_axes
 from jaxops._src.sparse.lazy.blocks import Block, Blocks
-from jaxops._src.sparse.lazy.plan import RowProgram, RowsOf, SparsePlan, Write, row_program
+from jaxops._src.sparse.lazy.plan import RowProgram, RowsOf, SparsePlan
 from jaxops._src.sparse.lazy.rounding import is_half, stored_as
-from jaxops._src.sparse.lazy.tracing import Table, TracedUpdate
+from jaxops._src.sparse.lazy.tracing import Table
 
 # How two parts of a reduction join. Sums and products of arrays add up.
 _JOINS = {
@@ -47,7 +47,6 @@ def _as_rows(array: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class SparseStep:
-    traced: TracedUpdate
     table: Table
     plan: SparsePlan
     blocks: Blocks
@@ -84,7 +83,7 @@ class SparseStep:
     def write(self) -> dict[int, Array]:
         """The next table and state, by their places among the graph's results."""
         writes = self.plan.writes
-        increments = self._increments()
+        increments = self.plan.increments
 
         def write_block(arrays: list[Array], block: Block) -> list[Array]:
             if increments is None:
@@ -94,38 +93,18 @@ class SparseStep:
         arrays = self.blocks.fold(write_block, [self.whole(write.old) for write in writes])
         return {write.position: array for write, array in zip(writes, arrays, strict=True)}
 
-    def _increments(self) -> list[RowProgram] | None:
-        """What each write adds to its array, if all are of the form `x += f(later arrays)`.
-
-        Then no new row is stored on its way: XLA computes it within the scatter.
-        """
-        programs = []
-        written = set()
-        for write in self.plan.writes:
-            increment = _increment(write)
-            if increment is None:
-                return None
-            written.add((write.old, 0))
-            programs.append(row_program(self.traced, [(increment, 0)], self.table.rows))
-            if not written.isdisjoint(programs[-1].sources):
-                return None
-        return programs
-
     def _add(self, arrays: list[Array], block: Block, increments: list[RowProgram]) -> list[Array]:
-        arrays = list(arrays)
-        for index, program in enumerate(increments):
-            (increment,) = self._run(program, block, self._by_value(arrays))
-            arrays[index] = (
-                arrays[index]
-                .at[block.ids]
-                .add(increment, mode="drop", indices_are_sorted=True, unique_indices=True)
+        written: dict[Value, Array] = {}
+        for write, array, program in zip(self.plan.writes, arrays, increments, strict=True):
+            (increment,) = self._run(program, block, written)
+            written[write.new] = array.at[block.ids].add(
+                increment, mode="drop", indices_are_sorted=True, unique_indices=True
             )
-            # The next array may change only once this write has read it, or XLA would copy it.
-            arrays, block = lax.optimization_barrier((arrays, block))
-        return arrays
+        return [written[write.new] for write in self.plan.writes]
 
     def _overwrite(self, arrays: list[Array], block: Block) -> list[Array]:
-        new_rows = self._run(self.plan.program, block, self._by_value(arrays))
+        current = {write.old: array for write, array in zip(self.plan.writes, arrays, strict=True)}
+        new_rows = self._run(self.plan.program, block, current)
         new_rows = [stored_as(new, old.dtype) for new, old in zip(new_rows, arrays, strict=True)]
         # Else XLA fuses the reads into the writes, and copies a whole array to keep them apart.
         arrays, new_rows = lax.optimization_barrier((arrays, new_rows))
@@ -135,13 +114,10 @@ class SparseStep:
             for old, new in zip(arrays, new_rows, strict=True)
         ]
 
-    def _by_value(self, arrays: list[Array]) -> dict[Value, Array]:
-        return {write.old: array for write, array in zip(self.plan.writes, arrays, strict=True)}
-
     def _run(
         self, program: RowProgram, block: Block, current: Mapping[Value, Array] | None = None
     ) -> list[Array]:
-        """`current` has the arrays that earlier blocks have written to."""
+        """`current` has the arrays that are being written."""
         count = block.ids.size
         rows: dict[RowsOf, Array] = {}
         for value, axis in program.sources:
@@ -177,14 +153,3 @@ class SparseStep:
             by_rows = array.reshape(*before, self.table.rows, run, *after) if run != 1 else array
             found = jnp.take(by_rows, ids, axis, mode="clip", indices_are_sorted=True)
         return found.reshape(*before, ids.size * run, *after)
-
-
-def _increment(write: Write) -> Value | None:
-    """The `x` of `new = old + x`."""
-    equation = write.new.producer
-    if equation is None or equation.name != "add" or is_half(write.old.aval.dtype):
-        return None
-    first, second = equation.operands
-    if write.old not in (first, second) or first.aval.shape != second.aval.shape:
-        return None
-    return second if first is write.old else first
