@@ -188,11 +188,6 @@ def only_if(condition: Array, gradient: RowGradient) -> RowGradient:
     return _with_terms(gradient, kept)
 
 
-def with_rows(gradient: RowGradient, rows: Array, values: Array) -> RowGradient:
-    """A gradient of the same table, from rows and values such as `coalesce` gives."""
-    return _with_terms(gradient, [Term(values, rows)])
-
-
 def as_term(op: str, gradient: RowGradient) -> Term:
     if len(gradient.shape) != 2:
         raise ValueError(

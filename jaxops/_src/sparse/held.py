@@ -1,6 +1,7 @@
 """A table's gradient on its way through the backward pass, as parts that are not yet added up."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +12,11 @@ from jaxops._src.primitives.rows import terms
 from jaxops._src.primitives.rows.terms import Term
 
 TableShape = tuple[int, ...]  # (rows, width)
+
+
+def matrix_shape(shape: tuple[int, ...]) -> TableShape:
+    """A table of any rank is `[rows, width]` to its gradient. A scalar is no table."""
+    return (shape[0], math.prod(shape[1:])) if shape else shape
 
 
 class Dense(NamedTuple):

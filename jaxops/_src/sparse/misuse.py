@@ -21,7 +21,8 @@ from jax import Array
 def error(what: str) -> TypeError:
     return TypeError(
         f"a RowGradient holds ids, so it cannot {what}. To update a table, use an optimizer of "
-        "jaxops.sparse, or for a whole model jaxops.sparse.combine. To accumulate or clip, use "
+        "jaxops.sparse, or for a whole model jaxops.sparse.lazy or "
+        "jaxops.sparse.combine. To accumulate or clip, use "
         "a + b, scalar * a, sum() and norm(), in jax.tree.map with "
         "is_leaf=lambda g: isinstance(g, RowGradient). to_dense() gives an array."
     )

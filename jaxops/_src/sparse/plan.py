@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr, number_in
 from jaxops._src.sparse import writes
-from jaxops._src.sparse.held import TableShape
+from jaxops._src.sparse.held import TableShape, matrix_shape
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "transpose")
 _MOVES = ("reshard", "sharding_constraint", "psum_invariant")
@@ -140,7 +140,7 @@ class Plan:
 
     def _may_be_held(self, result: Value) -> bool:
         """For a result of a scan or cond."""
-        is_like_table = _is_real(result) and result.aval.shape in self._shapes
+        is_like_table = _is_real(result) and _table_of(result) in self._shapes
         return is_like_table and result not in self._ruled_out
 
     def _find_contents_by_rule(self, equation: Equation) -> None:
@@ -168,8 +168,8 @@ class Plan:
             summands = (0,) if writes.has_base(equation) else ()
             is_by_rows = writes.adds_whole_rows(equation, table)
             return Rule(Kind.WRITE, table, summands) if is_by_rows else None
-        if result.aval.shape in self._shapes and number_in(result) == 0:
-            return Rule(Kind.SUM, result.aval.shape, ())
+        if _table_of(result) in self._shapes and number_in(result) == 0:
+            return Rule(Kind.SUM, _table_of(result), ())
 
         places = [i for i, operand in enumerate(equation.operands) if operand in self._contents]
         if not places:
@@ -202,11 +202,11 @@ class Plan:
         places = [i for i in range(carries) if self._may_be_held(scan.results[i])]
         for i in places:
             carry = body.arguments[constants + i]
-            self._contents[carry] = _Contents(carry.aval.shape, carries=(carry,))
+            self._contents[carry] = _Contents(_table_of(carry), carries=(carry,))
         self._find_contents(body)
         for i in places:
             carry = body.arguments[constants + i]
-            step = self._contents_as(body.results[i], carry.aval.shape)
+            step = self._contents_as(body.results[i], _table_of(carry))
             if step.has_dense or step.carries != (carry,):
                 self._ruled_out.add(scan.results[i])
                 continue
@@ -221,7 +221,7 @@ class Plan:
         for i, result in enumerate(cond.results):
             if not self._may_be_held(result):
                 continue
-            table = result.aval.shape
+            table = _table_of(result)
             choices = [self._contents_as(branch.results[i], table) for branch in branches]
             if all(choice.has_only_terms for choice in choices):
                 self._contents[result] = _Contents(table, sum(choice.terms for choice in choices))
@@ -309,6 +309,10 @@ class Plan:
         for branch in self.bodies[cond]:
             self._find_reads_in_body(cond, branch)
         self.computed.update(cond.operands)
+
+
+def _table_of(value: Value) -> TableShape:
+    return matrix_shape(value.aval.shape)
 
 
 def _is_real(value: Value) -> bool:

@@ -1,7 +1,6 @@
 """Pytrees of parameters in which some leaves are sparse tables, and their gradients."""
 
 import functools
-import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -16,6 +15,7 @@ from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
 from jaxops._src.primitives.rows.terms import term_of_dense
 from jaxops._src.sparse.extraction import pull_back_rows
 from jaxops._src.sparse.gradient import RowGradient, check_table, from_terms
+from jaxops._src.sparse.held import matrix_shape
 
 PyTree: TypeAlias = Any
 
@@ -31,11 +31,6 @@ def is_rows(value: object) -> bool:
 def check_optax(op: str, tx: object) -> None:
     if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
         raise TypeError(f"{op}: tx must be an Optax optimizer, got {type(tx).__name__}")
-
-
-def matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A table of any rank is `[rows, width]` to its gradient. A scalar is no table."""
-    return (shape[0], math.prod(shape[1:])) if shape else shape
 
 
 def check_any_table(op: str, table: Array) -> None:

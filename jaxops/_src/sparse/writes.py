@@ -19,7 +19,7 @@ from jaxops._src.primitives.rows.map_and_dot import map_rows
 from jaxops._src.primitives.rows.terms import Term
 from jaxops._src.programs.rule import LeftAloneError
 from jaxops._src.programs.sums.accesses import access_of
-from jaxops._src.sparse.held import TableShape
+from jaxops._src.sparse.held import TableShape, matrix_shape
 
 
 def written_shape(equation: JaxprEqn) -> TableShape | None:
@@ -27,7 +27,7 @@ def written_shape(equation: JaxprEqn) -> TableShape | None:
     if equation.primitive is map_rows.primitive:
         return _shape_of_map(equation)
     if equation.primitive.name in ("scatter-add", "dynamic_update_slice", "pad"):
-        return aval_of(equation.outvars[0]).shape
+        return matrix_shape(aval_of(equation.outvars[0]).shape)
     return None
 
 
@@ -48,14 +48,14 @@ def adds_whole_rows(equation: Equation, table: TableShape) -> bool:
     if equation.name == "scatter-add":
         return equation.operands[2].aval.size == 0 or _scatters_rows(equation)
     if equation.name == "pad":
-        (before, after, _), columns = equation.params["padding_config"]
+        (before, after, _), *others = equation.params["padding_config"]
         if not all(isinstance(size, int | np.integer) for size in (before, after, *table)):
             return False
         pads_with_zeros = number_in(equation.operands[1]) == 0
-        return pads_with_zeros and not any(columns) and min(before, after) >= 0
+        return pads_with_zeros and not any(map(any, others)) and min(before, after) >= 0
     if equation.name == "dynamic_update_slice":
         base, update = equation.operands[:2]
-        has_whole_rows = update.aval.shape[1] == table[1]
+        has_whole_rows = update.aval.shape[1:] == base.aval.shape[1:]
         return number_in(base) == 0 and has_whole_rows and not jax.export.is_symbolic_dim(table[0])
     return True
 
@@ -79,12 +79,12 @@ def written_terms(equation: Equation, operands: Sequence[Array], rows: int) -> l
         ids, values = operands
         return [] if values.size == 0 else [_term_of_scatter(equation, ids, values)]
     if equation.name == "pad":  # as from `table[3]` or `table[:8]`
-        values = operands[0]
-        (before, _, between), _ = equation.params["padding_config"]
+        values = operands[0].reshape(matrix_shape(operands[0].shape))
+        (before, _, between), *_ = equation.params["padding_config"]
         places = jnp.arange(len(values), dtype=index_dtype(rows))
         return [Term(values, before + (between + 1) * places)]
     if equation.name == "dynamic_update_slice":  # as from `table[i]`, where XLA clamps `i`
-        values = operands[0]
+        values = operands[0].reshape(matrix_shape(operands[0].shape))
         start = signed(jnp.asarray(operands[1])).clip(0, rows - len(values))
         start = start.astype(index_dtype(rows))
         return [Term(values, start + jnp.arange(len(values), dtype=start.dtype))]
