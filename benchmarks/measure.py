@@ -112,6 +112,8 @@ def measure_all(workloads: list[Workload], *, with_torch: bool, with_kernels: bo
         )
 
     def is_short(workload: Workload) -> bool:
+        if workload.section == "lazy":  # Device time would leave out its loop's waits for the host.
+            return False
         return (
             workload.target in ("extra", "flat")
             or min(rows[workload.name][who] for who in ("ours", "xla")) < timing.HOST_BOUND

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 DOCS = Path(__file__).parents[1] / "docs"
 _UPPER_LIMITS = ("extra", "flat", "plain")
 _TARGETS = ("Must", "Goal", "Met", "At most")
-_WITHOUT_CHART = ("cpu", "scaling", "policies", "scans", "cells", "programs", "public shapes")
+_WITH_CHART = ("rows", "broadcast", "recurrent", "graphs", "training")
 
 
 def score(row: Row) -> float:
@@ -174,6 +174,9 @@ def tables(section: str, results: dict[str, Any]) -> str:
         skew = "Call at 10x | Skew | Even | Skewed | Ratio | Temp. MB, even | Skewed | Ratio"
         parts = [table(growth, _scaling_line, "growth"), table(skew, _scaling_line, "skew")]
         return "\n\n".join([machine, *parts])
+    if section == "lazy":
+        header = "Step | `lazy` | Its twin | Ratio | At most | Met | Temp. MB"
+        return f"{machine}\n\n{table(header, lambda *line: _small_line(*line)[:-1], 'flat')}"
     if section == "training":
         header = f"Row | Step | jaxops | XLA or Flax | PyTorch | {verdict} XLA"
         scaling = "Step | jaxops† | Its twin† | Ratio | At most | Met | Temp. MB"
@@ -235,7 +238,7 @@ def main() -> None:
         page.write_text(
             before + start + without_targets(tables(section, results)) + end + after, "utf-8"
         )
-        if section not in _WITHOUT_CHART:
+        if section in _WITH_CHART:
             draw_chart(section, results)
 
 

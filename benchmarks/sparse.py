@@ -143,6 +143,7 @@ def lazy_larger_table(distribution: str) -> Call:
 
 def workloads() -> list[Workload]:
     row, table = partial(Workload, section="training"), "Adagrad, 4M x 128 float32"
+    lazy_row = partial(Workload, section="lazy", target="flat")
     return [
         row("B1 step", f"{table}, 2M uniform ids", partial(step, "uniform"), 2.3, 3.1),
         row("B2 step", f"{table}, 2M zipf ids", partial(step, "zipf"), 4, 6.5),
@@ -160,27 +161,24 @@ def workloads() -> list[Workload]:
             1,
             target="flat",
         ),
-        row(
+        lazy_row(
             "B1 lazy",
             "B1's step: with lazy(optax.adagrad), and fused",
             partial(lazy_step, "uniform"),
             2,
             1.1,
-            target="flat",
         ),
-        row(
+        lazy_row(
             "B2 lazy",
             "B2's step: with lazy(optax.adagrad), and fused",
             partial(lazy_step, "zipf"),
             2,
             1.1,
-            target="flat",
         ),
-        row(
+        lazy_row(
             "T1 lazy",
             "T1 with lazy(chain(clip_by_global_norm, adamw)): 4M rows, and 400k",
             partial(lazy_larger_table, "uniform"),
             1.1,
-            target="flat",
         ),
     ]

@@ -73,8 +73,7 @@ def random_cell(seed):
     """Each result is squashed, so that errors do not grow."""
     rng = np.random.default_rng(seed)
     steps = [
-        (rng.integers(_DRAWN), rng.integers(len(BINARY)), rng.integers(1, 9, 2))
-        for _ in range(8)
+        (rng.integers(_DRAWN), rng.integers(len(BINARY)), rng.integers(1, 9, 2)) for _ in range(8)
     ]
 
     def cell(closure, state, inputs, products):

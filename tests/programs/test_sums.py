@@ -43,14 +43,17 @@ def check(function, *arguments, is_taken=True):
 
         return push
 
+    # On a GPU, `reproducible` refuses some of the sums that it cannot take.
+    accelerated = functools.partial(everything, platform=None if is_taken else "cpu")
+
     def all_ways(wrap):
         around, inside = wrap(with_gradients(function)), with_gradients(wrap(function))
         return lambda *a: (inside(*a), around(*a), tangent(wrap(function))(*a))
 
-    actual, plain = jax.jit(all_ways(everything))(*arguments), all_ways(lambda f: f)
+    actual, plain = jax.jit(all_ways(accelerated))(*arguments), all_ways(lambda f: f)
     assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, jax.jit(plain)(*arguments))
     jax.tree.map(assert_rounded_once, actual, in_float64(plain, *arguments))
-    found = sites(with_gradients(everything(function)), *arguments)
+    found = sites(with_gradients(accelerated(function)), *arguments)
     assert any(site.startswith("taken") for site in found) == is_taken, found
     if is_taken:
         text = lowered_for_cuda(with_gradients(everything(function, platform="cuda")), *arguments)

@@ -117,21 +117,6 @@ def _redirect_padding(stored_ids: Array, tables: Sequence[Table], skipped: int |
     return jnp.where(is_padding, skipped, stored_ids)
 
 
-def _reduce(
-    rows: Array, bags: CheckedBags, mode: str, skipped: int | None, caller: Caller
-) -> Array:
-    """`embedding_bag` without its checks, which would refuse the ids that are -1."""
-    return lookups._embedding_bag(
-        rows,
-        *bags,
-        mode=mode,
-        include_last_offset=False,
-        padding=skipped,
-        by_frequency=False,
-        caller=caller,
-    )
-
-
 def _shards(bags: AllBags) -> Shards:
     """A leading axis, if any, along which all features' bags can be joined and still be divided."""
     if not isinstance(bags, list):
@@ -207,7 +192,7 @@ def _reduce_pieces(
     weights = _joined_weights(pieces, accumulation_dtype(rows.dtype))
     ids = jnp.concatenate([piece.ids for piece in pieces], -1)
     offsets = jnp.concatenate(starts, -1)
-    reduced = _reduce(rows, CheckedBags(ids, offsets, weights), mode, skipped, caller)
+    reduced = lookups.unchecked_bags(rows, ids, offsets, weights, mode, skipped, caller)
     reduced = reduced.reshape(*offsets.shape, rows.shape[1])
     parts = lax.split(reduced, [piece.starts.shape[-1] for piece in pieces], ids.ndim - 1)
     return [piece.result(part) for piece, part in zip(pieces, parts, strict=True)]
@@ -241,7 +226,8 @@ def _look_up_array(stored: Stored, bags: CheckedBags, features: Features, caller
         ids = _stored_ids(_take_features(bags.ids, positions), tables)
         ids = _redirect_padding(ids, tables, skipped)
         weights = None if bags.weights is None else _take_features(bags.weights, positions)
-        results.append(_reduce(stored[key], CheckedBags(ids, None, weights), mode, skipped, caller))
+        reduced = lookups.unchecked_bags(stored[key], ids, None, weights, mode, skipped, caller)
+        results.append(reduced)
         order += positions
     return _take_features(jnp.concatenate(results, -2), np.argsort(order).tolist())
 

@@ -250,10 +250,21 @@ def unchecked_bags(
     offsets: Array | None,
     weights: Array | None,
     mode: str,
+    padding: int | None,
     caller: Caller,
 ) -> Array:
-    options: Any = {"include_last_offset": False, "padding": None, "by_frequency": False}
-    return _embedding_bag(table, ids, offsets, weights, mode=mode, caller=caller, **options)
+    """`embedding_bag` without its checks, which would refuse the ids that are -1."""
+    return _embedding_bag(
+        table,
+        ids,
+        offsets,
+        weights,
+        mode=mode,
+        include_last_offset=False,
+        padding=padding,
+        by_frequency=False,
+        caller=caller,
+    )
 
 
 def used_ids(bags: Lookup) -> Array:

@@ -233,9 +233,14 @@ class Sweeper {
   Values constant_ = {};
 };
 
+// A forward scan of floats along time needs so few registers that a third block fits an SM.
 template <typename T, Access kAccess, bool kIsTransposed>
-__global__ __launch_bounds__(kThreads, 2) void Scan(const __grid_constant__ Sweep sweep,
-                                                    const __grid_constant__ Plan plan) {
+constexpr int kBlocksPerSm =
+    std::is_same_v<T, float> && kAccess == Access::kAlongTime && !kIsTransposed ? 3 : 2;
+
+template <typename T, Access kAccess, bool kIsTransposed>
+__global__ __launch_bounds__(kThreads, kBlocksPerSm<T, kAccess, kIsTransposed>) void Scan(
+    const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan) {
   using Thread = Sweeper<T, kAccess, kIsTransposed>;
   __shared__ typename Thread::Shared shared;
   Thread(sweep, plan, shared).Run();
