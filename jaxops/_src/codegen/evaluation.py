@@ -26,7 +26,8 @@ def evaluate(results: Sequence[Expression], known: Mapping[Expression, Array]) -
             continue
         operands = [arrays[operand] for operand in expression.operands]
         if isinstance(function := expression.detail, CustomFunction):
-            calls[expression] = (_call_vjp if function.is_vjp else _call_jvp)(function, operands)
+            call = _call_vjp if function.is_vjp else _call_jvp
+            calls[expression] = call(function, operands)
         else:
             arrays[expression] = _apply(expression, operands, like)
     return [arrays[result] for result in results]
@@ -71,7 +72,7 @@ def _call_jvp(function: CustomFunction, operands: Arrays) -> Arrays:
         derivatives = iter(both[len(rule.results) :])
         no_tangent = cast(Array, np.zeros(arguments[0].shape, jax.dtypes.float0))
         return results, [
-            next(derivatives) if one.dtype.kind == "f" else no_tangent for one in results
+            next(derivatives) if result.dtype.kind == "f" else no_tangent for result in results
         ]
 
     return call(*operands)
@@ -90,7 +91,9 @@ def _call_vjp(function: CustomFunction, operands: Arrays) -> Arrays:
         known = bound(function.arguments, arguments)
         known |= bound(rule.linear, _floats(cotangents, function.results))
         derivatives = iter(evaluate(rule.derivatives, known))
-        return tuple(next(derivatives) if one.dtype.kind == "f" else None for one in arguments)
+        return tuple(
+            next(derivatives) if argument.dtype.kind == "f" else None for argument in arguments
+        )
 
     call.defvjp(forward, pull_back)
     return call(*operands)

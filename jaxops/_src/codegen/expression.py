@@ -126,7 +126,7 @@ def row_sum(operand: Expression) -> Expression:
 def call(function: CustomFunction, operands: Sequence[Expression]) -> list[Expression]:
     """Each result picks from one expression, so that a rule sees all its cotangents at once."""
     whole = _make("call", operands, np.void, function)
-    return [_make("result", (whole,), one.dtype, i) for i, one in enumerate(function.results)]
+    return [_make("result", (whole,), result.dtype, i) for i, result in enumerate(function.results)]
 
 
 def in_order(results: Iterable[Expression], given: Collection[Expression] = ()) -> list[Expression]:
@@ -140,7 +140,11 @@ def in_order(results: Iterable[Expression], given: Collection[Expression] = ()) 
         last = stack[-1]
         if last in ordered or last in given:
             stack.pop()
-        elif missing := [one for one in last.operands if one not in ordered and one not in given]:
+            continue
+        missing = [
+            operand for operand in last.operands if operand not in ordered and operand not in given
+        ]
+        if missing:
             stack += reversed(missing)
         else:
             ordered[stack.pop()] = None
@@ -166,7 +170,7 @@ def substitute(
 
 
 def has_rules(results: Iterable[Expression]) -> bool:
-    return any(one.operation == "call" for one in in_order(results))
+    return any(expression.operation == "call" for expression in in_order(results))
 
 
 def without_rules(results: Sequence[Expression]) -> tuple[Expression, ...]:

@@ -43,6 +43,15 @@ def _polynomial(expression: Expression) -> str:
     return " + {0} * (".join(f"{{{i}}}" for i in range(1, count)) + ")" * (count - 2)
 
 
+def _round(expression: Expression) -> str:
+    ties_to_even = _params(expression)["rounding_method"]
+    return "rint({0})" if ties_to_even else "round({0})"
+
+
+def _round_to(expression: Expression) -> str:
+    return f"f.RoundTo{_ROUNDINGS[str(expression.detail)]}({{0}})"
+
+
 _TABLE: dict[str, str | Callable[[Expression], str]] = {
     **{name: f"{name}({{0}})" for name in _FUNCTIONS.split()},
     **{name: f"{{0}} {sign} {{1}}" for name, sign in (_OPERATORS | _COMPARISONS).items()},
@@ -63,8 +72,8 @@ _TABLE: dict[str, str | Callable[[Expression], str]] = {
     "rem": "fmod({0}, {1})",
     "integer_pow": _integer_power,
     "polynomial": _polynomial,
-    "round": lambda one: "rint({0})" if _params(one)["rounding_method"] else "round({0})",
-    "round_to": lambda one: f"f.RoundTo{_ROUNDINGS[str(one.detail)]}({{0}})",
+    "round": _round,
+    "round_to": _round_to,
     "max": "f.Max({0}, {1})",
     "min": "f.Min({0}, {1})",
     "clamp": "f.Min(f.Max({1}, {0}), {2})",

@@ -63,7 +63,9 @@ def _arguments(cell: Cell) -> Expressions:
 
 def _regrouped(pieces: Sequence[Expression], streams: Sequence[Stream]) -> tuple[Stream, ...]:
     rest = iter(pieces)
-    return tuple(one._replace(pieces=tuple(next(rest) for _ in one.pieces)) for one in streams)
+    return tuple(
+        stream._replace(pieces=tuple(next(rest) for _ in stream.pieces)) for stream in streams
+    )
 
 
 def _as_forward(cell: Cell, results: Expressions) -> Forward:
@@ -113,8 +115,8 @@ def _whole(cell: Cell, moving: Moving) -> tuple[Expressions, Backward]:
 
 
 def _gradients(backward: Backward) -> Expressions:
-    others = *backward.d_parameters, *pieces_of(backward.d_inputs)
-    return *backward.d_states, *backward.d_products, *others
+    d_inputs = pieces_of(backward.d_inputs)
+    return *backward.d_states, *backward.d_products, *backward.d_parameters, *d_inputs
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,8 +127,11 @@ def forward(cell: Cell, moving: Moving | None) -> Forward:
     values, backward = _whole(cell, moving)
     ordered = ex.in_order(_gradients(backward))
     linear = ex.depending_on([*backward.d_next, *pieces_of(backward.d_streams)], ordered)
-    used = [operand for one in ordered if one in linear for operand in one.operands]
-    needed = [one for one in dict.fromkeys([*used, *_gradients(backward)]) if one not in linear]
+    used = [
+        operand for expression in ordered if expression in linear for operand in expression.operands
+    ]
+    read = dict.fromkeys([*used, *_gradients(backward)])
+    needed = [expression for expression in read if expression not in linear]
     by_unit = pieces_of(stream for stream in cell.inputs if not stream.is_by_sequence)
     saved = fewest_to_save([*cell.states, *cell.products, *by_unit], needed)
     # A unit's part of each array must be whole vectors of 1, 2 or 4, so 3 become 4 and 5 are 4 + 1.
@@ -147,8 +152,8 @@ def with_live_states(cell: Cell, moving: Moving, live: Live) -> Live:
             [*itertools.compress(whole.d_next, live.states), *d_streams], ordered
         )
         states = [
-            is_live or one in reached
-            for is_live, one in zip(live.states, whole.d_states, strict=True)
+            is_live or d_state in reached
+            for is_live, d_state in zip(live.states, whole.d_states, strict=True)
         ]
         states[0] |= not reached.isdisjoint(whole.d_products)
         if tuple(states) == live.states:
@@ -177,4 +182,4 @@ def has_sums(cell: Cell) -> bool:
     if ex.has_rules(cell.results):
         values, whole = _whole(cell, all_moving(cell))
         results = *ex.without_rules(results), *values, *_gradients(whole)
-    return any(one.operation == "row_sum" for one in ex.in_order(results))
+    return any(expression.operation == "row_sum" for expression in ex.in_order(results))

@@ -72,7 +72,7 @@ def _of_numbers(step: Graph) -> set[Value]:
         if equation.name not in ELEMENTWISE and equation.name != "broadcast_in_dim":
             continue
         dtype = equation.results[0].aval.dtype
-        is_known = all(one in found or _is_literal(one) for one in equation.operands)
+        is_known = all(value in found or _is_literal(value) for value in equation.operands)
         if is_known and (dtype in NATIVE_FLOATS or dtype == np.bool_):
             found.update(equation.results)
     return found
@@ -210,23 +210,26 @@ class _Parser:
             if self._translator.dtype_of(value.aval) not in (real, np.bool_):
                 raise UntranslatableError(f"an input or a closed-over array of {value.aval.dtype}")
             count = self._layout.pieces(value.aval.shape, labels)
-            hoisted = Hoisted(
-                value, labels, ex.symbols(("hoisted", len(self._hoisted)), count, real)
-            )
+            symbols = ex.symbols(("hoisted", len(self._hoisted)), count, real)
+            hoisted = Hoisted(value, labels, symbols)
             self._hoisted[value, labels] = hoisted
-            is_input = value in self._varying
-            (self._parsed.inputs if is_input else self._parsed.parameters).append(hoisted)
+            if value in self._varying:
+                self._parsed.inputs.append(hoisted)
+            else:
+                self._parsed.parameters.append(hoisted)
         return self._hoisted[value, labels]
 
     def _product(self, equation: Equation) -> Pieces:
         contracted, batched = equation.params["dimension_numbers"]
         side = 0 if equation.operands[0] in self._inside else 1
-        state, weights = equation.operands[side], equation.operands[1 - side]
+        state = equation.operands[side]
+        weights = equation.operands[1 - side]
         if weights in self._inside or weights in self._varying:
             raise UntranslatableError("a product with weights that change from step to step")
         if batched[0] or len(contracted[0]) != 1 or weights.aval.ndim != 2:
             raise UntranslatableError("a product with something other than one matrix")
-        (unit_axis,), (row_axis,) = contracted[side], contracted[1 - side]
+        (unit_axis,) = contracted[side]
+        (row_axis,) = contracted[1 - side]
         labels, messages = self._translator.along(unit_axis, self._arrays[state], state, equation)
         width = weights.aval.shape[1 - row_axis]
         if len(messages) != 1 or not self._layout.fits(width, UNITS):
@@ -241,6 +244,6 @@ class _Parser:
         (stage,) = (stage for stage in stages if stage.message is messages[0])
         stage.products.append(Product(equation, weights, row_axis, gates))
 
-        others = labels[:unit_axis] + labels[unit_axis + 1 :]
-        result_labels = (UNITS, *others) if side else (*others, UNITS)
+        kept_labels = labels[:unit_axis] + labels[unit_axis + 1 :]
+        result_labels = (UNITS, *kept_labels) if side else (*kept_labels, UNITS)
         return Pieces(where_varying(result_labels, equation.results[0].aval.shape), gates)

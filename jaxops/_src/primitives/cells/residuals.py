@@ -21,21 +21,21 @@ def _paths_to_sink(spare: Capacities) -> dict[Hashable, Hashable]:
     following: dict[Hashable, Hashable] = {_SINK: _SINK}
     queue: list[Hashable] = [_SINK]
     for vertex in queue:
-        for other in spare[vertex]:
-            if other not in following and spare[other][vertex] > 0:
-                following[other] = vertex
-                queue.append(other)
+        for neighbour in spare[vertex]:
+            if neighbour not in following and spare[neighbour][vertex] > 0:
+                following[neighbour] = vertex
+                queue.append(neighbour)
     return following
 
 
 def fewest_to_save(sources: Sequence[Expression], needed: Sequence[Expression]) -> list[Expression]:
     """Other symbols than `sources` cost nothing, as the backward pass has them too."""
     # A sum is an exchange between blocks, which is never repeated.
-    sums = [one for one in ex.in_order(needed) if one.operation == "row_sum"]
+    sums = [value for value in ex.in_order(needed) if value.operation == "row_sum"]
     sources = [*sources, *sums]
     computed = ex.in_order(needed, set(sources))
     costly = ex.depending_on(sources, computed)
-    candidates = [*sources, *(one for one in computed if one in costly)]
+    candidates = [*sources, *(value for value in computed if value in costly)]
 
     spare: Capacities = collections.defaultdict(dict)
 
@@ -44,16 +44,16 @@ def fewest_to_save(sources: Sequence[Expression], needed: Sequence[Expression]) 
         spare[end][start] = 0
 
     # To save a value is to cut its edge from ("in", value) to ("out", value).
-    for one in candidates:
-        is_integer = one.dtype.kind in "iu"  # which an array of floats cannot hold
-        connect(("in", one), ("out", one), math.inf if is_integer else 1)
-    for one in sources:
-        connect(_SOURCE, ("in", one))
-    for one in computed:
-        for operand in one.operands:
-            connect(("out", operand), ("in", one))
-    for one in needed:
-        connect(("out", one), _SINK)
+    for value in candidates:
+        is_integer = value.dtype.kind in "iu"  # which an array of floats cannot hold
+        connect(("in", value), ("out", value), math.inf if is_integer else 1)
+    for source in sources:
+        connect(_SOURCE, ("in", source))
+    for value in computed:
+        for operand in value.operands:
+            connect(("out", operand), ("in", value))
+    for value in needed:
+        connect(("out", value), _SINK)
 
     while _SOURCE in (following := _paths_to_sink(spare)):
         vertex: Hashable = _SOURCE
@@ -61,4 +61,8 @@ def fewest_to_save(sources: Sequence[Expression], needed: Sequence[Expression]) 
             spare[vertex][following[vertex]] -= 1
             spare[following[vertex]][vertex] += 1
             vertex = following[vertex]
-    return [one for one in candidates if ("in", one) not in following and ("out", one) in following]
+
+    def is_cut(value: Expression) -> bool:
+        return ("in", value) not in following and ("out", value) in following
+
+    return [value for value in candidates if is_cut(value)]

@@ -83,9 +83,12 @@ def _result_shapes(
     leading = leading_shape(operands, primals.levels)
     rows = (*leading, *primals.steps_shape)
     streams = [
-        ShapeDtypeStruct((*rows, len(one.pieces) * hidden), one.dtype) for one in cell.streams_out
+        ShapeDtypeStruct((*rows, len(stream.pieces) * hidden), stream.dtype)
+        for stream in cell.streams_out
     ]
-    state = [ShapeDtypeStruct((*leading, *one.shape[-2:]), one.dtype) for one in primals.state]
+    state = [
+        ShapeDtypeStruct((*leading, *array.shape[-2:]), array.dtype) for array in primals.state
+    ]
     program = _forward_program(options, moving, save)
     slopes, links = (
         ShapeDtypeStruct((*rows, 1, aligned(hidden), len(group)), cell.real) if group else None
@@ -231,7 +234,9 @@ class _Forward(_CellPrimitive):
         """For a cell that is linear itself."""
 
         def plain(operands: CellOperands) -> list[Array]:
-            return _for_each_example(lambda one: xla_form.differentiable(one, options), operands)
+            return _for_each_example(
+                lambda example: xla_form.differentiable(example, options), operands
+            )
 
         return pull_back_linear(plain, operands, cotangents)
 

@@ -34,10 +34,12 @@ def _kept(results: Expressions, read: Expressions, awaited: Expressions) -> list
     """The last values that follow from `read` alone. A kernel computes them while it waits."""
     ordered = ex.in_order(results, {*read, *awaited})
     # Only a step can exchange sums, and what is kept is held as floats.
-    in_step = [one for one in ordered if one.operation == "row_sum" or one.dtype.kind in "iu"]
+    in_step = [
+        value for value in ordered if value.operation == "row_sum" or value.dtype.kind in "iu"
+    ]
     early = ex.depending_on(read, ordered) - ex.depending_on([*awaited, *in_step], ordered)
-    used = [operand for one in ordered if one not in early for operand in one.operands]
-    return [one for one in dict.fromkeys([*used, *results]) if one in early]
+    used = [operand for value in ordered if value not in early for operand in value.operands]
+    return [value for value in dict.fromkeys([*used, *results]) if value in early]
 
 
 def _pass_source(
@@ -109,7 +111,7 @@ def backward_source(cell: Cell, forward: Forward, backward: Backward) -> str:
         cell,
         forward,
         is_backward=True,
-        reads=[*backward.d_streams, *(one for one in cell.inputs if one.is_by_sequence)],
+        reads=[*backward.d_streams, *(stream for stream in cell.inputs if stream.is_by_sequence)],
         writes=writes,
         carried=[*backward.d_next, *totals],
         product=[received],

@@ -92,7 +92,8 @@ class Translator:
             rounds = is_narrow and not _holds_all_of(new.dtype, old.dtype)
             return ex.round_to(converted, new.dtype) if rounds else converted
         if equation.name == "bitcast_convert_type":
-            sizes = {one.dtype.itemsize for one in (old, new, operands[0])} | {dtype.itemsize}
+            dtypes = old.dtype, new.dtype, operands[0].dtype, dtype
+            sizes = {involved.itemsize for involved in dtypes}
             if len(sizes) > 1:
                 raise UntranslatableError(f"the operation {equation.name} on {old.dtype}")
         params = {
@@ -117,7 +118,7 @@ class Translator:
             for operand, value in zip(operands, equation.operands, strict=True)
         ]
         labels = merged_labels(equation, [part.labels for part in parts])
-        return Pieces(labels, tuple(one for part in parts for one in part.expressions))
+        return Pieces(labels, tuple(piece for part in parts for piece in part.expressions))
 
     def _cut(self, equation: Equation, operand: Pieces) -> list[Pieces]:
         """A `split` or a `slice` into whole pieces."""
@@ -129,7 +130,8 @@ class Translator:
             axes = [axis for axis, (old, new) in enumerate(sizes) if old != new]
             if not axes:
                 return [operand]
-            axis, start = axes[0], equation.params["start_indices"][axes[0]]
+            axis = axes[0]
+            start = equation.params["start_indices"][axis]
             if axes[1:] or set(equation.params["strides"] or [1]) != {1}:
                 raise UntranslatableError("the operation slice, which mixes units")
         labels, expressions = self.along(axis, operand, whole, equation)
@@ -169,7 +171,8 @@ def merged_labels(equation: Equation, operands: Sequence[Labels]) -> Labels:
 
 def check_labels(array: Pieces, labels: Labels, obstacle: str) -> None:
     """The array must lie as `labels` says, though it need not vary along every axis."""
-    if any(one not in (None, other) for one, other in zip(array.labels, labels, strict=True)):
+    pairs = zip(array.labels, labels, strict=True)
+    if any(actual not in (None, expected) for actual, expected in pairs):
         raise UntranslatableError(obstacle)
 
 
@@ -178,9 +181,9 @@ def repeated(array: Pieces, count: int) -> tuple[Expression, ...]:
     return array.expressions * count if len(array.expressions) == 1 else array.expressions
 
 
-def _holds_all_of(dtype: np.dtype, other: np.dtype) -> bool:
-    is_narrower_float = other in NATIVE_FLOATS and other.itemsize < dtype.itemsize
-    return other in (dtype, np.bool_) or is_narrower_float
+def _holds_all_of(target: np.dtype, source: np.dtype) -> bool:
+    is_narrower_float = source in NATIVE_FLOATS and source.itemsize < target.itemsize
+    return source in (target, np.bool_) or is_narrower_float
 
 
 def _moved_labels(equation: Equation, labels: Labels) -> Labels:

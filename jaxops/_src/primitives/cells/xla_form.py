@@ -82,7 +82,8 @@ def forward(
             for group in (program.slopes, program.links)
         )
         streams = tuple(_joined(stream, values) for stream in program.streams)
-        return tuple(values[one] for one in program.next), Results(streams, (), slopes, links)
+        next_state = tuple(values[expression] for expression in program.next)
+        return next_state, Results(streams, (), slopes, links)
 
     has_lengths = operands.bounds.lengths is not None
     is_active = Timeline(operands, options).is_active() if has_lengths else None
@@ -116,9 +117,9 @@ def backward(
     program = programs[1]
     weights = operands.weights.astype(cell.dtype)
     flags = [
-        (one, array)
-        for one, array in zip(cell.inputs, operands.inputs, strict=True)
-        if one.is_by_sequence
+        (stream, array)
+        for stream, array in zip(cell.inputs, operands.inputs, strict=True)
+        if stream.is_by_sequence
     ]
     reads = [*program.d_streams, *(stream for stream, _ in flags)]
     d_products = Stream(cell.dtype, program.d_products)
@@ -136,9 +137,10 @@ def backward(
         known |= _pieces(reads, rows, later[0])
         values = bound(results, evaluate(results, known))
         written = [_joined(stream, values) for stream in writes]
-        d_states = [values[one] for one in program.d_states]
+        d_states = [values[d_state] for d_state in program.d_states]
         d_states[0] += options.einsum("bk,rk->br", written[0], weights, cell.real)
-        totals = map(jnp.add, later[count:], (values[one] for one in program.d_parameters))
+        d_parameters = [values[d_parameter] for d_parameter in program.d_parameters]
+        totals = map(jnp.add, later[count:], d_parameters)
         return (*d_states, *totals), written
 
     totals = [jnp.zeros_like(cotangents.state[0]) for _ in program.d_parameters]
