@@ -19,7 +19,7 @@ from jaxops._src.core.notes import shapes_of
 from jaxops._src.primitives.cells import derivative
 from jaxops._src.primitives.cells.cell import Cell, Stream
 from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_varying
-from jaxops._src.primitives.cells.parser import Hoisted, ParsedStep, Product, parse_step
+from jaxops._src.primitives.cells.parser import Hoisted, ParsedStep, Product, Stage, parse_step
 from jaxops._src.primitives.cells.translation import Pieces, check_labels, repeated
 from jaxops._src.primitives.recurrence.sweep import Precision, Size
 from jaxops._src.programs.loops.hoisting import FUSED, check_checkpointed_rules, check_hoisting
@@ -81,9 +81,7 @@ def read_recurrence(loop: Loop) -> Recurrence:
     core = loop.step.between(loop.step.arguments, loop.next)
     in_core = core.reached_from(loop.carries)
     after = loop.step.between([*in_core, *loop.varying], loop.outputs)
-    read_after = dict.fromkeys(
-        [*(v for one in after.equations for v in one.operands), *after.results]
-    )
+    read_after = _values_read(after)
     emitted = [value for value in read_after if value in in_core]
 
     real = _real(in_core)
@@ -91,27 +89,21 @@ def read_recurrence(loop: Loop) -> Recurrence:
     given = dict(zip(loop.carries, carries, strict=True))
     step = Graph(core.arguments, core.equations, [*loop.next, *emitted])
     parsed = parse_step(step, given, loop.varying, layout, real)
-    if len(parsed.stages) != 1:
-        second = parsed.stages[1].products[0].equation
-        raise LeftAloneError("its step multiplies two different values by weights", second)
-    ((message, products),) = parsed.stages
+    message, products = _only_stage(parsed)
     check_checkpointed_rules(loop, [product.equation for product in products])
+
     dtype = _product_dtype(products, real)
-    outputs, streams = _outputs(emitted, parsed.results[len(carries) :], real)
+    emitted_pieces = parsed.results[len(carries) :]
+    outputs, output_places = _outputs(emitted, emitted_pieces, real)
     unretimed = _cell(parsed, carries, dtype, outputs)
-    retimed, places = _without_copy_of_messages(retime(unretimed, _unrounded(message, dtype)))
+    retimed = retime(unretimed, _unrounded(message, dtype))
+    retimed, stream_places = _without_copy_of_messages(retimed)
     derivative.check_rules(retimed.cell)
 
-    hoisted = [one.value for one in parsed.inputs]
-    hoisted += [value for value in read_after if value in loop.varying]
-    before = loop.step.between(loop.step.arguments, dict.fromkeys(hoisted))
-    for equation in (*before.equations, *after.equations):
-        if equation.results[0] in loop.varying or equation.results[0] in loop.recurring:
-            try:
-                check_hoisting(equation)
-            except UntranslatableError as error:
-                raise LeftAloneError(f"its step has {error}", equation) from error
-    labels = [result.labels for result in parsed.results[len(carries) :]]
+    before = _work_before(loop, parsed.inputs, read_after)
+    _check_movable(loop, [*before.equations, *after.equations])
+    labels = [pieces.labels for pieces in emitted_pieces]
+    streams = [stream_places[place] for place in output_places]
     return Recurrence(
         loop=loop,
         layout=layout,
@@ -121,10 +113,41 @@ def read_recurrence(loop: Loop) -> Recurrence:
         products=products,
         precision=_precision(products),
         retimed=retimed,
-        emitted=list(map(Emitted, emitted, labels, (places[stream] for stream in streams))),
+        emitted=list(map(Emitted, emitted, labels, streams)),
         before=before,
         after=after,
     )
+
+
+def _values_read(graph: Graph) -> list[Value]:
+    """Its equations' operands and its results, each once, in the order of first use."""
+    operands = [value for equation in graph.equations for value in equation.operands]
+    return list(dict.fromkeys([*operands, *graph.results]))
+
+
+def _only_stage(parsed: ParsedStep) -> Stage:
+    """The kernels multiply one vector by weights in each step."""
+    if len(parsed.stages) != 1:
+        second = parsed.stages[1].products[0].equation
+        raise LeftAloneError("its step multiplies two different values by weights", second)
+    return parsed.stages[0]
+
+
+def _work_before(loop: Loop, inputs: Sequence[Hoisted], read_after: Sequence[Value]) -> Graph:
+    """Computes the cell's inputs, and the varying values that the work after the loop reads."""
+    results = [hoisted.value for hoisted in inputs]
+    results += [value for value in read_after if value in loop.varying]
+    return loop.step.between(loop.step.arguments, dict.fromkeys(results))
+
+
+def _check_movable(loop: Loop, equations: Sequence[Equation]) -> None:
+    """Outside the loop, an equation that differs between steps must run for all steps at once."""
+    for equation in equations:
+        if equation.results[0] in loop.varying or equation.results[0] in loop.recurring:
+            try:
+                check_hoisting(equation)
+            except UntranslatableError as error:
+                raise LeftAloneError(f"its step has {error}", equation) from error
 
 
 def _layout(loop: Loop) -> Layout:
@@ -137,14 +160,16 @@ def _layout(loop: Loop) -> Layout:
         raise LeftAloneError("its step has a product with something other than one matrix", product)
     (axis,) = contracted[side]
     hidden = message.shape[axis]
-    shape = max(
-        (carry.aval.shape for carry in loop.carries), key=lambda one: (len(one), np.prod(one))
-    )
+    carry_shapes = [carry.aval.shape for carry in loop.carries]
+    shape = max(carry_shapes, key=lambda sizes: (len(sizes), np.prod(sizes)))
     likely = [axis] if len(shape) == message.ndim else []
-    axes = [one for one in (*likely, *reversed(range(len(shape)))) if shape[one] % hidden == 0]
+    candidates = [*likely, *reversed(range(len(shape)))]
+    axes = [candidate for candidate in candidates if shape[candidate] % hidden == 0]
     if not axes:
         raise LeftAloneError("its step has a product of something that is no state's size", product)
-    return Layout(shape[: axes[0]] + shape[axes[0] + 1 :], hidden, axes[0])
+    unit_axis = axes[0]
+    sequence_shape = shape[:unit_axis] + shape[unit_axis + 1 :]
+    return Layout(sequence_shape, hidden, unit_axis)
 
 
 def _real(recurring: set[Value]) -> np.dtype:
@@ -174,9 +199,8 @@ def _carry(loop: Loop, index: int, layout: Layout, real: np.dtype) -> Pieces:
 
 def _product_dtype(products: Sequence[Product], real: np.dtype) -> np.dtype:
     """The results count, since the kernels round a product's cotangent to this dtype too."""
-    values = [
-        value for one in products for value in (*one.equation.operands, *one.equation.results)
-    ]
+    equations = [product.equation for product in products]
+    values = [value for equation in equations for value in (*equation.operands, *equation.results)]
     dtypes = {value.aval.dtype for value in values}
     if not dtypes <= set(NATIVE_FLOATS):
         raise LeftAloneError("its step has a product of integers", products[0].equation)
@@ -186,8 +210,8 @@ def _product_dtype(products: Sequence[Product], real: np.dtype) -> np.dtype:
 
 
 def _precision(products: Sequence[Product]) -> Precision:
-    precision, *others = {product.equation.params["precision"] for product in products}
-    if others or not isinstance(precision, tuple | None):
+    precision, *differing = {product.equation.params["precision"] for product in products}
+    if differing or not isinstance(precision, tuple | None):
         obstacle = products[-1].equation
         raise LeftAloneError("its products name an algorithm, or differ in precision", obstacle)
     return precision or (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
