@@ -62,8 +62,8 @@ def check_left(site: Equation, reason: str | None) -> Callable[..., list[Array]]
         raise ValueError(_message("the", site, reason))
     message = _message("the gradient of the", site, reason)
 
-    def guarded(source: Array, *others: Array) -> list[Array]:
-        return graph.bind(site, [_without_gradient.bind(source, message=message), *others])
+    def guarded(source: Array, *later_operands: Array) -> list[Array]:
+        return graph.bind(site, [_without_gradient.bind(source, message=message), *later_operands])
 
     return guarded
 

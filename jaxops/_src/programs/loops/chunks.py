@@ -32,7 +32,8 @@ def in_chunks(
 
     def chunk(size: int, start: Array | int, carries: Arrays) -> tuple[Arrays, Arrays]:
         # To reshape the whole into chunks instead would copy it, where `steps` is no divisor.
-        return run(size, carries, [lax.dynamic_slice_in_dim(one, start, size) for one in slices])
+        inputs = [lax.dynamic_slice_in_dim(array, start, size) for array in slices]
+        return run(size, carries, inputs)
 
     def advance(
         size: int, start: Array | int, state: tuple[Arrays, Arrays]

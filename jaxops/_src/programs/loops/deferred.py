@@ -53,7 +53,7 @@ def _batch(
     mapped: MappedForms,
     jaxpr: ClosedJaxpr,
 ) -> tuple[Sequence[Array], list[int | None]]:
-    if all(one is None for one in axes):
+    if all(batch_axis is None for batch_axis in axes):
         return _loop_p.bind(*operands, mapped=mapped, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
     more = MappedForms(mapped.forms, (*mapped.batches, Batch(axis.size, tuple(axes))))
     is_known = isinstance(axis.size, int) and axis.size > 0
@@ -75,7 +75,7 @@ def _transpose(
 ) -> list[Array | None]:
     """Of a loop that is linear itself."""
     original = mapped.original()
-    nonzero = [None if isinstance(one, ad.Zero) else one for one in cotangents]
+    nonzero = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
     pairs = pull_back_linear(lambda arrays: list(original(*arrays)), operands, nonzero)
     found = iter(cotangent for _, cotangent in pairs)
     return [next(found) if ad.is_undefined_primal(operand) else None for operand in operands]

@@ -57,8 +57,9 @@ def _gpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
 
 
 def _cpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
-    shared = [one for one in recurrence.parameters if set(one.labels) <= {None, UNITS}]
-    found = stock_cell(recurrence.cell, {symbol for one in shared for symbol in one.symbols})
+    shared = [hoisted for hoisted in recurrence.parameters if set(hoisted.labels) <= {None, UNITS}]
+    shared_symbols = {symbol for hoisted in shared for symbol in hoisted.symbols}
+    found = stock_cell(recurrence.cell, shared_symbols)
     if found is None:
         raise LeftAloneError(
             "on a CPU, the kernels run only a plain LSTM, GRU or tanh RNN in float32 or float64 "
@@ -122,9 +123,8 @@ class _BuiltInKernels:
         known = bound(cell.parameters, operands.parameters)
         for stream, array in zip(cell.inputs, operands.inputs, strict=True):
             known |= bound(stream.pieces, jnp.split(array.astype(cell.real), len(stream.pieces), 2))
-        known = bound(
-            known, vary_together([jnp.broadcast_to(one, shape) for one in known.values()])
-        )
+        broadcast = [jnp.broadcast_to(array, shape) for array in known.values()]
+        known = bound(known, vary_together(broadcast))
         inputs = evaluate([gate.input for gate in gates], known)
         blocks = jnp.split(operands.weights, cell.gates, 1)
 

@@ -75,7 +75,7 @@ def constant_arrays(loop: Loop, constants: Sequence[Array]) -> Arrays:
         for equation in loop.step.equations
         if loop.recurring.isdisjoint(equation.results) and loop.varying.isdisjoint(equation.results)
     ]
-    values = [*loop.constants, *(result for one in equations for result in one.results)]
+    values = [*loop.constants, *(result for equation in equations for result in equation.results)]
     arrays = Graph(loop.constants, equations, values).run(constants, _apply_to_constants)
     return dict(zip(values, arrays, strict=True))
 
@@ -131,7 +131,7 @@ def _apply_wide(equation: Equation, operands: Sequence[Array]) -> list[Array]:
     places = _held_wide(equation, operands)
     dtypes = [value.aval.dtype for value in equation.operands]
     if places and (equation.name in FUSED or equation.name == "gather"):
-        widest = max((operands[place].dtype for place in places), key=lambda one: one.itemsize)
+        widest = max((operands[place].dtype for place in places), key=lambda dtype: dtype.itemsize)
         dtypes = [widest if dtype in NATIVE_FLOATS else dtype for dtype in dtypes]
     if places:
         operands = list(map(lax.convert_element_type, operands, dtypes))
@@ -163,8 +163,8 @@ def _product_with_wide_gradient(equation: Equation, operands: Sequence[Array], s
     """The narrow product, whose gradient in the operand on `side` is summed wide."""
     dtype = equation.results[0].aval.dtype
 
-    def replaced(arrays: Sequence[Array], place: int, array: Array) -> list[Array]:
-        return [array if i == place else other for i, other in enumerate(arrays)]
+    def replaced(arrays: Sequence[Array], place: int, new: Array) -> list[Array]:
+        return [new if i == place else old for i, old in enumerate(arrays)]
 
     @jax.custom_jvp
     def product(*arrays: Array) -> Array:

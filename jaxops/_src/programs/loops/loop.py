@@ -84,7 +84,8 @@ def read_loop(scan: JaxprEqn, is_used: Sequence[bool]) -> Loop:
     live = [place for place in changing if is_used[place]]
     while True:
         step = body.between(body.arguments, [body.results[place] for place in live + outputs])
-        read = {*step.results, *(value for one in step.equations for value in one.operands)}
+        operands = [value for equation in step.equations for value in equation.operands]
+        read = {*step.results, *operands}
         needed = [place for place in changing if place in live or carries[place] in read]
         if needed == live:
             return Loop(scan, step, tuple(live), tuple(outputs))

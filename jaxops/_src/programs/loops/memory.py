@@ -121,22 +121,26 @@ def saved_bytes(function: Function, avals: Sequence[ShapedArray], moving: Sequen
     return _bytes(set(graph.results[len(results) :]) - held_anyway)
 
 
-def steps_without_gradient(time: int, each: StepBytes, copies: int) -> int:
-    if time * each.forward * copies <= SPARE_BYTES:
+def steps_without_gradient(time: int, bytes_per_step: StepBytes, copies: int) -> int:
+    if time * bytes_per_step.forward * copies <= SPARE_BYTES:
         return time
-    return min(SPARE_BYTES // (copies * (each.forward + each.copied)), time)
+    return min(SPARE_BYTES // (copies * (bytes_per_step.forward + bytes_per_step.copied)), time)
 
 
-def fits_whole(time: int, each: StepBytes, copies: int, *, saved: int, original: int) -> bool:
+def fits_whole(
+    time: int, bytes_per_step: StepBytes, copies: int, *, saved: int, original: int
+) -> bool:
     """Under a gradient. `saved` is what the whole loop would save, and `original` the scan."""
     is_lean = copies * saved <= copies * original * _SAVED_RATIO + _SPARE_SAVED_BYTES
-    return is_lean and copies * (saved + time * each.backward) <= _allowed(copies * original)
+    peak = copies * (saved + time * bytes_per_step.backward)
+    return is_lean and peak <= _allowed(copies * original)
 
 
 def steps_to_recompute(
-    time: int, each: StepBytes, copies: int, *, saved: int, original: int
+    time: int, bytes_per_step: StepBytes, copies: int, *, saved: int, original: int
 ) -> int:
-    in_step = saved / time + max(each.forward, each.backward) + 2 * each.copied
+    larger_pass = max(bytes_per_step.forward, bytes_per_step.backward)
+    in_step = saved / time + larger_pass + 2 * bytes_per_step.copied
     # A `vmap` around the gradient comes too late to be counted, and would multiply spare bytes.
     lean = int(original * _PEAK_RATIO / in_step)
     steps = lean if lean >= _AMPLE_STEPS else int(_allowed(copies * original) / (copies * in_step))

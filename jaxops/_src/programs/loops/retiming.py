@@ -47,11 +47,13 @@ def retime(step: Cell, message: Expression) -> Retimed:
     # The rest of the step gets what it shares with M as states too, so that a custom VJP in M
     # still sees all of its cotangent at once.
     results = [*step.next, *pieces_of(step.outputs)]
-    of_calls = [one for one in ex.in_order(results) if one.operation == "result"]
-    shareable = {one for one in head if one.dtype == step.real}
-    shareable |= {one for one in of_calls if one.operands[0] in head and one.dtype == step.real}
+    of_calls = [value for value in ex.in_order(results) if value.operation == "result"]
+    shareable = {value for value in head if value.dtype == step.real}
+    shareable |= {
+        result for result in of_calls if result.operands[0] in head and result.dtype == step.real
+    }
     rest = ex.in_order(results, shareable)
-    read = [*results, *(operand for one in rest for operand in one.operands)]
+    read = [*results, *(operand for value in rest for operand in value.operands)]
     first = tuple(dict.fromkeys([message, *filter(shareable.__contains__, read), *step.states]))
 
     states = ex.symbols("retimed state", len(first), step.real)
@@ -99,4 +101,4 @@ def retime(step: Cell, message: Expression) -> Retimed:
 
 def _keeps_zero(ordered: Sequence[Expression], sources: Sequence[Expression]) -> bool:
     moving = ex.depending_on(sources, ordered) - set(sources)
-    return all(one.operation in _KEEP_ZERO or one.dtype == np.bool_ for one in moving)
+    return all(value.operation in _KEEP_ZERO or value.dtype == np.bool_ for value in moving)

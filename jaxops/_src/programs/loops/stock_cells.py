@@ -108,8 +108,9 @@ class _Reader:
         _require(product in self._cell.products)
         rest = {term: factor for term, factor in candidate.items() if term != gated[0]}
         x = self._total({term: factor for term, factor in rest.items() if r not in term})
-        bias = self._total({_without(term, r): one for term, one in rest.items() if r in term})
-        symbols = {one for one in ex.in_order([bias]) if one.operation == "symbol"}
+        bias_terms = {_without(term, r): factor for term, factor in rest.items() if r in term}
+        bias = self._total(bias_terms)
+        symbols = {value for value in ex.in_order([bias]) if value.operation == "symbol"}
         _require(symbols <= self._shared)
         gates = [self._gate(r, "logistic"), update, Gate(self._cell.products.index(product), x)]
         return StockCell(recurrence.Cell.GRU, gates, bias)
@@ -151,7 +152,8 @@ class _Reader:
         operands = [self._expanded(operand) for operand in expression.operands]
         terms = collections.defaultdict[Monomial, float](float)
         if expression.operation == "mul":
-            for (left, a), (right, b) in itertools.product(*(one.items() for one in operands)):
+            pairs = itertools.product(*(operand.items() for operand in operands))
+            for (left, a), (right, b) in pairs:
                 terms[_monomial(*left, *right)] += a * b
         else:
             for sign, operand in zip(signs[expression.operation], operands, strict=True):

@@ -56,8 +56,9 @@ class _RecurrenceRule:
 
     def cost(self, plan: Recurrence, settings: Settings) -> Gain:
         engine = engine_for(plan, settings)
-        each = memory.step_bytes(plan, copies_streams=engine.copies_streams)
-        return Gain(engine.description, min(plan.loop.time * each.forward, memory.SPARE_BYTES))
+        bytes_per_step = memory.step_bytes(plan, copies_streams=engine.copies_streams)
+        added_bytes = min(plan.loop.time * bytes_per_step.forward, memory.SPARE_BYTES)
+        return Gain(engine.description, added_bytes)
 
     def emit(
         self, plan: Recurrence, operands: Sequence[Array], settings: Settings, rewrite: Rewrite

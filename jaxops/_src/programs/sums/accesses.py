@@ -181,11 +181,11 @@ def access_of(equation: Equation) -> Access:
     place_in_values = dict(zip(in_window, windows, strict=True))
     window = {axis: values_shape[place] for axis, place in place_in_values.items()}
     rows = tuple(sorted(axis for axis in id_axes if window.get(axis, 1) == 1))
-    others = [axis for axis in range(table.ndim) if axis not in (*examples, *rows)]
-    if not rows or any(window.get(axis, 1) != table.shape[axis] for axis in others):
+    whole_axes = [axis for axis in range(table.ndim) if axis not in (*examples, *rows)]
+    if not rows or any(window.get(axis, 1) != table.shape[axis] for axis in whole_axes):
         raise LeftAloneError("it addresses windows, not whole rows; slice the table first")
-    outer = tuple(axis for axis in others if axis < rows[0])
-    width = tuple(others[len(outer) :])
+    outer = tuple(axis for axis in whole_axes if axis < rows[0])
+    width = tuple(whole_axes[len(outer) :])
     table_axes = Grouped(table.shape, examples, outer, rows, width)
 
     counts = table_axes.size(examples + rows), ids.size

@@ -25,9 +25,9 @@ def _is_scatter(equation: Equation) -> bool:
     return equation.name.startswith("scatter")
 
 
-def _is_as_large(value: Value, other: Value) -> bool:
+def _is_as_large(value: Value, reference: Value) -> bool:
     size = getattr(value.aval, "size", 0)  # A token has none.
-    return isinstance(size, int) and size >= other.aval.size
+    return isinstance(size, int) and size >= reference.aval.size
 
 
 def is_in_memory(value: Value) -> bool:
