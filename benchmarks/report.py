@@ -126,7 +126,7 @@ def sections(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
     rows: dict[str, list[Row]] = {}
     for row in results["rows"]:
         rows.setdefault(row["section"], []).append(row)
-    return {name: {**results, "rows": own} for name, own in rows.items()}
+    return {name: {**results, "rows": section_rows} for name, section_rows in rows.items()}
 
 
 def tables(section: str, results: dict[str, Any]) -> str:

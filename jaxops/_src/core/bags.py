@@ -100,8 +100,8 @@ def pack_bags(
         if bag.dtype == np.uint64:
             validate.check_fits(_OP, f"bags[{position}]", bag, np.dtype(np.int64))
     parts = _checked_shards(shards, len(ids))
-    each = len(ids) // parts
-    sizes = np.array([bag.size for bag in ids], np.int64).reshape(parts, each)
+    per_shard = len(ids) // parts
+    sizes = np.array([bag.size for bag in ids], np.int64).reshape(parts, per_shard)
     offsets = np.pad(sizes.cumsum(axis=1), [(0, 0), (1, 0)])
     count = int(offsets.max())
     length = _bucket(count) if capacity is None else validate.static_size(_OP, "capacity", capacity)
@@ -110,8 +110,9 @@ def pack_bags(
         raise ValueError(f"{_OP}: {which} hold {count} ids, more than the capacity of {length}")
 
     def pack(pieces: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
-        own = [_concatenate(pieces[i * each : (i + 1) * each], length, dtype) for i in range(parts)]
-        return own[0] if shards is None else np.stack(own)
+        groups = [pieces[i * per_shard : (i + 1) * per_shard] for i in range(parts)]
+        by_shard = [_concatenate(group, length, dtype) for group in groups]
+        return by_shard[0] if shards is None else np.stack(by_shard)
 
     # One dtype whatever the lists held, since another would make jit compile again.
     packed = Bags(

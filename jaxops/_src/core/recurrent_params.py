@@ -221,8 +221,8 @@ def init_rnn(
         keys = jax.random.split(jax.random.fold_in(key, 2 * layer + direction), len(shapes))
         return RNNWeights(
             *(
-                shape and jax.random.uniform(own, shape, wide, -bound, bound).astype(dtype)
-                for own, shape in zip(keys, shapes, strict=True)
+                shape and jax.random.uniform(subkey, shape, wide, -bound, bound).astype(dtype)
+                for subkey, shape in zip(keys, shapes, strict=True)
             )
         )
 

@@ -52,13 +52,13 @@ def merged(axes: Iterable[Axes]) -> Axes:
 def _distinct(axes: Iterable[Axes]) -> list[Axes]:
     """A mesh axis can divide only one thing. The first that names it keeps it."""
     found: list[Axes] = []
-    for own in axes:
-        found.append(tuple(axis for axis in dict.fromkeys(own) if axis not in merged(found)))
+    for requested in axes:
+        found.append(tuple(axis for axis in dict.fromkeys(requested) if axis not in merged(found)))
     return found
 
 
 def spec_of(*axes: Axes) -> jax.P:
-    return jax.P(*(own or None for own in _distinct(axes)))
+    return jax.P(*(mesh_axes or None for mesh_axes in _distinct(axes)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +93,8 @@ class Split:
     def spec(self, shape: Sequence[int], *trailing: Axes) -> jax.P:
         """For an array whose last axes are divided by `trailing`, and all others as the batch."""
         axes = [*[()] * len(shape), *self.batch, *trailing]
-        own = axes[len(axes) - len(shape) :]
-        return spec_of(*map(self.dividing, own, shape))
+        by_array_axis = axes[len(axes) - len(shape) :]
+        return spec_of(*map(self.dividing, by_array_axis, shape))
 
 
 def summed_axes(operands: Any, result: jax.P) -> Axes:
@@ -111,7 +111,9 @@ def first_index(axes: Axes, size: int, dtype: Any) -> Array:
 def local_shape(shape: Sequence[int], spec: jax.P) -> tuple[int, ...]:
     sizes = jax.sharding.get_abstract_mesh().shape
     pairs = itertools.zip_longest(shape, _listed(spec))
-    return tuple(size // math.prod(sizes[axis] for axis in own or ()) for size, own in pairs)
+    return tuple(
+        size // math.prod(sizes[axis] for axis in mesh_axes or ()) for size, mesh_axes in pairs
+    )
 
 
 def on_each_shard(

@@ -139,8 +139,8 @@ def _narrow(op: str, name: str, array: np.ndarray) -> np.ndarray:
     """To the dtype that JAX will use, refusing integers that it would truncate."""
     if array.dtype.kind not in "iuO":
         return array.astype(array.dtype.newbyteorder("="), copy=False)
-    own = np.int64 if array.dtype == object else array.dtype.newbyteorder("=")
-    dtype = jax.dtypes.canonicalize_dtype(own)
+    host_dtype = np.int64 if array.dtype == object else array.dtype.newbyteorder("=")
+    dtype = jax.dtypes.canonicalize_dtype(host_dtype)
     check_fits(op, name, array, dtype, " without jax_enable_x64" if dtype.itemsize < 8 else "")
     return array.astype(dtype, copy=False)
 

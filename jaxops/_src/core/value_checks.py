@@ -47,8 +47,9 @@ def checked(check: Callable[..., None], array: Checkable, *others: Checkable) ->
         )
 
     def run(*values: Checkable) -> np.ndarray:
-        for own in zip(*map(np.asarray, values), strict=True) if shards else [values]:
-            check(*map(np.asarray, own))
+        by_shard = zip(*map(np.asarray, values), strict=True) if shards else [values]
+        for shard_values in by_shard:
+            check(*map(np.asarray, shard_values))
         return np.zeros((), array.dtype)
 
     # Adding the callback's zero makes the op wait for it, so that the error reaches the result.

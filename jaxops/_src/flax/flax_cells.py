@@ -25,10 +25,12 @@ def as_layers(cells: Any) -> list[list[Any]]:
 
 def nonlinearity_of(cell: Any, kind: str) -> str:
     """Refuses a cell that computes what ours cannot."""
-    classes, own = _CELLS[kind][0], type(cell)
-    if own.__name__ not in classes or not own.__module__.startswith("flax."):
+    classes = _CELLS[kind][0]
+    cell_type = type(cell)
+    if cell_type.__name__ not in classes or not cell_type.__module__.startswith("flax."):
         raise TypeError(
-            f"{_OP}: {kind.upper()} reads Flax's {' or '.join(classes)}, got {own.__name__}. "
+            f"{_OP}: {kind.upper()} reads Flax's {' or '.join(classes)}, "
+            f"got {cell_type.__name__}. "
             "Of an RNN pass its cell, and of a Bidirectional [(forward cell, backward cell)]."
         )
     known: dict[Any, str] = {jnp.tanh: "tanh"}

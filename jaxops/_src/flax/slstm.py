@@ -41,9 +41,8 @@ def shapes(features: Any, hidden: Any, heads: Any, use_bias: bool) -> dict[str, 
 
 def for_each_head(initializer: Callable[..., Array]) -> Callable[..., Array]:
     def initialize(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-        return jax.vmap(lambda own: initializer(own, shape[1:], dtype))(
-            jax.random.split(key, shape[0])
-        )
+        head_keys = jax.random.split(key, shape[0])
+        return jax.vmap(lambda head_key: initializer(head_key, shape[1:], dtype))(head_keys)
 
     return initialize
 

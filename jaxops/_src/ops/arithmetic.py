@@ -85,10 +85,9 @@ def _check_and_run(
 def _layout(x: Array, y: Array, *, shapes: Any, **_: Any) -> Layout:
     def aligned(array: Array, shape: tuple[int, ...]) -> list[Axes]:
         """`shape` is the array's, with more axes of size 1."""
-        own = iter(
-            axes for axes, size in zip(axes_of(array), array.shape, strict=True) if size != 1
-        )
-        return [() if size == 1 else next(own) for size in shape]
+        pairs = zip(axes_of(array), array.shape, strict=True)
+        mesh_axes = (axes for axes, size in pairs if size != 1)
+        return [() if size == 1 else next(mesh_axes) for size in shape]
 
     axes = [a or b for a, b in zip(*map(aligned, (x, y), shapes), strict=True)]
     return spec_of(*axes), {"batch": tuple(axes)}

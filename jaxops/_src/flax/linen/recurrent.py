@@ -74,8 +74,10 @@ class _Recurrent(linen.Module):
 
     @linen.nowrap
     def _variables(self, op: str, params: Params) -> dict[str, Any]:
-        own = self._architecture(architecture_of(op, params, self.cell).input_size)
-        return {"params": recurrent.loaded(op, params, own, self.use_bias, self.param_dtype)}
+        input_size = architecture_of(op, params, self.cell).input_size
+        architecture = self._architecture(input_size)
+        loaded = recurrent.loaded(op, params, architecture, self.use_bias, self.param_dtype)
+        return {"params": loaded}
 
     @linen.nowrap
     def from_torch(self, state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

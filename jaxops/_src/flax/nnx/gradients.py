@@ -94,9 +94,10 @@ def value_and_grad(
         in_model = nnx.All(lambda path, _: path[0] == 0, lambda path, v: is_wanted(path[1:], v))
         crossing = Crossing((model, nodes), nnx.All(in_model, is_sparse), in_model, ...)
 
-        def on_copies(own: Any) -> Any:
-            args, kwargs = rebuild(iter(own[1]))
-            return f(own[0], *args, **kwargs)
+        def on_copies(copies: Any) -> Any:
+            model_copy, node_copies = copies
+            args, kwargs = rebuild(iter(node_copies))
+            return f(model_copy, *args, **kwargs)
 
         def pure(params: Any, rest: Any) -> tuple[Array, Any]:
             out, changes = crossing.call(on_copies, *params, rest)

@@ -19,8 +19,9 @@ class Specs:
 
     def _along(self, axis: int | None, tree: Any) -> Any:
         def spec(array: Any) -> jax.P:
-            own = range(array.ndim - self.levels)
-            return self.split.spec(array.shape, *(self.sequences if i == axis else () for i in own))
+            example_rank = array.ndim - self.levels
+            trailing = [self.sequences if i == axis else () for i in range(example_rank)]
+            return self.split.spec(array.shape, *trailing)
 
         return jax.tree.map(spec, tree)
 

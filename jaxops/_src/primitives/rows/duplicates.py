@@ -63,8 +63,8 @@ def _by_row(entries: Entries, *, rows: Shape, dtype: np.dtype) -> list[Array]:
     numbers = jnp.arange(count, dtype=index_dtype(count))
     by_row = jnp.zeros(math.prod(rows), numbers.dtype).at[ids]
     found = by_row.max(numbers, **options) if dtype == np.bool_ else by_row.add(1, **options)
-    own = found.at[ids].get(mode="fill", fill_value=-1, **options)
-    return [own == numbers if dtype == np.bool_ else jnp.maximum(own, 0).astype(dtype)]
+    by_entry = found.at[ids].get(mode="fill", fill_value=-1, **options)
+    return [by_entry == numbers if dtype == np.bool_ else jnp.maximum(by_entry, 0).astype(dtype)]
 
 
 class _Duplicates(Primitive):

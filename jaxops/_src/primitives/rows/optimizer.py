@@ -218,8 +218,10 @@ class _Step(Primitive):
 
     def batch(self, operands: _Operands, size: int, **params: Any) -> list[Array]:
         axes = jax.tree.map(lambda array: 0 if array.shape[0] == size else None, operands)
-        own = jax.tree.map(lambda array: array if array.shape[0] == size else array[0], operands)
-        return jax.vmap(lambda one: _composed(one, **params), [axes])(own)
+        squeezed = jax.tree.map(
+            lambda array: array if array.shape[0] == size else array[0], operands
+        )
+        return jax.vmap(lambda example: _composed(example, **params), [axes])(squeezed)
 
     def jvp(
         self, operands: _Operands, tangents: _Operands, **params: Any

@@ -43,9 +43,9 @@ def map_by_example(
     if is_update and not are_few(count, math.prod(shape[batch.rank : -2])):
         return [overwrite_by_sums(again, operands, shape, lambda total: total)]
     if shape[: batch.split] == batch.example_shape:
-        own = shape[batch.split :]
+        target_shape = shape[batch.split :]
         results = over_leading_axes(
-            lambda one: run(one, shape=own, **params), operands, batch.split
+            lambda example: run(example, shape=target_shape, **params), operands, batch.split
         )
         return [jnp.broadcast_to(result, shape) for result in results]
 

@@ -68,12 +68,13 @@ def overwrite_by_sums(
     return jnp.where(is_written, combine(written).astype(bits).view(x.dtype), base)
 
 
-def _combine_extrema(axes: Axes, is_min: bool, own: Array, *winners: Array) -> list[Array]:
+def _combine_extrema(axes: Axes, is_min: bool, local: Array, *winners: Array) -> list[Array]:
     """NaN beats every number, and of equal entries the first wins, whichever shard it is on."""
-    best = from_keys((lax.pmin if is_min else lax.pmax)(to_keys(own, is_min), axes), own.dtype)
+    across_shards = lax.pmin if is_min else lax.pmax
+    best = from_keys(across_shards(to_keys(local, is_min), axes), local.dtype)
     if not winners:
         return [best]
-    is_best = (winners[0] >= 0) & ((own == best) | jnp.isnan(own))
+    is_best = (winners[0] >= 0) & ((local == best) | jnp.isnan(local))
     first = lax.pmin(jnp.where(is_best, winners[0], INT32_MAX), axes)
     return [best, jnp.where(first == INT32_MAX, -1, first)]
 
