@@ -45,6 +45,27 @@ def test_in_several_blocks(make, small_blocks):
     check_training(make(), batches=[*training.draw_batches(), (np.full_like(ids, -1), *rest)])
 
 
+@pytest.mark.parametrize(
+    "tx", [optax.sgd(1.0), optax.chain(optax.clip_by_global_norm(1e6), optax.sgd(1.0, 0.5))]
+)
+def test_every_count_of_rows_is_split_into_blocks(tx, monkeypatch):
+    rows = 41
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 8 * 2)
+    table = jnp.zeros((rows, 2))
+    cotangent = np.arange(1, 2 * rows + 1, dtype=np.float32).reshape(rows, 2)
+
+    @jax.jit
+    def step(ids):
+        gradient = sparse.embedding_grad(cotangent, table, ids)
+        return sparse.lazy(tx, True).step(table, tx.init(table), gradient)[0]
+
+    for count in range(1, rows + 1):
+        ids = rows - 1 - np.arange(rows) % count
+        expected = np.zeros((rows, 2))
+        np.subtract.at(expected, ids, cotangent)
+        np.testing.assert_array_equal(step(ids), expected)
+
+
 @pytest.mark.parametrize("rows", [3, 7], ids=["all rows", "some rows"])
 @pytest.mark.parametrize("elements", [4, 64], ids=["blocks", "one block"])
 def test_a_reduction_counts_the_rows_that_were_not_looked_up(rows, elements, monkeypatch):
@@ -306,7 +327,7 @@ def _large_step(tx, dtype, ids):
 @pytest.mark.parametrize(
     ("tx", "dtype", "ids", "most_bytes"),
     [
-        (optax.adagrad(0.1), np.float32, 2**21, 2**29),
+        (optax.adagrad(0.1), np.float32, 2**21, 5 * 2**27),
         (optax.adagrad(0.1), np.float32, 2**8, 2**22),
         (clipped(), np.float32, 2**21, 2**30),
         (optax.apply_if_finite(clipped(), 5), jnp.bfloat16, 2**8, 2**22),
@@ -325,4 +346,6 @@ def test_for_cuda_only_the_writes_make_an_array_of_the_tables_size(cuda_module):
     makers = re.findall(
         r"= stablehlo\.(\w+(?: @\w+)?).* -> \(?tensor<[\dx]*4000037x(?:1x)?128x", text
     )
-    assert [maker for maker in makers if maker != "reshape"] == ["custom_call @jaxops_rows_map"] * 3
+    writes = 3 * 2  # the table and two averages, in blocks of two sizes
+    makers = [maker for maker in makers if maker != "reshape"]
+    assert makers == ["custom_call @jaxops_rows_map"] * writes

@@ -85,7 +85,8 @@ _loop_p = Primitive("jaxops_loop")
 _loop_p.multiple_results = True
 _loop_p.def_impl(functools.partial(xla.apply_primitive, _loop_p))
 _loop_p.def_abstract_eval(_abstract_eval)
-_loop_p.to_lojax = _run  # for JAX's upgraded calls, which it expands before lowering
+# JAX expands its upgraded calls before lowering, and asks each primitive around them to do so.
+_loop_p.to_lojax = _run  # type: ignore[method-assign]
 mlir.register_lowering(_loop_p, mlir.lower_fun(_run, multiple_results=True))
 batching.fancy_primitive_batchers[_loop_p] = _batch
 ad.primitive_jvps[_loop_p] = _jvp

@@ -83,10 +83,9 @@ class Blocks:
 
         self._is_single = at_once or not needs_several_blocks(term, rows)
         slots = _most_rows(term, rows)
-        self._size = slots
         if not self._is_single:
-            self._size = max(BLOCK_ELEMENTS // term.values.shape[1], 1)
-            slots += -slots % self._size
+            self._block_rows = max(BLOCK_ELEMENTS // term.values.shape[1], 1)
+            slots += 2 * self._block_rows  # The largest block may start at the last row.
         ids = self._entries.ids
         self._starts, self.distinct_rows = _starts(ids, slots)
         self._padded_ids = jnp.pad(jnp.where(ids >= 0, ids, rows), (0, 1), constant_values=rows)
@@ -97,7 +96,7 @@ class Blocks:
             Side(Addressing.OFFSETS, (starts - starts[0],)),
             None if weights is None else weights[:, None],
         )
-        shape = (self._size, 1, self._values.shape[1])
+        shape = (starts.size - 1, 1, self._values.shape[1])
         sums = sum_rows(self._values[:, None], entries, shape, self._caller)
         return Block(_take(self._padded_ids, starts[:-1]), sums[:, 0])
 
@@ -105,8 +104,13 @@ class Blocks:
     def _only_block(self) -> Block:
         return self._block(self._starts, self._entries.sources, self._entries.weights)
 
-    def fold(self, function: Callable[[Carry, Block], Carry], initial: Carry) -> Carry:
-        """Calls `function` on each block that has a row."""
+    def fold(
+        self, function: Callable[[Carry, Block], Carry], initial: Carry, keeps_rows: bool = True
+    ) -> Carry:
+        """Calls `function` on each block that has a row.
+
+        `keeps_rows` says that it builds arrays of a block's size. If not, blocks can be larger.
+        """
         if self._is_single:
             return function(initial, self._only_block)
         # One row may have all entries, so a block takes that many, from its first entry on.
@@ -116,14 +120,22 @@ class Blocks:
             (self._entries.sources, self._entries.weights),
         )
 
-        def body(index: Array, carry: Carry) -> Carry:
-            starts = lax.dynamic_slice_in_dim(self._starts, index * self._size, self._size + 1)
-            sources, weights = jax.tree.map(
-                lambda array: lax.dynamic_slice_in_dim(array, starts[0], entries), padded
-            )
-            return function(carry, self._block(starts, sources, weights))
+        def loop(first: Array | int, size: int, count: Array, carry: Carry) -> Carry:
+            def body(index: Array, carry: Carry) -> Carry:
+                starts = lax.dynamic_slice_in_dim(self._starts, first + index * size, size + 1)
+                sources, weights = jax.tree.map(
+                    lambda array: lax.dynamic_slice_in_dim(array, starts[0], entries), padded
+                )
+                return function(carry, self._block(starts, sources, weights))
+
+            return lax.fori_loop(jnp.zeros_like(count), count, body, carry)
 
         # Under `shard_map`, the carry must vary from the start as the blocks do.
         initial = jax.tree.map(lambda array: vary_together([array, self._values])[0], initial)
-        count = -(-self.distinct_rows // self._size)
-        return lax.fori_loop(jnp.zeros_like(count), count, body, initial)
+        # Padding costs half as much as rows do, so a short remainder takes a smaller block.
+        large = self._block_rows if keeps_rows else 2 * self._block_rows
+        small = max(large // 4, 1)
+        large_count = (jnp.maximum(self.distinct_rows - small, 0) + large - 1) // large
+        done = large_count * large
+        small_count = (done < self.distinct_rows).astype(large_count.dtype)
+        return loop(done, small, small_count, loop(0, large, large_count, initial))

@@ -90,7 +90,8 @@ class SparseStep:
                 return self._overwrite(arrays, block)
             return self._add(arrays, block, increments)
 
-        arrays = self.blocks.fold(write_block, [self.whole(write.old) for write in writes])
+        arrays = [self.whole(write.old) for write in writes]
+        arrays = self.blocks.fold(write_block, arrays, keeps_rows=increments is None)
         return {write.position: array for write, array in zip(writes, arrays, strict=True)}
 
     def _add(self, arrays: list[Array], block: Block, increments: list[RowProgram]) -> list[Array]:
