@@ -190,7 +190,8 @@ TAKEN = {
     "VJP on an input": lambda p, c, x, _: with_y(lstm(p, c, *clipping(x))),
     "VJP on two states": lambda p, c, x, _: with_y(clipping(*lstm(p, c, x))),
     "VJP before the product": lambda p, c, x, _: with_y(lstm(p, clipping(*c), x)),
-    "layer norm": changed(lambda h, _: nn.standardize(h)),
+    # Four units can have almost no variance. With a small epsilon, float32 itself loses digits.
+    "layer norm": changed(lambda h, _: nn.standardize(h, epsilon=0.25)),
     "norm before the product": lambda p, c, x, _: with_y(
         lstm(p, (nn.standardize(c[0], epsilon=0.25), c[1]), x)
     ),
