@@ -14,7 +14,7 @@ from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, spec_of
 from jaxops._src.core.validate import Input
 from jaxops._src.ops.jit import Layout, jitted
-from jaxops._src.primitives.scan import Terms, Time, run_scan
+from jaxops._src.primitives.scan import Terms, Time, run_scan, with_cuts
 
 _OP = "linear_scan"
 
@@ -149,14 +149,13 @@ def _linear_scan(
     if b.size == 0:
         h, last = b, [jnp.zeros(state_shape, wide) if initial is None else initial]
     else:
-        cuts = None
+        terms = Terms(a, b, initial)
         if resets is not None:
             cuts = _cuts(lax.broadcast_to_rank(resets, b.ndim), b.shape[time.axis], time)
-            a = jnp.where(cuts, 0, a)
-            initial = None if initial is None else jnp.where(time.first(cuts), 0, initial)
-        if not time.is_constant(a):  # The kernels then take it in the steps' dtype.
+            terms = with_cuts(terms, cuts, time)
+        if not time.is_constant(terms.a):  # The kernels then take it in the steps' dtype.
             dtype = wide if is_weak else dtype
-            a = a.astype(dtype)
-        h, *last = run_scan(Terms(a, b.astype(dtype), initial, cuts), time, caller)
+            terms = terms._replace(a=terms.a.astype(dtype))
+        h, *last = run_scan(terms._replace(b=b.astype(dtype)), time, caller)
     h = h.astype(h_dtype)
     return [h, last[0].squeeze(time.axis)] if time.gives_last else [h]

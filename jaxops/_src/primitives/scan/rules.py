@@ -41,6 +41,13 @@ def run_scan(terms: Terms, time: Time, caller: Caller) -> list[Array]:
     return _forward(terms, caller=caller, time=time)
 
 
+def with_cuts(terms: Terms, cuts: Array, time: Time) -> Terms:
+    """The steps at which `cuts` is true start from zero. It has every step, and the terms' rank."""
+    a = jnp.where(cuts, 0, terms.a)
+    initial = None if terms.initial is None else jnp.where(time.first(cuts), 0, terms.initial)
+    return Terms(a, terms.b, initial, cuts)
+
+
 def _for_each_example(operands: _Tree, size: int) -> _Tree:
     """Broadcasts the first axis of all but an `a`, which may stay shared."""
 
