@@ -7,7 +7,7 @@ along a chain of equations, so a program may be of any length.
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +21,7 @@ from jaxops._src.core.jaxprs import AnyJaxpr, aval_of
 Meaning = TypeVar("Meaning")  # of a value, to one interpreter: an array, an expression, a number
 _Atom = core.Var | core.Literal
 Number = bool | int | float | complex
+_BROADCASTS = ("broadcast_in_dim", "pvary")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -209,10 +210,13 @@ def without_repeats(graph: Graph) -> Graph:
     return Graph(graph.arguments, list(equations.values()), results).pruned()
 
 
-def broadcast_source(value: Value) -> tuple[Value, tuple[int, ...]]:
-    """What `value` is a broadcast of, and for each axis of that the axis of `value` it became."""
+def broadcast_source(value: Value, opaque: Container[Value] = ()) -> tuple[Value, tuple[int, ...]]:
+    """What `value` is a broadcast of, and for each axis of that the axis of `value` it became.
+
+    It does not look behind a value in `opaque`.
+    """
     axes = tuple(range(value.aval.ndim))
-    while value.producer and value.producer.name in ("broadcast_in_dim", "pvary"):
+    while value.producer and value.producer.name in _BROADCASTS and value not in opaque:
         places = value.producer.params.get("broadcast_dimensions", range(value.aval.ndim))
         axes = tuple(axes[place] for place in places)
         value = value.producer.operands[0]

@@ -61,7 +61,7 @@ def _parse(traced: TracedCell, dtype: np.dtype) -> ParsedCell:
     closure = step.arguments[: -len(arrays)]
     given = dict(zip(step.arguments[len(closure) :], arrays, strict=True))
 
-    parsed = parse_step(step, given, frozenset(), layout, like.dtype)
+    parsed = parse_step(step, given, layout, like.dtype)
     if parsed.stages:
         raise UntranslatableError("the operation dot_general")
     for result in parsed.results:

@@ -1,9 +1,11 @@
 """A cell as the kernels run it: what one unit of one sequence computes in one step."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src.codegen.expression import Expression, UntranslatableError
@@ -15,6 +17,7 @@ MOST_STREAMS = 16
 MOST_STATES = 8
 MOST_PARAMETERS = 16
 MOST_STREAMED = 24  # pieces, of all inputs and outputs
+FLAG_DTYPE = np.dtype(jnp.bfloat16)  # A kernel reads only floats.
 
 
 class Stream(NamedTuple):
@@ -29,11 +32,19 @@ def pieces_of(streams: Iterable[Stream]) -> tuple[Expression, ...]:
     return tuple(piece for stream in streams for piece in stream.pieces)
 
 
+class LaterStage(NamedTuple):
+    """A product in the middle of a step, as of `r * h` in a GRU whose reset gate comes first."""
+
+    message: Expression  # It may read the products of the stages before it.
+    first_gate: int  # Its own go from here to the next stage's.
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Cell:
     """`products` are the gates of `states[0] @ weights`, so the first state is the message.
 
     `next` and `outputs` are expressions of the other fields, which are symbols of one wide dtype.
+    The primitives take a cell without `later_stages`, which stages.py makes of any other.
     """
 
     dtype: np.dtype  # to which the message and the weights are rounded
@@ -43,6 +54,7 @@ class Cell:
     inputs: tuple[Stream, ...]
     next: tuple[Expression, ...]
     outputs: tuple[Stream, ...] = ()
+    later_stages: tuple[LaterStage, ...] = ()
 
     def __post_init__(self) -> None:
         streams = [*self.inputs, *self.streams_out]
@@ -62,6 +74,15 @@ class Cell:
     @property
     def gates(self) -> int:
         return len(self.products)
+
+    @property
+    def stage_count(self) -> int:
+        return 1 + len(self.later_stages)
+
+    @property
+    def products_by_stage(self) -> list[tuple[Expression, ...]]:
+        bounds = [0, *(stage.first_gate for stage in self.later_stages), self.gates]
+        return [self.products[start:end] for start, end in itertools.pairwise(bounds)]
 
     @property
     def real(self) -> np.dtype:

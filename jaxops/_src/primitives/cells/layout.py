@@ -68,6 +68,25 @@ class Layout:
         ordered = jnp.transpose(compact, [axes.index(axis) for axis in sorted(axes)])
         return lax.broadcast_in_dim(ordered, shape, sorted(axes))
 
+    def by_model(self, rows: Array, labels: Sequence[int]) -> Array:
+        """[..., sequences, width] as [models, ..., a model's sequences, width].
+
+        `labels` has the axes of sequences that count the models.
+        """
+        *leading, _, width = rows.shape
+        whole = rows.reshape(*leading, *self.sequence_shape, width)
+        moved = jnp.moveaxis(whole, [len(leading) + label for label in labels], range(len(labels)))
+        return moved.reshape(math.prod(moved.shape[: len(labels)]), *leading, -1, width)
+
+    def from_models(self, rows: Array, labels: Sequence[int]) -> Array:
+        """Undoes `by_model`."""
+        _, *leading, _, width = rows.shape
+        models = [self.sequence_shape[label] for label in labels]
+        others = [self.sequence_shape[axis] for axis in _without(len(self.sequence_shape), labels)]
+        whole = rows.reshape(*models, *leading, *others, width)
+        moved = jnp.moveaxis(whole, range(len(labels)), [len(leading) + label for label in labels])
+        return moved.reshape(*leading, self.sequences, width)
+
     def _place(self, label: int | None) -> int:
         """Its axis in [*sequence_shape, width]."""
         assert label is not None

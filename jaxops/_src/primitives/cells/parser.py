@@ -5,10 +5,13 @@ computes it outside the loop. A product with hoisted weights ends one stage and 
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from jaxops._src.codegen import expression as ex
 from jaxops._src.codegen.expression import Expression, UntranslatableError
@@ -30,9 +33,21 @@ class Hoisted(NamedTuple):
 
 class Product(NamedTuple):
     equation: Equation
-    weights: Value  # a matrix
-    row_axis: int  # of the weights: the one that meets the message
+    weights: Value  # a matrix, or under `vmap` one for each model
+    # The weights' axes in the order [*models, rows, columns]. The rows meet the message.
+    axes: tuple[int, ...]
+    model_labels: Labels
+    piece: int  # of the rows, if the message is one of several that the product joins
     gates: tuple[Expression, ...]  # symbols
+
+    def block(self, weights: Array, hidden: int, labels: Sequence[int] = ()) -> Array:
+        """Its part of `weights`, [*models, hidden, columns], with an axis for each of `labels`."""
+        ordered = lax.transpose(weights, self.axes)
+        rows = lax.slice_in_dim(ordered, self.piece * hidden, (self.piece + 1) * hidden, axis=-2)
+        unlabelled = [axis for axis, label in enumerate(self.model_labels) if label is None]
+        found = [label for label in self.model_labels if label is not None]
+        in_order = jnp.transpose(lax.squeeze(rows, unlabelled), [*np.argsort(found), -2, -1])
+        return lax.expand_dims(in_order, [i for i, one in enumerate(labels) if one not in found])
 
 
 class Stage(NamedTuple):
@@ -47,6 +62,10 @@ class ParsedStep:
     stages: list[Stage] = dataclasses.field(default_factory=list)
     results: list[Pieces] = dataclasses.field(default_factory=list)
 
+    @property
+    def products(self) -> list[Product]:
+        return [product for stage in self.stages for product in stage.products]
+
 
 class ParseError(UntranslatableError):
     def __init__(self, obstacle: UntranslatableError, equation: Equation) -> None:
@@ -55,10 +74,19 @@ class ParseError(UntranslatableError):
 
 
 def parse_step(
-    step: Graph, given: Mapping[Value, Pieces], varying: Set[Value], layout: Layout, real: np.dtype
+    step: Graph,
+    given: Mapping[Value, Pieces],
+    layout: Layout,
+    real: np.dtype,
+    *,
+    varying: Set[Value] = frozenset(),
+    opaque: Set[Value] = frozenset(),
 ) -> ParsedStep:
-    """`varying` has the values that change from step to step, but do not follow from `given`."""
-    return _Parser(step, given, varying, RuleTranslator(layout, real)).parse()
+    """`varying` has the values that change from step to step, but do not follow from `given`.
+
+    What lies behind one in `opaque` cannot be hoisted, as it is inside another recurrence.
+    """
+    return _Parser(step, given, varying, opaque, RuleTranslator(layout, real)).parse()
 
 
 def _is_literal(value: Value) -> bool:
@@ -84,10 +112,12 @@ class _Parser:
         step: Graph,
         given: Mapping[Value, Pieces],
         varying: Set[Value],
+        opaque: Set[Value],
         translator: RuleTranslator,
     ) -> None:
         self._step = step
         self._varying = varying
+        self._opaque = opaque
         self._translator = translator
         self._layout = translator.layout
         self._arrays = dict(given)
@@ -131,12 +161,13 @@ class _Parser:
             return self._translator.constant(value)
         if value in self._of_numbers:
             return self._translator.run(self._step.between([], [value]), [])[0]
-        if (cut := value.producer) and self._is_cut_into_gates(cut, hint):
-            parts = self._translator.apply(cut, [self._read(cut.operands[0], hint)])
-            return parts[cut.results.index(value)]
-        if (add := value.producer) and self._adds_a_bias(add, hint):
-            return self._translator.apply(add, [self._read(term, hint) for term in add.operands])[0]
-        source, axes = broadcast_source(value)
+        producer = None if value in self._opaque else value.producer
+        if producer and (
+            self._is_cut_into_gates(producer, hint) or self._adds_a_bias(producer, hint)
+        ):
+            operands = [self._read(operand, hint) for operand in producer.operands]
+            return self._translator.apply(producer, operands)[producer.results.index(value)]
+        source, axes = broadcast_source(value, self._opaque)
         aligned = ((None,) * value.aval.ndim + hint)[len(hint) :]
         hoisted = self._hoist(source, self._labels(source, [aligned[axis] for axis in axes]))
         places = dict(zip(axes, hoisted.labels, strict=True))
@@ -226,24 +257,38 @@ class _Parser:
         weights = equation.operands[1 - side]
         if weights in self._inside or weights in self._varying:
             raise UntranslatableError("a product with weights that change from step to step")
-        if batched[0] or len(contracted[0]) != 1 or weights.aval.ndim != 2:
+        if len(contracted[0]) != 1 or weights.aval.ndim != 2 + len(batched[0]):
             raise UntranslatableError("a product with something other than one matrix")
         (unit_axis,) = contracted[side]
-        (row_axis,) = contracted[1 - side]
+        leading = (*batched[1 - side], *contracted[1 - side])
+        (column_axis,) = set(range(weights.aval.ndim)) - set(leading)
         labels, messages = self._translator.along(unit_axis, self._arrays[state], state, equation)
-        width = weights.aval.shape[1 - row_axis]
-        if len(messages) != 1 or not self._layout.fits(width, UNITS):
-            raise UntranslatableError("a product that is not of one state, or gives no whole gates")
+        width = weights.aval.shape[column_axis]
+        if not self._layout.fits(width, UNITS):
+            raise UntranslatableError("a product that gives no whole gates")
+        model_labels = tuple(labels[axis] for axis in batched[side])
+        model_sizes = [state.aval.shape[axis] for axis in batched[side]]
+        if not all(map(self._layout.fits, model_sizes, model_labels)):
+            raise UntranslatableError("a product of one message with several models' weights")
         self._translator.dtype_of(weights.aval)
 
-        stages = self._parsed.stages
-        if all(stage.message is not messages[0] for stage in stages):
-            stages.append(Stage(messages[0], []))
-        name = "product", sum(len(stage.products) for stage in stages)
-        gates = ex.symbols(name, width // self._layout.hidden, self._translator.real)
-        (stage,) = (stage for stage in stages if stage.message is messages[0])
-        stage.products.append(Product(equation, weights, row_axis, gates))
+        terms = []
+        for piece, message in enumerate(messages):
+            name = "product", len(self._parsed.products)
+            gates = ex.symbols(name, width // self._layout.hidden, self._translator.real)
+            axes = (*leading, column_axis)
+            product = Product(equation, weights, axes, model_labels, piece, gates)
+            self._stage_of(message).products.append(product)
+            terms.append(gates)
+        sums = tuple(functools.reduce(ex.add, gate) for gate in zip(*terms, strict=True))
 
-        kept_labels = labels[:unit_axis] + labels[unit_axis + 1 :]
-        result_labels = (UNITS, *kept_labels) if side else (*kept_labels, UNITS)
-        return Pieces(where_varying(result_labels, equation.results[0].aval.shape), gates)
+        gone = (unit_axis, *batched[side])
+        kept = tuple(label for axis, label in enumerate(labels) if axis not in gone)
+        result_labels = model_labels + ((UNITS, *kept) if side else (*kept, UNITS))
+        return Pieces(where_varying(result_labels, equation.results[0].aval.shape), sums)
+
+    def _stage_of(self, message: Expression) -> Stage:
+        stages = self._parsed.stages
+        if all(stage.message is not message for stage in stages):
+            stages.append(Stage(message, []))
+        return next(stage for stage in stages if stage.message is message)

@@ -88,6 +88,18 @@ def why_slower(size: Size, precision: Precision, *, trains: bool) -> str | None:
     return None
 
 
+def why_slower_for_models(size: Size, models: int) -> str | None:
+    """On a GPU, where the sequences are those of several models with weights of their own.
+
+    A block holds 32 units of one model. An H100 runs 132 blocks at once, in about 0.7 us a step.
+    """
+    waves = math.ceil(models * math.ceil(size.hidden / 32) / 132)
+    weight_bytes = size.gates * size.hidden**2 * size.dtype.itemsize
+    if 0.7 * waves > 5 + models * weight_bytes / 2.5e6:
+        return f"by an estimate, XLA's one product for all {models} sets of weights is faster"
+    return None
+
+
 def why_slower_on_cpu(size: Size) -> str | None:
     uses = size.time * size.sequences
     if isinstance(uses, int) and (size.time <= 8 or uses < size.hidden // 4):

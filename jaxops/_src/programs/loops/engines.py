@@ -11,27 +11,21 @@ from jaxops._src.core.primitive import Caller, vary_together
 from jaxops._src.primitives.cells import choice as cell_choice
 from jaxops._src.primitives.cells.layout import UNITS
 from jaxops._src.primitives.cells.operands import CellOperands, CellOptions, Results
-from jaxops._src.primitives.cells.rules import run_cell
+from jaxops._src.primitives.cells.stages import run_stages, with_one_stage
 from jaxops._src.primitives.recurrence import Layer, Options, choice, forced_path, run_layer
 from jaxops._src.programs.loops.recurrence import Recurrence
+from jaxops._src.programs.loops.runners.runner import Speed
 from jaxops._src.programs.loops.stock_cells import StockCell, stock_cell
 from jaxops._src.programs.rule import LeftAloneError, Settings
 
 
-class Engine(Protocol):
+class Engine(Speed, Protocol):
     @property
     def description(self) -> str: ...
 
     @property
     def copies_streams(self) -> bool:
         """Whether it holds the steps' arrays in a second layout too."""
-
-    @property
-    def trains_faster_without_kernel(self) -> bool:
-        """Whether its XLA form gains under a gradient."""
-
-    def has_kernel(self, copies: int, *, trains: bool) -> bool:
-        """Whether a kernel is the quickest way to run so many copies of the loop."""
 
     def __call__(self, operands: CellOperands) -> Results[Array]: ...
 
@@ -45,11 +39,14 @@ def engine_for(recurrence: Recurrence, settings: Settings) -> Engine:
 
 def _gpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
     size = recurrence.size()
-    if reason := cell_choice.why_none_on(settings.platform, recurrence.cell, size.hidden):
+    cell = with_one_stage(recurrence.cell)
+    if reason := cell_choice.why_none_on(settings.platform, cell, size.hidden):
         raise LeftAloneError(reason)
     if size.dtype.itemsize > 4:
         raise LeftAloneError(f"the kernels cannot keep {size.dtype} weights on chip")
-    if size.time < choice.FEWEST_STEPS:
+    if reason := choice.why_slower_for_models(size, recurrence.models):
+        raise LeftAloneError(reason)
+    if recurrence.part.loop.time < choice.FEWEST_STEPS:
         raise LeftAloneError(f"a kernel pays from {choice.FEWEST_STEPS} steps on")
     if reason := settings.problem(compiles=True):
         raise LeftAloneError(reason)
@@ -57,7 +54,8 @@ def _gpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
 
 
 def _cpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
-    shared = [hoisted for hoisted in recurrence.parameters if set(hoisted.labels) <= {None, UNITS}]
+    in_a_model = {None, UNITS, *recurrence.model_labels}
+    shared = [hoisted for hoisted in recurrence.parameters if set(hoisted.labels) <= in_a_model]
     shared_symbols = {symbol for hoisted in shared for symbol in hoisted.symbols}
     found = stock_cell(recurrence.cell, shared_symbols)
     if found is None:
@@ -65,7 +63,9 @@ def _cpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
             "on a CPU, the kernels run only a plain LSTM, GRU or tanh RNN in float32 or float64 "
             "whose one output is h"
         )
-    if reason := choice.why_slower_on_cpu(recurrence.size()):
+    size = recurrence.size()
+    one_model = size._replace(sequences=size.sequences // recurrence.models)
+    if reason := choice.why_slower_on_cpu(one_model):
         raise LeftAloneError(reason)
     op = "rnn" if found.kind.gates == 1 else found.kind.name.lower()
     return _BuiltInKernels(recurrence, settings.caller(op), found)
@@ -76,14 +76,21 @@ class _GeneratedKernels:
     recurrence: Recurrence
     caller: Caller
     copies_streams = False
-    # It has one product for the weights' gradient, where a scan has one in every step.
-    trains_faster_without_kernel = True
+
+    @property
+    def trains_faster_without_kernel(self) -> bool:
+        """It has one product for the weights' gradient, where a scan has one in every step.
+
+        With several stages, its spare products would undo that gain.
+        """
+        return self.recurrence.cell.stage_count == 1
 
     @property
     def description(self) -> str:
         cell = self.recurrence.cell
         states = len(self.recurrence.retimed.places)
-        return f"as scan_cell (gates: {cell.gates}, states: {states})"
+        stages = f", stages: {cell.stage_count}" if cell.later_stages else ""
+        return f"scan_cell (gates: {cell.gates}, states: {states}{stages})"
 
     def has_kernel(self, copies: int, *, trains: bool) -> bool:
         size, precision = self.recurrence.size(copies), self.recurrence.precision
@@ -93,13 +100,13 @@ class _GeneratedKernels:
     def __call__(self, operands: CellOperands) -> Results[Array]:
         options = CellOptions(
             cell=self.recurrence.cell,
-            is_checkpointed=self.recurrence.loop.has_checkpoint,
+            is_checkpointed=self.recurrence.part.loop.has_checkpoint,
             time_major=True,
-            reverse=self.recurrence.loop.is_reversed,
+            reverse=self.recurrence.part.loop.is_reversed,
             precision=self.recurrence.precision,
             path=forced_path.value,
         )
-        return run_cell(operands, options, self.caller)
+        return run_stages(operands, options, self.caller)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +119,7 @@ class _BuiltInKernels:
 
     @property
     def description(self) -> str:
-        return f"as {self.caller.op}"
+        return self.caller.op
 
     def has_kernel(self, copies: int, *, trains: bool) -> bool:
         return not choice.why_no_kernel(self.recurrence.size(copies), self.recurrence.precision)
@@ -144,7 +151,7 @@ class _BuiltInKernels:
         options = Options(
             cell=self.stock.kind,
             time_major=True,
-            reverse=self.recurrence.loop.is_reversed,
+            reverse=self.recurrence.part.loop.is_reversed,
             precision=self.recurrence.precision,
             path=forced_path.value,
         )

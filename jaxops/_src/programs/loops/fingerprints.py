@@ -56,4 +56,6 @@ def fingerprint(loop: Loop) -> Hashable:
     """Of the whole scan, dead work included, since one may run in the place of another."""
     types = *loop.operand_types, *loop.result_types
     options = loop.time, loop.is_reversed, loop.scan.params["unroll"]
-    return _of_body(loop.scan, _ORDERS), types, options, loop.carry_places, loop.output_places
+    is_temporary = tuple(row in loop.temporary_slices for row in loop.slices)
+    places = loop.carry_places, loop.output_places
+    return _of_body(loop.scan, _ORDERS), types, options, places, is_temporary

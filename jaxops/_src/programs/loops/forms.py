@@ -1,4 +1,4 @@
-"""The ways to run a recurrence, and the choice among them once it is known how it is used."""
+"""The ways to run a scheduled loop, and the choice among them once it is known how it is used."""
 
 import dataclasses
 import functools
@@ -13,37 +13,34 @@ from jax.extend.core import jaxpr_as_fun
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, bind
 from jaxops._src.programs.loops import chunks, memory
-from jaxops._src.programs.loops.engines import Engine
 from jaxops._src.programs.loops.mapped_forms import Function
-from jaxops._src.programs.loops.recurrence import Recurrence
-from jaxops._src.programs.loops.steps import run_steps
+from jaxops._src.programs.loops.schedule import Schedule
 from jaxops._src.programs.rule import Rewrite
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class RecurrenceForms:
+class LoopForms:
     """Each form takes the scan's operands, and gives its results."""
 
-    recurrence: Recurrence
-    engine: Engine
+    schedule: Schedule
     rewrite: Rewrite
 
     def original(self, *operands: Array) -> list[Array]:
-        scan = self.recurrence.loop.scan
+        scan = self.schedule.loop.scan
         params = scan.params | {"jaxpr": self.rewrite(scan.params["jaxpr"])}
         return bind(Equation(scan.replace(params=params), [], []), operands)
 
     def without_derivative(self, copies: int) -> Function:
-        time = self.recurrence.loop.time
+        time = self.schedule.loop.time
         steps = memory.steps_without_gradient(time, self._step_bytes, copies)
-        if not self.engine.has_kernel(copies, trains=False):
+        if not self.schedule.has_kernel(copies, trains=False):
             return self.original
         return self._whole if steps == time else self._chunked(steps, recomputes=False)
 
     def for_gradient(self, copies: int, moving: Sequence[bool]) -> Function:
-        loop = self.recurrence.loop
-        has_kernel = self.engine.has_kernel(copies, trains=True)
-        if not has_kernel and not self.engine.trains_faster_without_kernel:
+        loop = self.schedule.loop
+        has_kernel = self.schedule.has_kernel(copies, trains=True)
+        if not has_kernel and not self.schedule.trains_faster_without_kernel:
             return self.original
         whole = jax.jit(self._whole)  # so that JAX traces it once
         sizes = {
@@ -60,10 +57,10 @@ class RecurrenceForms:
 
     @functools.cached_property
     def _step_bytes(self) -> memory.StepBytes:
-        return memory.step_bytes(self.recurrence, copies_streams=self.engine.copies_streams)
+        return memory.step_bytes(self.schedule)
 
     def _chunked(self, most: int, *, recomputes: bool) -> Function:
-        loop = self.recurrence.loop
+        loop = self.schedule.loop
         if most < min(memory.FEWEST_STEPS, loop.time):
             return self.original
         steps = chunks.even_chunk(loop.time, most)
@@ -86,17 +83,17 @@ class RecurrenceForms:
         return functools.partial(self._as_scan, in_chunks)
 
     def _whole(self, *operands: Array) -> list[Array]:
-        time = self.recurrence.loop.time
+        time = self.schedule.loop.time
         return self._as_scan(lambda run, *arrays: run(time, *arrays), *operands)
 
     def _as_scan(
         self, drive: Callable[..., tuple[Sequence[Array], Sequence[Array]]], *operands: Array
     ) -> list[Array]:
         """`drive(run, carries, slices)` takes all steps, by calls of a `chunks.Run`."""
-        loop = self.recurrence.loop
+        loop = self.schedule.loop
         given = dict(zip(loop.step.arguments, operands, strict=True))
         constants = [given[value] for value in loop.constants]
-        carries = [given[value].astype(self.recurrence.cell.real) for value in loop.carries]
+        carries = self.schedule.carried([given[value] for value in loop.carries])
         run = functools.partial(self._run, constants)
         last, outputs = drive(run, carries, [given[value] for value in loop.slices])
 
@@ -116,8 +113,8 @@ class RecurrenceForms:
         carries: Sequence[Array],
         slices: Sequence[Array],
     ) -> tuple[Sequence[Array], Sequence[Array]]:
-        """The hoisted work may have sites of its own, such as a lookup."""
-        run = functools.partial(run_steps, self.recurrence, self.engine, time)
+        """It may have sites of its own: a hoisted lookup, or a part that stays a loop."""
+        run = functools.partial(self.schedule.run, time)
         traced = self.rewrite(jax.make_jaxpr(run)(constants, carries, slices))
         results = jaxpr_as_fun(traced)(*constants, *carries, *slices)
         return results[: len(carries)], results[len(carries) :]
@@ -126,7 +123,9 @@ class RecurrenceForms:
 def _as(array: Array, aval: ShapedArray) -> Array:
     """In `shard_map`, a type also says along which axes a value varies."""
     more = aval.mat.varying - jax.typeof(array).mat.varying
-    return lax.pcast(array.astype(aval.dtype), tuple(more), to="varying")
+    if array.dtype != aval.dtype:
+        array = array.astype(aval.dtype)
+    return lax.pcast(array, tuple(more), to="varying")
 
 
 def _zeros(aval: ShapedArray) -> Array:

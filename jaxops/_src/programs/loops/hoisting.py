@@ -7,7 +7,7 @@ value therefore stays in float32, rounded, until it meets one that varies.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 
-from jaxops._src.codegen.expression import UntranslatableError
 from jaxops._src.codegen.rounding import round_to
 from jaxops._src.codegen.table import ELEMENTWISE
 from jaxops._src.core import jaxprs
@@ -35,35 +34,44 @@ FUSED = (ELEMENTWISE - {"bitcast_convert_type"}) | {
 }
 # These are known to run for all steps at once as they do for one.
 _HOISTED = FUSED | jaxprs.CUSTOM_CALLS | {
-    *("dot_general", "gather", "iota", "bitcast_convert_type", "argmax", "argmin", "cumsum"),
+    *("dot_general", "conv_general_dilated", "gather", "dynamic_update_slice", "iota", "tile"),
     *("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_or", "reduce_and"),
+    *("argmax", "argmin", "cumsum", "reduce_window_sum", "reduce_window_max"),
+    *("bitcast_convert_type", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
+    *("complex", "real", "imag", "conj", "erf_inv", "lgamma", "digamma", "nextafter"),
+    *("random_bits", "random_split", "random_fold_in", "random_seed"),
+    *("random_wrap", "random_unwrap", "random_clone", "threefry2x32"),
 }  # fmt: skip
 
 
-def check_hoisting(equation: Equation, *, with_rule: bool = True) -> None:
-    """Raises `UntranslatableError` unless it can run for all steps at once."""
-    if equation.name not in _HOISTED:
-        raise UntranslatableError(f"the operation {equation.name}")
-    if equation.name in jaxprs.CUSTOM_CALLS:
-        body = from_jaxpr(jaxprs.body_of(equation.traced)).equations
-        for inner in body + (traced_rule(equation).equations if with_rule else []):
-            check_hoisting(inner, with_rule=False)
+def can_hoist(equation: Equation, *, with_rule: bool = True) -> bool:
+    """Whether it can run for all steps at once."""
+    if equation.name not in _HOISTED or any(map(_is_mapped_unlike_alone, equation.operands)):
+        return False
+    if equation.name not in jaxprs.CUSTOM_CALLS:
+        return True
+    body = from_jaxpr(jaxprs.body_of(equation.traced)).equations
+    rule = traced_rule(equation).equations if with_rule else []
+    return all(can_hoist(inner, with_rule=False) for inner in body + rule)
 
 
-def check_checkpointed_rules(loop: Loop, products: Sequence[Equation]) -> None:
+def _is_mapped_unlike_alone(value: Value) -> bool:
+    """Under `vmap`, any generator but Threefry may draw other numbers than it does for one key."""
+    dtype = value.aval.dtype
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and str(dtype) != "key<fry>"
+
+
+def check_checkpointed_rules(loop: Loop, in_cells: Set[Equation]) -> None:
     """Where a scan drops inner rules, a checkpoint in it keeps them for what it computes again.
 
     The cells' primitives do the same, but `as_in_scan` cannot. It makes no difference to JAX's own
-    rules, which are true derivatives.
+    rules, which are true derivatives. `in_cells` has the equations behind the cells' products.
     """
     if not (loop.has_checkpoint and jaxprs.SCAN_DROPS_INNER_RULES):
         return
-    messages = [operand for product in products for operand in product.operands]
-    in_cell = set(loop.step.between([], loop.next).equations)
-    in_cell -= set(loop.step.between([], messages).equations)
     for equation in loop.step.equations:
         is_users = equation.name == "custom_jvp_call" and not calls.is_of_jax(equation.traced)
-        if is_users and not (equation in in_cell and equation.results[0] in loop.recurring):
+        if is_users and equation not in in_cells:
             reason = "before jax 0.12, a checkpoint changes this custom rule's second derivative"
             raise LeftAloneError(reason, equation)
 
@@ -71,30 +79,23 @@ def check_checkpointed_rules(loop: Loop, products: Sequence[Equation]) -> None:
 def constant_arrays(loop: Loop, constants: Sequence[Array]) -> Arrays:
     """Every value of the step that is the same in all steps. A float may be wider than its type."""
     equations = [
-        equation
-        for equation in loop.step.equations
-        if loop.recurring.isdisjoint(equation.results) and loop.varying.isdisjoint(equation.results)
+        equation for equation in loop.step.equations if loop.per_step.isdisjoint(equation.results)
     ]
     values = [*loop.constants, *(result for equation in equations for result in equation.results)]
     arrays = Graph(loop.constants, equations, values).run(constants, _apply_to_constants)
     return dict(zip(values, arrays, strict=True))
 
 
-def over_time(
-    step: Graph,
-    results: Sequence[Value],
-    constants: Arrays,
-    stacks: Mapping[Value, Array],
-    time: int,
-) -> list[Array]:
-    """The results of all steps, from `stacks`, which have the given values of all steps."""
-    graph = step.between([*constants, *stacks], results)
+def one_step(graph: Graph, constants: Arrays, *arguments: Array) -> list[Array]:
+    """Runs equations of a step, which may read `constants` besides the graph's arguments."""
+    whole = Graph([*constants, *graph.arguments], graph.equations, graph.results)
+    arrays = whole.run([*constants.values(), *arguments], _apply_in_step)
+    return list(map(with_dtype_of, graph.results, arrays))
 
-    def one_step(*rows: Array) -> list[Array]:
-        return graph.run([*constants.values(), *rows], _apply_in_step)
 
-    arrays = jax.vmap(one_step, axis_size=time)(*stacks.values())
-    return [array.astype(value.aval.dtype) for array, value in zip(arrays, results, strict=True)]
+def with_dtype_of(value: Value, array: Array) -> Array:
+    dtype = value.aval.dtype
+    return array if jax.typeof(array).dtype == dtype else lax.convert_element_type(array, dtype)
 
 
 def as_in_scan(

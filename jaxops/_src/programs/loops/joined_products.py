@@ -9,17 +9,21 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr
+from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr, without_repeats
 from jaxops._src.programs.loops.loop import Loop
+from jaxops._src.programs.loops.splitting import Part, split
 
 
-def with_products_apart(loop: Loop) -> Loop:
-    """It changes the producers of the products' results, so `loop` is spent."""
-    in_loop = set(loop.step.between([], loop.next).equations)  # A readout stays whole.
+@functools.lru_cache(maxsize=64)
+def with_products_apart(loop: Loop, carries: frozenset[Value]) -> Loop:
+    """A copy, changed in the recurrences of `carries`. A readout stays whole."""
+    copy = dataclasses.replace(loop, step=without_repeats(loop.step))
+    parts = [part for part in split(copy) if not carries.isdisjoint(part.carries)]
+    part_of = {equation: part for part in parts for equation in part.equations}
     equations = []
-    for equation in loop.step.equations:
-        equations += _apart(equation, loop) if equation in in_loop else [equation]
-    step = Graph(loop.step.arguments, equations, loop.step.results).pruned()
+    for equation in copy.step.equations:
+        equations += _apart(equation, part_of[equation]) if equation in part_of else [equation]
+    step = Graph(copy.step.arguments, equations, copy.step.results).pruned()
     return dataclasses.replace(loop, step=step)
 
 
@@ -31,11 +35,11 @@ def _before_casts(value: Value) -> tuple[Value, list[np.dtype]]:
     return value, casts
 
 
-def _apart(product: Equation, loop: Loop) -> list[Equation]:
-    if product.name != "dot_general" or product.results[0] not in loop.recurring:
+def _apart(product: Equation, recurrence: Part) -> list[Equation]:
+    if product.name != "dot_general":
         return [product]
     contracted, _ = product.params["dimension_numbers"]
-    side = 0 if product.operands[0] in loop.recurring else 1
+    side = 0 if product.operands[0] in recurrence.recurring else 1
     joined, casts = _before_casts(product.operands[side])
     join = joined.producer
     if not join or join.name != "concatenate" or contracted[side] != (join.params["dimension"],):
@@ -54,7 +58,7 @@ def _apart(product: Equation, loop: Loop) -> list[Equation]:
                 *((block, part) if side else (part, block)),
                 product.params["dimension_numbers"],
                 product.params["precision"],
-                preferred_element_type=dtype if value in loop.recurring else wide,
+                preferred_element_type=dtype if value in recurrence.recurring else wide,
             )
             terms.append(term.astype(wide))
         return functools.reduce(operator.add, terms).astype(dtype)

@@ -1,14 +1,18 @@
-"""A `scan`, with its step's values sorted into constant, varying and recurring ones."""
+"""A `scan`, with its step's values sorted into constant ones and those of each step."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jaxops._src.core import jaxprs
-from jaxops._src.core.graph import Graph, Value, from_jaxpr
+from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr
+
+_VIEWS = {
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev"),
+    *("convert_element_type", "copy", "name", "pvary", "stop_gradient"),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,6 +23,8 @@ class Loop:
     step: Graph  # takes all that the scan's body does, and gives `next` and then `outputs`
     carry_places: tuple[int, ...]  # among the scan's results
     output_places: tuple[int, ...]
+    # The slices of arrays that the program computes, and so holds while the scan runs.
+    temporary_slices: frozenset[Value]
 
     @property
     def time(self) -> int:
@@ -59,14 +65,9 @@ class Loop:
         return self.step.results[len(self.carry_places) :]
 
     @functools.cached_property
-    def recurring(self) -> set[Value]:
-        """What follows from a carry."""
-        return self.step.reached_from(self.carries)
-
-    @functools.cached_property
-    def varying(self) -> set[Value]:
-        """What follows from a slice of the inputs, but from no carry."""
-        return self.step.reached_from(self.slices) - self.recurring
+    def per_step(self) -> set[Value]:
+        """What follows from a carry or a slice of the inputs. All else is constant."""
+        return self.step.reached_from([*self.carries, *self.slices])
 
     @functools.cached_property
     def has_checkpoint(self) -> bool:
@@ -74,10 +75,14 @@ class Loop:
         return any(equation.name == "checkpoint" for equation in step.equations)
 
 
-def read_loop(scan: JaxprEqn, is_used: Sequence[bool]) -> Loop:
-    """`is_used` has a flag for each of the scan's results."""
+def read_loop(site: Equation, graph: Graph) -> Loop:
+    """`graph` holds the scan."""
+    scan = site.traced
+    is_used = [bool(graph.users[value]) or value in graph.results for value in site.results]
     constants, count = jaxprs.scan_counts(scan)
     body = from_jaxpr(jaxprs.body_of(scan))
+    sliced = list(zip(body.arguments, site.operands, strict=True))[constants + count :]
+    temporary = frozenset(row for row, array in sliced if _is_temporary(array, graph))
     carries = body.arguments[constants : constants + count]
     outputs = [place for place in range(count, len(is_used)) if is_used[place]]
     changing = [place for place in range(count) if body.results[place] is not carries[place]]
@@ -88,5 +93,12 @@ def read_loop(scan: JaxprEqn, is_used: Sequence[bool]) -> Loop:
         read = {*step.results, *operands}
         needed = [place for place in changing if place in live or carries[place] in read]
         if needed == live:
-            return Loop(scan, step, tuple(live), tuple(outputs))
+            return Loop(scan, step, tuple(live), tuple(outputs), temporary)
         live = needed
+
+
+def _is_temporary(array: Value, graph: Graph) -> bool:
+    """XLA need not build a mere view of an argument or of a constant."""
+    while array.producer and array.producer.name in _VIEWS and array not in graph.results:
+        array = array.producer.operands[0]
+    return array.producer is not None and array not in graph.results

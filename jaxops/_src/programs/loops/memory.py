@@ -1,12 +1,13 @@
-"""How many steps of a recurrence may run at once, within the promise on memory.
+"""How many steps of a loop may run at once, within the promise on memory.
 
 The promise is 1.5 times the program's temporary memory or 256 MB more. The figures here are
 estimates, so the limits are lower. What a loop saves for its gradient adds up over a model's
 layers, while its other arrays do not.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,11 +17,10 @@ from jax.core import ShapedArray
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr
 from jaxops._src.core.primitive import PRIMITIVES, with_moving
-from jaxops._src.primitives.cells.cell import Stream
 from jaxops._src.primitives.cells.custom_calls import traced_rule
-from jaxops._src.primitives.recurrence.padding import aligned
 from jaxops._src.programs.loops.hoisting import FUSED
-from jaxops._src.programs.loops.recurrence import Recurrence
+from jaxops._src.programs.loops.runners.runner import bytes_of
+from jaxops._src.programs.loops.schedule import Schedule
 
 SPARE_BYTES = 192 * 2**20
 _PEAK_RATIO = 1.4
@@ -42,10 +42,7 @@ class StepBytes(NamedTuple):
     forward: int
     backward: int  # besides what was saved
     copied: int  # more, in a chunk: its slices of the inputs and outputs
-
-
-def _bytes(values: Iterable[Value]) -> int:
-    return sum(value.aval.size * value.aval.dtype.itemsize for value in values)
+    held: int  # by the program as it stands: the scan's inputs that it computes
 
 
 def _unfused(graph: Graph, per_step: set[Value], *, with_rules: bool) -> set[Value]:
@@ -73,34 +70,31 @@ def _inside(call: Equation, per_step: set[Value], *, with_rules: bool) -> set[Va
     return _unfused(inner, inner.reached_from(given), with_rules=False)
 
 
-def step_bytes(recurrence: Recurrence, *, copies_streams: bool) -> StepBytes:
-    """With `copies_streams`, the engine holds them in a second layout too."""
-    loop, layout, cell = recurrence.loop, recurrence.layout, recurrence.cell
-    hidden = aligned(layout.hidden)
-    piece = layout.sequences * hidden * (2 if copies_streams or hidden != layout.hidden else 1)
+def step_bytes(schedule: Schedule) -> StepBytes:
+    loop = schedule.loop
+    runners = schedule.runners
+    counted = {value for runner in runners for value in (*runner.needs, *runner.gives)}
+    counted |= set(loop.slices)
 
-    def of_streams(streams: Iterable[Stream]) -> int:
-        by_unit = [stream for stream in streams if not stream.is_by_sequence]
-        return sum(len(stream.pieces) * stream.dtype.itemsize * piece for stream in by_unit)
+    def hoisted_bytes(*, with_rules: bool) -> list[int]:
+        return [
+            bytes_of(_unfused(work.graph, loop.per_step, with_rules=with_rules) - counted)
+            for work in schedule.work
+        ]
 
-    counted = {*loop.slices, *(hoisted.value for hoisted in recurrence.inputs)}
-    counted |= {emitted.value for emitted in recurrence.emitted}
-    per_step = loop.varying | loop.recurring
-
-    def hoisted_bytes(graph: Graph, *, with_rules: bool) -> int:
-        return _bytes(_unfused(graph, per_step, with_rules=with_rules) - counted)
-
-    before = hoisted_bytes(recurrence.before, with_rules=False)
-    after = hoisted_bytes(recurrence.after, with_rules=False)
-    d_before = hoisted_bytes(recurrence.before, with_rules=True)
-    d_after = hoisted_bytes(recurrence.after, with_rules=True)
-    inputs = of_streams(cell.inputs)
-    d_products = cell.gates * cell.dtype.itemsize * piece
-    outputs = of_streams(cell.streams_out)
+    parts = [runner.step_bytes for runner in runners]
+    d_work = hoisted_bytes(with_rules=True)
+    phases = [
+        max(part.backward, part.inputs + d_before, part.outputs + d_after)
+        for part, (d_before, d_after) in zip(parts, itertools.pairwise(d_work), strict=True)
+    ]
+    of_parts = sum(part.inputs + part.outputs for part in parts)
     return StepBytes(
-        forward=before + inputs + outputs + after,
-        backward=max(inputs + d_products, inputs + d_before, outputs + d_after),
-        copied=_bytes([*loop.slices, *loop.outputs]),
+        forward=sum(hoisted_bytes(with_rules=False)) + of_parts,
+        # An earlier part's cotangents may wait while a later one runs.
+        backward=max(phases) + sum(part.outputs for part in parts[:-1]),
+        copied=bytes_of([*loop.slices, *loop.outputs]),
+        held=bytes_of(loop.temporary_slices),
     )
 
 
@@ -114,17 +108,22 @@ def saved_bytes(function: Function, avals: Sequence[ShapedArray], moving: Sequen
 
     traced, (results, _) = jax.make_jaxpr(linearized, return_shape=True)(*avals)
     graph = from_jaxpr(traced)
-    # Our primitives hold their operands only for higher derivatives, so XLA drops those.
-    ours = [equation for equation in graph.equations if equation.traced.primitive in PRIMITIVES]
+    ours = [equation for equation in graph.equations if _needs_no_operand_again(equation)]
     held_anyway = {*graph.arguments, *graph.results[: len(results)]}
     held_anyway |= {operand for equation in ours for operand in equation.operands}
-    return _bytes(set(graph.results[len(results) :]) - held_anyway)
+    return bytes_of(set(graph.results[len(results) :]) - held_anyway)
+
+
+def _needs_no_operand_again(equation: Equation) -> bool:
+    """Most of our primitives hold theirs only for higher derivatives, so XLA drops those."""
+    return equation.traced.primitive in PRIMITIVES and not equation.name.startswith("jaxops_scan")
 
 
 def steps_without_gradient(time: int, bytes_per_step: StepBytes, copies: int) -> int:
-    if time * bytes_per_step.forward * copies <= SPARE_BYTES:
+    spare = _spare(copies * time * bytes_per_step.held)
+    if time * bytes_per_step.forward * copies <= spare:
         return time
-    return min(SPARE_BYTES // (copies * (bytes_per_step.forward + bytes_per_step.copied)), time)
+    return min(spare // (copies * (bytes_per_step.forward + bytes_per_step.copied)), time)
 
 
 def fits_whole(
@@ -132,8 +131,8 @@ def fits_whole(
 ) -> bool:
     """Under a gradient. `saved` is what the whole loop would save, and `original` the scan."""
     is_lean = copies * saved <= copies * original * _SAVED_RATIO + _SPARE_SAVED_BYTES
-    peak = copies * (saved + time * bytes_per_step.backward)
-    return is_lean and peak <= _allowed(copies * original)
+    added = copies * (saved - original + time * bytes_per_step.backward)
+    return is_lean and added <= _spare(copies * (original + time * bytes_per_step.held))
 
 
 def steps_to_recompute(
@@ -143,9 +142,11 @@ def steps_to_recompute(
     in_step = saved / time + larger_pass + 2 * bytes_per_step.copied
     # A `vmap` around the gradient comes too late to be counted, and would multiply spare bytes.
     lean = int(original * _PEAK_RATIO / in_step)
-    steps = lean if lean >= _AMPLE_STEPS else int(_allowed(copies * original) / (copies * in_step))
+    allowed = copies * original + _spare(copies * original)
+    steps = lean if lean >= _AMPLE_STEPS else int(allowed / (copies * in_step))
     return min(steps, max(math.ceil(time / _LEAST_CHUNKS), 2 * FEWEST_STEPS), time)
 
 
-def _allowed(original: int) -> float:
-    return max(original * _PEAK_RATIO, original + SPARE_BYTES)
+def _spare(held: int) -> int:
+    """What may be added to a program that holds so many bytes."""
+    return max(int(held * (_PEAK_RATIO - 1)), SPARE_BYTES)

@@ -1,7 +1,9 @@
-"""Reads a loop as work before it, one cell for the kernels, and work after it."""
+"""Reads a part of a loop as one cell for the kernels."""
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,24 +14,23 @@ from jax import lax
 
 from jaxops._src.codegen import expression as ex
 from jaxops._src.codegen.expression import Expression, UntranslatableError
-from jaxops._src.core import jaxprs
 from jaxops._src.core.dtypes import NATIVE_FLOATS, accumulation_dtype
-from jaxops._src.core.graph import Equation, Graph, Value
+from jaxops._src.core.graph import Graph, Value
 from jaxops._src.core.notes import shapes_of
 from jaxops._src.primitives.cells import derivative
-from jaxops._src.primitives.cells.cell import Cell, Stream
+from jaxops._src.primitives.cells.cell import FLAG_DTYPE, Cell, LaterStage, Stream
 from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_varying
-from jaxops._src.primitives.cells.parser import Hoisted, ParsedStep, Product, Stage, parse_step
+from jaxops._src.primitives.cells.parser import Hoisted, ParsedStep, ParseError, Product, parse_step
+from jaxops._src.primitives.cells.stages import with_one_stage
 from jaxops._src.primitives.cells.translation import Pieces, check_labels, repeated
 from jaxops._src.primitives.recurrence.sweep import Precision, Size
-from jaxops._src.programs.loops.hoisting import FUSED, check_checkpointed_rules, check_hoisting
-from jaxops._src.programs.loops.loop import Loop
-from jaxops._src.programs.loops.retiming import FLAG_DTYPE, Retimed, retime
+from jaxops._src.programs.loops.retiming import Retimed, retime
+from jaxops._src.programs.loops.splitting import Part
 from jaxops._src.programs.rule import LeftAloneError
 
 
 class Emitted(NamedTuple):
-    """A recurring value that the work after the loop reads."""
+    """A recurring value that the rest of the step reads."""
 
     value: Value
     labels: Labels
@@ -38,7 +39,7 @@ class Emitted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recurrence:
-    loop: Loop
+    part: Part
     layout: Layout
     carries: list[Pieces]  # their labels and symbols
     inputs: list[Hoisted]
@@ -47,129 +48,100 @@ class Recurrence:
     precision: Precision
     retimed: Retimed
     emitted: list[Emitted]
-    before: Graph  # gives the inputs, and what `after` needs besides the emitted values
-    after: Graph  # gives the loop's outputs
 
     @property
     def cell(self) -> Cell:
         return self.retimed.cell
 
+    @property
+    def model_labels(self) -> list[int]:
+        """The axes of sequences along which the weights differ."""
+        labels = {label for product in self.products for label in product.model_labels}
+        return sorted(label for label in labels if label is not None)
+
+    @property
+    def models(self) -> int:
+        return math.prod(self.layout.sequence_shape[label] for label in self.model_labels)
+
     def size(self, copies: int = 1) -> Size:
-        """Of so many copies of the loop, under `vmap`."""
+        """As the kernels see so many copies of the loop, under `vmap`."""
+        time = self.part.loop.time * self.cell.stage_count
         sequences = copies * self.layout.sequences
-        return Size(self.loop.time, sequences, self.layout.hidden, self.cell.gates, self.cell.dtype)
+        return Size(time, sequences, self.layout.hidden, self.cell.gates, self.cell.dtype)
 
 
-def first_product(loop: Loop) -> Equation:
-    """The first one of a recurring value that the next carries need."""
-    core = loop.step.between([], loop.next).equations
-    recurring = [equation for equation in core if not loop.recurring.isdisjoint(equation.results)]
-    for equation in recurring:
-        if equation.name == "dot_general":
-            if loop.varying.isdisjoint(equation.operands):
-                return equation
-            raise LeftAloneError("its state meets weights that change from step to step", equation)
-    for equation in recurring:
-        if equation.name not in FUSED | jaxprs.CUSTOM_CALLS:
-            raise LeftAloneError(f"its step has the operation {equation.name}", equation)
-    raise LeftAloneError("its step has no product of its state; if it is linear, use linear_scan")
+@functools.lru_cache(maxsize=128)
+def read_recurrence(part: Part, opaque: frozenset[Value]) -> Recurrence:
+    """`part` has a product, and `opaque` has the values that other parts emit."""
+    try:
+        return _read(part, opaque)
+    except UntranslatableError as error:
+        obstacle = error.equation if isinstance(error, ParseError) else None
+        raise LeftAloneError(f"its step has {error}", obstacle) from error
 
 
-def read_recurrence(loop: Loop) -> Recurrence:
-    """Raises `LeftAloneError` or `UntranslatableError` if the kernels cannot run it."""
-    layout = _layout(loop)
-    core = loop.step.between(loop.step.arguments, loop.next)
-    in_core = core.reached_from(loop.carries)
-    after = loop.step.between([*in_core, *loop.varying], loop.outputs)
-    read_after = _values_read(after)
-    emitted = [value for value in read_after if value in in_core]
+def _read(part: Part, opaque: frozenset[Value]) -> Recurrence:
+    _check_carries(part)
+    layout = _layout(part)
+    real = _real(part.recurring)
+    carries = [_carry(part, index, layout, real) for index in range(len(part.carries))]
+    given = dict(zip(part.carries, carries, strict=True))
+    core = part.loop.step.between([*part.loop.step.arguments, *opaque], part.next)
+    step = Graph(core.arguments, core.equations, [*part.next, *part.emitted])
+    parsed = parse_step(step, given, layout, real, varying=part.varying, opaque=opaque)
 
-    real = _real(in_core)
-    carries = [_carry(loop, place, layout, real) for place in range(len(loop.carries))]
-    given = dict(zip(loop.carries, carries, strict=True))
-    step = Graph(core.arguments, core.equations, [*loop.next, *emitted])
-    parsed = parse_step(step, given, loop.varying, layout, real)
-    message, products = _only_stage(parsed)
-    check_checkpointed_rules(loop, [product.equation for product in products])
-
-    dtype = _product_dtype(products, real)
+    dtype = _product_dtype(parsed.products, real)
     emitted_pieces = parsed.results[len(carries) :]
-    outputs, output_places = _outputs(emitted, emitted_pieces, real)
+    outputs, output_places = _outputs(part.emitted, emitted_pieces, real)
     unretimed = _cell(parsed, carries, dtype, outputs)
-    retimed = retime(unretimed, _unrounded(message, dtype))
+    retimed = retime(unretimed, _unrounded(parsed.stages[0].message, dtype))
     retimed, stream_places = _without_copy_of_messages(retimed)
-    derivative.check_rules(retimed.cell)
+    derivative.check_rules(with_one_stage(retimed.cell))
 
-    before = _work_before(loop, parsed.inputs, read_after)
-    _check_movable(loop, [*before.equations, *after.equations])
     labels = [pieces.labels for pieces in emitted_pieces]
     streams = [stream_places[place] for place in output_places]
     return Recurrence(
-        loop=loop,
+        part=part,
         layout=layout,
         carries=carries,
         inputs=parsed.inputs,
         parameters=parsed.parameters,
-        products=products,
-        precision=_precision(products),
+        products=parsed.products,
+        precision=_precision(parsed.products),
         retimed=retimed,
-        emitted=list(map(Emitted, emitted, labels, streams)),
-        before=before,
-        after=after,
+        emitted=list(map(Emitted, part.emitted, labels, streams)),
     )
 
 
-def _values_read(graph: Graph) -> list[Value]:
-    """Its equations' operands and its results, each once, in the order of first use."""
-    operands = [value for equation in graph.equations for value in equation.operands]
-    return list(dict.fromkeys([*operands, *graph.results]))
+def _check_carries(part: Part) -> None:
+    for carry in part.carries:
+        if carry.aval.dtype not in NATIVE_FLOATS or carry.aval.size == 0:
+            kind = f"its carry {part.place_of(carry)} is {shapes_of([carry.aval])}"
+            raise LeftAloneError(f"{kind}, and the kernels carry only floats")
 
 
-def _only_stage(parsed: ParsedStep) -> Stage:
-    """The kernels multiply one vector by weights in each step."""
-    if len(parsed.stages) != 1:
-        second = parsed.stages[1].products[0].equation
-        raise LeftAloneError("its step multiplies two different values by weights", second)
-    return parsed.stages[0]
-
-
-def _work_before(loop: Loop, inputs: Sequence[Hoisted], read_after: Sequence[Value]) -> Graph:
-    """Computes the cell's inputs, and the varying values that the work after the loop reads."""
-    results = [hoisted.value for hoisted in inputs]
-    results += [value for value in read_after if value in loop.varying]
-    return loop.step.between(loop.step.arguments, dict.fromkeys(results))
-
-
-def _check_movable(loop: Loop, equations: Sequence[Equation]) -> None:
-    """Outside the loop, an equation that differs between steps must run for all steps at once."""
-    for equation in equations:
-        if equation.results[0] in loop.varying or equation.results[0] in loop.recurring:
-            try:
-                check_hoisting(equation)
-            except UntranslatableError as error:
-                raise LeftAloneError(f"its step has {error}", equation) from error
-
-
-def _layout(loop: Loop) -> Layout:
+def _layout(part: Part) -> Layout:
     """The units are what the first product sums over. The parser checks this guess."""
-    product = first_product(loop)
-    contracted, batched = product.params["dimension_numbers"]
-    side = 0 if product.operands[0] in loop.recurring else 1
-    message = product.operands[side].aval
-    if batched[0] or len(contracted[side]) != 1:
+    product = next(equation for equation in part.equations if equation.name == "dot_general")
+    side = 0 if product.operands[0] in part.recurring else 1
+    if product.operands[1 - side] in part.loop.per_step:
+        raise LeftAloneError("its state meets weights that change from step to step", product)
+    contracted = product.params["dimension_numbers"][0][side]
+    if len(contracted) != 1:
         raise LeftAloneError("its step has a product with something other than one matrix", product)
-    (axis,) = contracted[side]
-    hidden = message.shape[axis]
-    carry_shapes = [carry.aval.shape for carry in loop.carries]
+    message = product.operands[side].aval
+    width = message.shape[contracted[0]]
+    carry_shapes = [carry.aval.shape for carry in part.carries]
     shape = max(carry_shapes, key=lambda sizes: (len(sizes), np.prod(sizes)))
-    likely = [axis] if len(shape) == message.ndim else []
+    likely = [*contracted] if len(shape) == message.ndim else []
     candidates = [*likely, *reversed(range(len(shape)))]
-    axes = [candidate for candidate in candidates if shape[candidate] % hidden == 0]
-    if not axes:
+    # A carry may join several states, and a message several values of a state's size.
+    guesses = [(axis, width) for axis in candidates if shape[axis] % width == 0]
+    guesses[:0] = [(axis, shape[axis]) for axis in likely if width % shape[axis] == 0]
+    if not guesses:
         raise LeftAloneError("its step has a product of something that is no state's size", product)
-    unit_axis = axes[0]
-    sequence_shape = shape[:unit_axis] + shape[unit_axis + 1 :]
-    return Layout(sequence_shape, hidden, unit_axis)
+    unit_axis, hidden = guesses[0]
+    return Layout(shape[:unit_axis] + shape[unit_axis + 1 :], hidden, unit_axis)
 
 
 def _real(recurring: set[Value]) -> np.dtype:
@@ -184,8 +156,8 @@ def _real(recurring: set[Value]) -> np.dtype:
     return np.dtype(np.float64 if any(map(needs_doubles, recurring)) else np.float32)
 
 
-def _carry(loop: Loop, index: int, layout: Layout, real: np.dtype) -> Pieces:
-    aval = loop.carries[index].aval
+def _carry(part: Part, index: int, layout: Layout, real: np.dtype) -> Pieces:
+    aval = part.carries[index].aval
     without_units = tuple(range(len(layout.sequence_shape)))
     for labels in (layout.state_labels, without_units, (UNITS,), ()):
         if len(labels) == aval.ndim:
@@ -193,7 +165,7 @@ def _carry(loop: Loop, index: int, layout: Layout, real: np.dtype) -> Pieces:
             if all(map(layout.fits, aval.shape, labels)):
                 count = layout.pieces(aval.shape, labels)
                 return Pieces(labels, ex.symbols(("carry", index), count, real))
-    place = loop.carry_places[index]
+    place = part.place_of(part.carries[index])
     raise LeftAloneError(f"its carry {place}, {shapes_of([aval])}, is not shaped like its state")
 
 
@@ -252,10 +224,12 @@ def _cell(
     for carry, result in zip(carries, parsed.results, strict=False):
         check_labels(result, carry.labels, "a next carry whose sequences and units are mixed up")
         following += repeated(result, len(carry.expressions))
+    counts = [sum(len(product.gates) for product in stage.products) for stage in parsed.stages]
+    messages = [_unrounded(stage.message, dtype) for stage in parsed.stages[1:]]
     return Cell(
         dtype=dtype,
         states=tuple(symbol for carry in carries for symbol in carry.expressions),
-        products=tuple(gate for product in parsed.stages[0].products for gate in product.gates),
+        products=tuple(gate for product in parsed.products for gate in product.gates),
         parameters=tuple(symbol for hoisted in parsed.parameters for symbol in hoisted.symbols),
         inputs=tuple(
             Stream(stream_dtype(value, real), symbols, is_by_sequence=UNITS not in labels)
@@ -263,6 +237,7 @@ def _cell(
         ),
         next=tuple(following),
         outputs=tuple(outputs),
+        later_stages=tuple(map(LaterStage, messages, itertools.accumulate(counts))),
     )
 
 

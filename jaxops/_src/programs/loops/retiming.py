@@ -9,14 +9,12 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src.codegen import expression as ex
 from jaxops._src.codegen.expression import Expression
-from jaxops._src.primitives.cells.cell import Cell, Stream, pieces_of
+from jaxops._src.primitives.cells.cell import FLAG_DTYPE, Cell, Stream, pieces_of
 
-FLAG_DTYPE = np.dtype(jnp.bfloat16)  # A kernel reads only floats.
 # These transpose a cotangent of zero to zero, whatever their operands are.
 _KEEP_ZERO = {"select_n", "round_to", "add", "sub", "neg", "copy", "stop_gradient"}
 
@@ -41,12 +39,13 @@ class Retimed(NamedTuple):
 
 
 def retime(step: Cell, message: Expression) -> Retimed:
-    """`step` is a cell, but that its products are those of `message`."""
+    """`step` is a cell, but that its first stage's products are those of `message`."""
     ordered = ex.in_order([message])
     head = ex.depending_on(step.states, ordered) - set(step.states)
     # The rest of the step gets what it shares with M as states too, so that a custom VJP in M
     # still sees all of its cotangent at once.
     results = [*step.next, *pieces_of(step.outputs)]
+    results += [stage.message for stage in step.later_stages]
     of_calls = [value for value in ex.in_order(results) if value.operation == "result"]
     shareable = {value for value in head if value.dtype == step.real}
     shareable |= {
@@ -61,6 +60,10 @@ def retime(step: Cell, message: Expression) -> Retimed:
     following = dict(zip(step.states, ex.substitute(step.next, carried), strict=True))
     outputs = [
         stream._replace(pieces=ex.substitute(stream.pieces, carried)) for stream in step.outputs
+    ]
+    later_stages = [
+        stage._replace(message=ex.substitute([stage.message], carried)[0])
+        for stage in step.later_stages
     ]
 
     inputs = {Feed(i, When.NOW): stream for i, stream in enumerate(step.inputs)}
@@ -84,7 +87,8 @@ def retime(step: Cell, message: Expression) -> Retimed:
     moved = dict(zip(first, ex.substitute(first, leaves), strict=True)) | following
 
     new = tuple(moved[value] for value in first)
-    used = set(ex.in_order([*new, *pieces_of(outputs)]))
+    later_messages = [stage.message for stage in later_stages]
+    used = set(ex.in_order([*new, *pieces_of(outputs), *later_messages]))
     feeds = [feed for feed, stream in inputs.items() if not used.isdisjoint(stream.pieces)]
     feeds = feeds or [Feed(None, When.NEXT_STEP)]  # An input tells the kernels the time.
     cell = Cell(
@@ -95,6 +99,7 @@ def retime(step: Cell, message: Expression) -> Retimed:
         inputs=tuple(inputs[feed] for feed in feeds),
         next=new,
         outputs=tuple(outputs),
+        later_stages=tuple(later_stages),
     )
     return Retimed(cell, tuple(feeds), first, tuple(map(first.index, step.states)))
 

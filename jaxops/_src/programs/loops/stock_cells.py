@@ -44,7 +44,8 @@ class _NoMatchError(Exception):
 def stock_cell(cell: Cell, shared: Set[Expression]) -> StockCell | None:
     """`shared` has the parameters that are the same for all sequences."""
     ordered = ex.in_order(cell.next)
-    if cell.outputs or cell.dtype != cell.real or len(ordered) > _MOST_EXPRESSIONS:
+    is_plain = not cell.outputs and cell.stage_count == 1 and cell.dtype == cell.real
+    if not is_plain or len(ordered) > _MOST_EXPRESSIONS:
         return None
     reader = _Reader(cell, ex.depending_on([*cell.states, *cell.products], ordered), shared)
     readers = {(2, 4): reader.lstm, (1, 3): reader.gru, (1, 1): reader.rnn}

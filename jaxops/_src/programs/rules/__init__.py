@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxops._src.programs.rule import Rule
-from jaxops._src.programs.rules import advice, bag, gather, recurrence, scatter_add, sparse_product
+from jaxops._src.programs.rules import advice, bag, gather, scan, scatter_add, sparse_product
 
 # The first that takes a site has it. If none does, the first that refuses it gives the reason.
 RULES: list[Rule[Any]] = [
@@ -11,6 +11,6 @@ RULES: list[Rule[Any]] = [
     bag.RULE,
     gather.RULE,
     sparse_product.RULE,
-    recurrence.RULE,
+    scan.RULE,
     advice.RULE,
 ]

@@ -1,0 +1,127 @@
+"""Gives each part of a loop its runner, and decides whether the split gains."""
+
+from collections.abc import Sequence
+
+from jaxops._src.core.graph import Value
+from jaxops._src.programs.loops import hoisting
+from jaxops._src.programs.loops.affine import check_affine
+from jaxops._src.programs.loops.engines import engine_for
+from jaxops._src.programs.loops.joined_products import with_products_apart
+from jaxops._src.programs.loops.loop import Loop
+from jaxops._src.programs.loops.recurrence import read_recurrence
+from jaxops._src.programs.loops.runners.buffer import BufferRunner, read_row_write
+from jaxops._src.programs.loops.runners.cell import CellRunner
+from jaxops._src.programs.loops.runners.delay import DelayRunner
+from jaxops._src.programs.loops.runners.linear import LinearScanRunner, linear_runner
+from jaxops._src.programs.loops.runners.plain import PlainRunner
+from jaxops._src.programs.loops.runners.runner import Runner, Speed
+from jaxops._src.programs.loops.schedule import Schedule
+from jaxops._src.programs.loops.splitting import Part, split
+from jaxops._src.programs.rule import LeftAloneError, Settings
+
+_NOTHING_RECURS = "it only maps its inputs, or adds them up; with memory to spare, use vmap"
+
+
+def check_may_gain(loop: Loop) -> None:
+    """What is quick to see, so that most other scans are left before their rules are traced."""
+    parts = [part for part in split(loop) if part.equations]
+    if not parts:
+        raise LeftAloneError(_NOTHING_RECURS)
+    if not any(part.has_product for part in parts):
+        for part in parts:
+            if part.carries_floats and not read_row_write(part):
+                check_affine(part)
+
+
+def schedule_for(loop: Loop, settings: Settings) -> Schedule:
+    """Raises `LeftAloneError` unless a part has a kernel, and the rest would not undo its gain."""
+    runners = _runners(with_products_apart(loop, frozenset(loop.carries)), settings)
+    cells = [runner for runner in runners if isinstance(runner, CellRunner)]
+    if cells and any(runner.part.has_product for runner in _plain(runners)):
+        # Outside a kernel, the terms of a product that was taken apart would each be rounded.
+        in_cells = frozenset(carry for cell in cells for carry in cell.part.carries)
+        runners = _runners(with_products_apart(loop, in_cells), settings)
+        cells = [runner for runner in runners if isinstance(runner, CellRunner)]
+
+    engines: list[Speed] = [cell.engine for cell in cells]
+    schedule = Schedule(runners[0].part.loop, runners, engines or _linear_scans(runners))
+    # Work that needs a loop of its own undoes the gain of a linear scan, but not that of a cell.
+    for work in [] if cells else schedule.work:
+        if work.obstacle:
+            raise LeftAloneError(f"its step has the operation {work.obstacle.name}", work.obstacle)
+    in_kernels = {equation for cell in cells for equation in cell.behind_first_message}
+    hoisting.check_checkpointed_rules(schedule.loop, in_kernels)
+    return schedule
+
+
+def _plain(runners: Sequence[Runner]) -> list[PlainRunner]:
+    return [runner for runner in runners if isinstance(runner, PlainRunner)]
+
+
+def _linear_scans(runners: Sequence[Runner]) -> list[Speed]:
+    """They gain only where no loop over floats remains, since it would take as many launches."""
+    scans: list[Speed] = [runner for runner in runners if isinstance(runner, LinearScanRunner)]
+    plain = _plain(runners)
+    in_the_way = [runner for runner in plain if runner.part.carries_floats]
+    if scans and not in_the_way:
+        return scans
+    if not plain:
+        raise LeftAloneError(_NOTHING_RECURS)
+    raise max(in_the_way or plain, key=lambda runner: len(runner.part.equations)).refusal
+
+
+def _runners(loop: Loop, settings: Settings) -> list[Runner]:
+    runners = list[Runner]()
+    for part in split(loop):
+        runner = _runner(part, _emitted_by(runners), settings)
+        while runners and (both := _joined(runners[-1], runner, runners[:-1], settings)):
+            runners.pop()
+            runner = both
+        runners.append(runner)
+    return _with_loops_joined(runners)
+
+
+def _emitted_by(runners: Sequence[Runner]) -> frozenset[Value]:
+    return frozenset(value for runner in runners for value in runner.part.emitted)
+
+
+def _runner(part: Part, opaque: frozenset[Value], settings: Settings) -> Runner:
+    if not part.equations and len(part.carries) == 1:
+        return DelayRunner(part)
+    if write := read_row_write(part):
+        return BufferRunner(part, write)
+    try:
+        if not part.has_product:
+            return linear_runner(part, opaque, settings)
+        recurrence = read_recurrence(part, opaque)
+        return CellRunner(recurrence, engine_for(recurrence, settings))
+    except LeftAloneError as refusal:
+        return PlainRunner(part, refusal)
+
+
+def _joined(
+    first: Runner, second: Runner, earlier: Sequence[Runner], settings: Settings
+) -> CellRunner | None:
+    """A cell can often take in an elementwise neighbour, such as a running maximum of its state."""
+    cell, other = (first, second) if isinstance(first, CellRunner) else (second, first)
+    if not isinstance(cell, CellRunner) or not isinstance(other, PlainRunner):
+        return None
+    if other.part.has_product or not other.part.carries_floats:
+        return None
+    both = _runner(first.part.joined(second.part), _emitted_by(earlier), settings)
+    if not isinstance(both, CellRunner):
+        return None
+    return both if both.recurrence.cell.gates == cell.recurrence.cell.gates else None
+
+
+def _with_loops_joined(runners: Sequence[Runner]) -> list[Runner]:
+    """Neighbours that both stay loops are one, so that nothing between them is stored."""
+    joined = list[Runner]()
+    for runner in runners:
+        last = joined[-1] if joined else None
+        if isinstance(last, PlainRunner) and isinstance(runner, PlainRunner):
+            larger = max(last, runner, key=lambda plain: len(plain.part.equations))
+            joined[-1] = PlainRunner(last.part.joined(runner.part), larger.refusal)
+        else:
+            joined.append(runner)
+    return joined

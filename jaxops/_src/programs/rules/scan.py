@@ -1,0 +1,97 @@
+"""The rule for a `scan`: it is split into its recurrences, and each goes to what suits it."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+
+from jax import Array, lax
+
+from jaxops._src.core import jaxprs
+from jaxops._src.core.graph import Equation, Graph, bind
+from jaxops._src.core.sharding import is_divided
+from jaxops._src.programs.loops import hoisting, memory
+from jaxops._src.programs.loops.assignment import check_may_gain, schedule_for
+from jaxops._src.programs.loops.deferred import run_loop
+from jaxops._src.programs.loops.fingerprints import fingerprint
+from jaxops._src.programs.loops.forms import LoopForms
+from jaxops._src.programs.loops.loop import Loop, read_loop
+from jaxops._src.programs.rule import (
+    Gain,
+    LeftAloneError,
+    Match,
+    Rewrite,
+    Settings,
+    refuse_unknown_parameters,
+)
+
+# In any version of JAX.
+_SCAN_PARAMETERS = {
+    *("jaxpr", "length", "reverse", "unroll"),
+    *("num_consts", "num_carry", "ft_in", "ft_out"),
+}
+
+
+class _ScanRule:
+    sites = frozenset({"scan"})
+
+    def match(self, site: Equation, graph: Graph) -> Match[Loop] | None:
+        if hoisting.is_one_step(site):
+            return None
+        if "transpose(" in str(site.traced.source_info.name_stack):
+            raise LeftAloneError("it is another loop's backward pass; put accelerate inside grad")
+        _check_site(site)
+        loop = read_loop(site, graph)
+        _check_step(loop)
+        check_may_gain(loop)
+        return Match(_first_of_its_kind(_Keyed(fingerprint(loop), loop)), site.operands)
+
+    def cost(self, plan: Loop, settings: Settings) -> Gain:
+        schedule = schedule_for(plan, settings)
+        bytes_per_step = memory.step_bytes(schedule)
+        steps = memory.steps_without_gradient(plan.time, bytes_per_step, copies=1)
+        return Gain(schedule.description, steps * bytes_per_step.forward)
+
+    def emit(
+        self, plan: Loop, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
+    ) -> list[Array]:
+        # `checkify` cannot look into our primitive. Without it, JAX drops this unused scan.
+        bind(Equation(plan.scan, [], []), lax.stop_gradient(list(operands)))
+        return run_loop(LoopForms(schedule_for(plan, settings), rewrite), operands)
+
+
+RULE = _ScanRule()
+
+
+def _check_site(scan: Equation) -> None:
+    avals = [value.aval for value in (*scan.operands, *scan.results)]
+    refuse_unknown_parameters(scan, _SCAN_PARAMETERS)
+    if scan.traced.effects:
+        raise LeftAloneError("its step has effects")
+    sizes = [scan.params["length"], *(size for aval in avals for size in aval.shape)]
+    if not all(isinstance(size, int) for size in sizes):
+        raise LeftAloneError("its sizes are symbolic")
+    if is_divided(avals) or any(aval.sharding.mesh.explicit_axes for aval in avals):
+        raise LeftAloneError("it is on a mesh; put it in shard_map")
+
+
+def _check_step(loop: Loop) -> None:
+    for equation in loop.step.equations:
+        if loop.per_step.isdisjoint(equation.results):
+            if equation.name == "rng_uniform":
+                raise LeftAloneError("its step draws random numbers without a key", equation)
+            # A custom VJP need not be linear, so it must see each step's cotangent, not their sum.
+            calls = map(jaxprs.kind_of, jaxprs.walk(equation.traced))
+            if "custom_vjp_call" in calls:
+                raise LeftAloneError("its step has a custom VJP on a weight", equation)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Keyed:
+    key: Hashable
+    loop: Loop = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_of_its_kind(keyed: _Keyed) -> Loop:
+    """One object for equal loops, so that a model's equal layers are read and traced once."""
+    return keyed.loop
