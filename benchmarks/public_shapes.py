@@ -1,6 +1,6 @@
 """The loss and gradient of programs of public shapes, as they stand and under `accelerate`.
 
-To add a row, write its program beside those of `recurrences.py`, and give it a line in `ROWS`.
+To add a row, write its program in `recurrences/`, and give it a line in `ROWS`.
 """
 
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxops
-from benchmarks import recurrences
-from benchmarks.recurrences import Program
+from benchmarks.recurrences import dense_cells, large_states, linear, stock_cells
+from benchmarks.recurrences.parts import Program
 from benchmarks.workload import Call, Workload
 
 
@@ -27,52 +27,147 @@ class Row(NamedTuple):
 ROWS = {
     "Q1": Row(
         "GRU with resets, {} x {} x {}",
-        recurrences.reset_gru,
+        stock_cells.reset_gru,
         (128, 160, 128),
         must=15,
         goal=22,
     ),
     "Q2": Row(
         "GRU with resets, {} x {} x {}",
-        recurrences.reset_gru,
+        stock_cells.reset_gru,
         (128, 256, 512),
         must=3,
         goal=5,
     ),
     "Q3": Row(
         "GRU under `vmap`, {} x {} x {:,}, inputs of {}",
-        recurrences.gru_large_batch,
+        stock_cells.gru_large_batch,
         (32, 512, 1024, 272),
         must=1.3,
         goal=2,
     ),
     "Q4": Row(
         "LSTM with a mask, {} x {} x {}, inputs of {}",
-        recurrences.masked_lstm,
+        stock_cells.masked_lstm,
         (256, 64, 256, 128),
         must=13,
         goal=18,
     ),
     "Q5": Row(
         "LSTM under `nn.remat`, {:,} x {} x {}, inputs of {}",
-        recurrences.remat_lstm,
+        stock_cells.remat_lstm,
         (2048, 64, 256, 32),
         must=12,
         goal=18,
     ),
     "Q6": Row(
         "LSTM that keeps its last state, {:,} x {} x {}, inputs of {}",
-        recurrences.long_lstm_last_state,
+        stock_cells.long_lstm_last_state,
         (16_000, 64, 256, 1),
         must=15,
         goal=20,
     ),
     "Q7": Row(
         "bfloat16 LSTM that returns its carry, {} x {} x {}, inputs of {}",
-        recurrences.bf16_encoder,
+        stock_cells.bf16_encoder,
         (128, 64, 512, 256),
         must=4,
         goal=10,
+        tolerance=2e-2,
+    ),
+    "Q8": Row(
+        "Two LSTMs in one step, {} x {} x {}, inputs of {}",
+        dense_cells.stacked_cells,
+        (256, 64, 256, 128),
+        must=13,
+        goal=22,
+    ),
+    "Q9": Row(
+        "GRUs with resets, {} x {} x {}, under a `vmap` over {} sets of weights",
+        dense_cells.ensemble_gru,
+        (128, 32, 128, 4),
+        must=14,
+        goal=20,
+    ),
+    "Q10": Row(
+        "RNN of firing rates, {} x {} x {}",
+        dense_cells.rate_rnn,
+        (500, 64, 256),
+        must=10,
+        goal=15,
+    ),
+    "Q11": Row(
+        "LSTM with recurrent dropout, {} x {} x {}, inputs of {}",
+        dense_cells.recurrent_dropout_lstm,
+        (256, 64, 256, 128),
+        must=11,
+        goal=17,
+    ),
+    "Q12": Row(
+        "GRU that resets before its product, {} x {} x {}, inputs of {}",
+        dense_cells.reset_first_gru,
+        (256, 64, 256, 128),
+        must=5,
+        goal=10,
+    ),
+    "Q13": Row(
+        "bfloat16 GRU with an RMS norm, {} x {} x {}",
+        dense_cells.normed_gru,
+        (64, 16, 512),
+        must=3.5,
+        goal=8,
+        tolerance=2e-2,
+    ),
+    "Q14": Row(
+        "Complex LRU by `associative_scan`, {:,} x {} x {}, inputs of {}",
+        linear.lru_associative,
+        (1024, 32, 256, 256),
+        must=1.2,
+        goal=1.6,
+    ),
+    "Q15": Row(
+        "bfloat16 RG-LRU, {:,} x {} x {:,}, unrolled {} times",
+        linear.rg_lru,
+        (2048, 4, 2560, 128),
+        must=6,
+        goal=8,
+        tolerance=2e-2,
+    ),
+    "Q16": Row(
+        "Mamba by `associative_scan`, {:,} x {} x {:,}, {} states",
+        linear.mamba_associative,
+        (1024, 8, 1536, 16),
+        must=1.5,
+        goal=6,
+    ),
+    "Q17": Row(
+        "Mamba by `scan`, {:,} x {} x {:,}, {} states",
+        linear.mamba_scan,
+        (1024, 8, 1536, 16),
+        must=4.5,
+        goal=18,
+    ),
+    "Q18": Row(
+        "Discounted returns, {} x {:,}",
+        linear.discounted_returns,
+        (128, 1024),
+        must=12,
+        goal=30,
+    ),
+    "Q23": Row(
+        "bfloat16 world model, {} x {} x {:,}, layers of {}, {} classes, inputs of {:,}",
+        large_states.rssm,
+        (64, 16, 2048, 256, 16, 1024),
+        must=0.97,
+        goal=3,
+        tolerance=0.1,  # Another rounding can sample another class, which all later steps see.
+    ),
+    "Q24": Row(
+        "Gated delta rule, {} chunks of {} steps, {} heads of {}",
+        large_states.chunked_delta_rule,
+        (64, 64, 64, 128),
+        must=0.97,
+        goal=1.5,
         tolerance=2e-2,
     ),
 }
