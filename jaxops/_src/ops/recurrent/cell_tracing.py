@@ -31,6 +31,7 @@ class TracedCell(NamedTuple):
     jaxpr: Jaxpr
     states: int
     gates: int
+    has_products: bool
 
     def __call__(
         self, constants: Sequence[Array], state: Arrays, inputs: Arrays, products: Arrays
@@ -48,24 +49,31 @@ def _may_change(cell: Callable[..., Sequence[Array]]) -> bool:
 
 
 def trace_cell(
-    op: str, cell: Callable[..., Sequence[Array]], like: ShapedArray, states: int, gates: int
+    op: str,
+    cell: Callable[..., Sequence[Array]],
+    like: ShapedArray,
+    states: int,
+    gates: int,
+    *,
+    has_products: bool = True,
 ) -> tuple[TracedCell, list[Array]]:
     """`like` is the type of each array. Also returns what the cell closes over."""
     if _may_change(cell):
         cell = functools.partial(cell)  # which JAX has not traced yet
+    inputs = (like,) * gates
+    products = inputs if has_products else ()
     try:
-        closed, result = jax.make_jaxpr(cell, return_shape=True)(
-            (like,) * states, (like,) * gates, (like,) * gates
-        )
+        closed, result = jax.make_jaxpr(cell, return_shape=True)((like,) * states, inputs, products)
     except _NEEDS_A_VALUE as error:
         raise TypeError(
             f"{op}: the cell needs the value of an array, but it is traced. Use jax.numpy, and "
             "jnp.where in place of a Python `if`."
         ) from error
     except IndexError as error:
+        source = "w_hh" if has_products else "inputs. Without w_hh it gets no products"
         raise ValueError(
             f"{op}: the cell failed ({error}) on {states} states and {gates} gates, which follow "
-            "from initial_state and the shape of w_hh"
+            f"from initial_state and the shape of {source}"
         ) from error
     structure: Any = jax.tree.structure(
         tuple(result) if isinstance(result, tuple | list) else result
@@ -84,4 +92,4 @@ def trace_cell(
             raise TypeError(f"{op}: the cell's state {i} must be {like.dtype}, got {array.dtype}")
     if (jaxpr := closed.jaxpr) not in _OPEN:
         _OPEN[jaxpr] = jaxprs.opened(jaxpr)
-    return TracedCell(_OPEN[jaxpr], states, gates), list(closed.consts)
+    return TracedCell(_OPEN[jaxpr], states, gates, has_products), list(closed.consts)

@@ -56,8 +56,10 @@ def _parse(traced: TracedCell, dtype: np.dtype) -> ParsedCell:
     labels = where_varying(layout.state_labels, like.shape)
     states = ex.symbols("state", traced.states, like.dtype)
     inputs = ex.symbols("input", traced.gates, like.dtype)
-    products = ex.symbols("given product", traced.gates, like.dtype)
-    arrays = [Pieces(labels, (symbol,)) for symbol in (*states, *inputs, *products)]
+    # The kernels need a product, so a cell without weights has one that it is not given.
+    products = ex.symbols("given product", traced.gates if traced.has_products else 1, like.dtype)
+    given_products = products if traced.has_products else ()
+    arrays = [Pieces(labels, (symbol,)) for symbol in (*states, *inputs, *given_products)]
     closure = step.arguments[: -len(arrays)]
     given = dict(zip(step.arguments[len(closure) :], arrays, strict=True))
 

@@ -45,7 +45,7 @@ def _without_padding(arrays: Any, constants: list[Array], lengths: Array, time: 
 def plain_scan(
     constants: list[Array],
     inputs: Array,
-    w_hh: Array,
+    w_hh: Array | None,
     given: State,
     lengths: Array | None,
     resets: Array | None,
@@ -59,11 +59,15 @@ def plain_scan(
     if lengths is not None:
         inputs, lengths, is_valid = checked_lengths(inputs, lengths, axis)
     # Wide, so that its gradient is summed so.
-    w_hh, times = w_hh.astype(wide), jnp.arange(count, dtype=np.int32)
+    w_hh = None if w_hh is None else w_hh.astype(wide)
+    times = jnp.arange(count, dtype=np.int32)
     cuts = None if resets is None else resets.swapaxes(0, axis)
     if cuts is not None and reverse:
         ends = count if lengths is None else lengths[None]
         cuts = jnp.roll(cuts, -1, 0) & (times[:, None] + 1 < ends)
+
+    def gates_of(array: Array) -> State:
+        return tuple(jnp.split(array.astype(wide), cell.gates, 1))
 
     def step(old: State, now: Any) -> tuple[State, Array]:
         time, inputs, is_cut = now
@@ -72,9 +76,11 @@ def plain_scan(
             state = tuple(jnp.where(is_cut[:, None], 0, array) for array in state)
         if lengths is not None:
             (state, inputs), closure = _without_padding((state, inputs), constants, lengths, time)
-        product = jnp.dot(state[0].astype(dtype).astype(wide), w_hh, precision=precision)
-        gates = (tuple(jnp.split(array.astype(wide), cell.gates, 1)) for array in (inputs, product))
-        new = cell(closure, state, *gates)
+        products: State = ()
+        if w_hh is not None:
+            message = state[0].astype(dtype).astype(wide)
+            products = gates_of(jnp.dot(message, w_hh, precision=precision))
+        new = cell(closure, state, gates_of(inputs), products)
         if lengths is None:
             return new, new[0].astype(dtype)
         kept: Any = functools.partial(jnp.where, (time < lengths)[:, None])

@@ -9,6 +9,7 @@ from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, merged, spec_of
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.ops.recurrent.bounds import as_given, checked_lengths, nan_unless, split_resets
+from jaxops._src.ops.recurrent.without_weights import run_without_weights
 from jaxops._src.primitives.cells.operands import CellOperands, CellOptions
 from jaxops._src.primitives.cells.rules import run_cell
 from jaxops._src.primitives.recurrence import Bounds, State
@@ -17,7 +18,7 @@ from jaxops._src.primitives.recurrence import Bounds, State
 def _layout(
     parameters: list[Array],
     inputs: Array,
-    w_hh: Array,
+    w_hh: Array | None,
     given: State,
     *bounds: Array | None,
     **static: Any,
@@ -31,7 +32,7 @@ def _layout(
 def unit_scan(
     parameters: list[Array],
     inputs: Array,
-    w_hh: Array,
+    w_hh: Array | None,
     given: State,
     lengths: Array | None,
     resets: Array | None,
@@ -45,14 +46,18 @@ def unit_scan(
     if lengths is not None:
         inputs, lengths, is_valid = checked_lengths(inputs, lengths, axis)
     state = tuple(array.astype(real) for array in given)
-    y = jnp.zeros((*inputs.shape[:2], len(w_hh)), inputs.dtype)
+    y = jnp.zeros((*inputs.shape[:2], state[0].shape[1]), inputs.dtype)
     if inputs.shape[axis] != 0:
         if resets is not None:
             resets, (is_discarded,) = split_resets(resets, lengths, options, 1)
             state = tuple(jnp.where(is_discarded, 0, array) for array in state)
         spread = tuple(jnp.broadcast_to(array.astype(real), state[0].shape) for array in parameters)
-        operands = CellOperands((inputs,), w_hh, spread, state, Bounds(lengths, resets))
-        (y,), state, _, _ = run_cell(operands, options, caller)
+        bounds = Bounds(lengths, resets)
+        if w_hh is None:
+            y, state = run_without_weights(inputs, spread, state, bounds, options, caller)
+        else:
+            operands = CellOperands((inputs,), w_hh, spread, state, bounds)
+            (y,), state, _, _ = run_cell(operands, options, caller)
     final = [as_given(new[None], old[None], lengths) for new, old in zip(state, given, strict=True)]
     if lengths is not None:
         y = nan_unless(is_valid, y, 1 - axis)
