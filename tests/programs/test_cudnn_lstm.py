@@ -169,6 +169,20 @@ def test_our_kernels_run_and_cudnn_does_not(around, cuda_module):
         assert "dnn_rnn" not in text
 
 
+def test_it_is_taken_in_the_step_of_another_recurrence():
+    stack = Stack()
+
+    def function(x, h, c, weights):
+        def step(summary, x):
+            summary = jnp.tanh(summary @ jnp.eye(stack.hidden) + stack(x, h, c, weights)[1][0])
+            return summary, summary
+
+        return lax.scan(step, h[0], jnp.stack([x] * 9))
+
+    (site,) = sites(gradient_of(for_cuda(function)), *stack.types())
+    assert site.startswith("taken")
+
+
 @pytest.mark.parametrize(
     ("precision", "default", "uses_tf32"),
     [(None, None, True), (None, "highest", False), ("highest", None, False), ("high", None, True)],

@@ -26,24 +26,12 @@ _UPGRADED_KINDS = {
 
 
 def kind_of(equation: JaxprEqn) -> str:
-    """Its primitive's name, with one name for all spellings of a checkpoint or a custom call.
-
-    A call of `jax.experimental.rnn.lstm` is one operation, "cudnn_lstm", and not a custom call.
-    """
+    """Its primitive's name, with one name for all spellings of a checkpoint or a custom call."""
     name = equation.primitive.name
     if name == "call_hi_primitive":
         name = type(equation.params["_prim"]).__name__
-        name = _UPGRADED_KINDS.get(name, name)
-    if name == "custom_vjp_call" and _is_cudnn_lstm(equation):
-        return "cudnn_lstm"
+        return _UPGRADED_KINDS.get(name, name)
     return "checkpoint" if name == "remat2" else name
-
-
-def _is_cudnn_lstm(custom_call: JaxprEqn) -> bool:
-    body = without_constants(body_of(custom_call))
-    if len(body.eqns) != 1 or body.eqns[0].primitive.name != "rnn_fwd":
-        return False
-    return (body.debug_info.func_filename or "").endswith("jax/experimental/rnn.py")
 
 
 def is_call(equation: JaxprEqn) -> bool:
@@ -70,9 +58,8 @@ def body_of(equation: JaxprEqn) -> AnyJaxpr:
     params = equation.params
     if "_prim" not in params:
         return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
-    holder = params["_prim"]
-    is_checkpoint = _UPGRADED_KINDS.get(type(holder).__name__) == "checkpoint"
-    return holder.jaxpr if is_checkpoint else holder.traced.jaxpr
+    holder = params["_prim"] if kind_of(equation) == "checkpoint" else params["_prim"].traced
+    return holder.jaxpr
 
 
 def closed_body_of(equation: JaxprEqn) -> ClosedJaxpr:

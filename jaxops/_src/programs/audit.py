@@ -133,7 +133,7 @@ def site_rows(paths: Sequence[Path], decisions: Sequence[Decision]) -> dict[Site
         is_bag = decision.site.name in bag.RULE.sites
         if is_bag and form == notes.LEFT:
             continue  # Its gather has a row.
-        op = "reduce_sum" if is_bag else decision.site.name
+        op = "reduce_sum" if is_bag else calls.site_name(equation)
         rows[site] = _row((*outer, equation), op, _shapes_of(equation), form, reason)
         if form != notes.LEFT and not isinstance(decision.verdict, LeftAloneError):
             rows[site].memory = decision.verdict.added_bytes

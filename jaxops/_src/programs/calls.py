@@ -38,8 +38,18 @@ def is_of_jax(call: core.JaxprEqn) -> bool:
     return _file_of(call).startswith(notes.JAX_FOLDER)
 
 
+def site_name(equation: core.JaxprEqn) -> str:
+    """Its kind, except that a call of `jax.experimental.rnn.lstm` is one site, "cudnn_lstm"."""
+    kind = jaxprs.kind_of(equation)
+    if kind == "custom_vjp_call" and _file_of(equation) == f"{notes.JAX_FOLDER}experimental/rnn.py":
+        body = jaxprs.without_constants(jaxprs.body_of(equation))
+        if [inner.primitive.name for inner in body.eqns] == ["rnn_fwd"]:
+            return "cudnn_lstm"
+    return kind
+
+
 def is_entered(equation: core.JaxprEqn) -> bool:
-    if jaxprs.kind_of(equation) not in _CONTAINERS:
+    if site_name(equation) not in _CONTAINERS:
         return False
     return not is_placed(equation) and not _file_of(equation).startswith(notes.OWN_FOLDER)
 

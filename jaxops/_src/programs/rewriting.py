@@ -81,7 +81,8 @@ def _rewritten(jaxpr: Jaxpr, settings: Settings, tangent_count: int = 0) -> Jaxp
 
 
 def _changed(equation: Equation, graph: Graph, settings: Settings) -> Splice | None:
-    rules = [rule for rule in RULES if equation.name in rule.sites]
+    name = calls.site_name(equation.traced)
+    rules = [rule for rule in RULES if name in rule.sites]
     is_checked = reproducibility.is_required(settings)
     if not (rules or is_checked or calls.is_entered(equation.traced)):
         return None
