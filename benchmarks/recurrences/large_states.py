@@ -76,7 +76,8 @@ def rssm(time: int, batch: int, units: int, hidden: int, classes: int, features:
             state=jnp.zeros((batch, units), jnp.bfloat16),
             latent=jnp.zeros((batch, latents), jnp.bfloat16),
         )
-        _, (states, logits) = lax.scan(step, first, (x, jax.random.split(jax.random.key(0), time)))
+        keys = jax.random.split(jax.random.key(0), time)
+        states, logits = lax.scan(step, first, (x, keys))[1]
         return mean_square(states) + mean_square(logits)
 
     model = _WorldModel(

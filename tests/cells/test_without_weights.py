@@ -186,9 +186,7 @@ def test_cost_grows_in_proportion_to_the_units():
 def test_both_passes_compile(compiler, rng):
     problem = Unweighted("leaky", time=8, resets=True)
     gradient = jax.jit(with_gradients(problem.op(None)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxops._src.core.native.problem_on", lambda *_, **__: None)
-        lowered = gradient.trace(*problem.draw(rng)).lower(lowering_platforms=("cuda",))
+    lowered = gradient.trace(*problem.draw(rng)).lower(lowering_platforms=("cuda",))
     calls = list(cells_in(lowered.as_text()))
     assert len(calls) == 2
     for backward, *cell in calls:
