@@ -119,6 +119,11 @@ def round_to(operand: Expression, narrow: DTypeLike) -> Expression:
     return _make("round_to", (operand,), operand.dtype, np.dtype(narrow))
 
 
+def unrounded(value: Expression, dtype: DTypeLike) -> Expression:
+    """Without a last rounding to the dtype that it is about to be stored in."""
+    return value.operands[0] if value.operation == "round_to" and value.detail == dtype else value
+
+
 def row_sum(operand: Expression) -> Expression:
     return _make("row_sum", (operand,), operand.dtype)
 

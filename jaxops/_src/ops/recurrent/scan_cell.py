@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core import notes, validate
+from jaxops._src.core import native, notes, validate
 from jaxops._src.core.dtypes import accumulation_dtype, inexact_dtype
 from jaxops._src.core.native import Implementation
-from jaxops._src.core.primitive import vary_together
+from jaxops._src.core.primitive import Caller, vary_together
 from jaxops._src.core.sharding import axes_of, mesh_of, spec_of
 from jaxops._src.core.validate import Input
 from jaxops._src.ops.recurrent.arguments import check_lengths, check_precision, check_resets
@@ -20,8 +20,12 @@ from jaxops._src.ops.recurrent.plain_scan import plain_scan
 from jaxops._src.ops.recurrent.stack import resolve_precision
 from jaxops._src.ops.recurrent.unit_scan import unit_scan
 from jaxops._src.ops.recurrent.without_weights import is_too_wide
+from jaxops._src.primitives.cells.cell import Cell
+from jaxops._src.primitives.cells.choice import why_none_on
 from jaxops._src.primitives.cells.operands import CellOptions
-from jaxops._src.primitives.recurrence import State, forced_path
+from jaxops._src.primitives.cells.stages import with_one_stage
+from jaxops._src.primitives.recurrence import State, choice, forced_path
+from jaxops._src.primitives.recurrence.sweep import Precision, Size
 
 _OP = "scan_cell"
 
@@ -44,7 +48,8 @@ def scan_cell(
     Args:
         cell: A JAX function of three tuples of `[batch, hidden]` arrays, in float32 or wider: the
             state, this step's inputs for each gate, and the gates of `state[0] @ w_hh`. It returns
-            the next state. What it closes over gets gradients too.
+            the next state. What it closes over gets gradients too. It may make further products
+            with matrices that it closes over.
         inputs: `[batch, time, gates * hidden]`, gate after gate.
         w_hh: `[hidden, gates * hidden]`, or `None` for a cell without weights, whose `products`
             are then empty.
@@ -90,9 +95,11 @@ def scan_cell(
     reverse = validate.static_flag(_OP, "reverse", reverse)
     precision = resolve_precision(_OP, check_precision(_OP, precision), dtype)
     parsed = parse_cell(traced, dtype)
-    may_be_plain = weights is None and implementation != "native"
-    if may_be_plain and not isinstance(parsed, str) and is_too_wide(parsed.cell, hidden):
-        parsed = f"a sum over {hidden} units, which are more than a cluster holds"
+    if not isinstance(parsed, str):
+        parsed = parsed.why_not_at(precision) or parsed
+    if not isinstance(parsed, str) and implementation != "native":
+        size = Size(time * parsed.cell.stage_count, *batch, hidden, parsed.cell.gates, dtype)
+        parsed = _why_plain_is_faster(parsed.cell, weights, size, precision, caller) or parsed
     if not isinstance(parsed, str):
         options = CellOptions(
             cell=parsed.cell,
@@ -101,8 +108,7 @@ def scan_cell(
             precision=precision,
             path=forced_path.value,
         )
-        parameters = parsed.parameters_from(constants)
-        y, state = unit_scan(parameters, *arrays, caller=caller, options=options)
+        y, state = unit_scan(parsed.arrays_from(constants), *arrays, caller=caller, options=options)
     elif implementation == "native":
         raise ValueError(
             f"{_OP}: implementation='native' is not available: a kernel runs each unit apart, and "
@@ -114,6 +120,19 @@ def scan_cell(
             constants, *arrays, cell=traced, axis=axis, reverse=reverse, precision=precision
         )
     return y, tuple(map(_sharded_as, state, given))
+
+
+def _why_plain_is_faster(
+    cell: Cell, w_hh: Array | None, size: Size, precision: Precision, caller: Caller
+) -> str | None:
+    """Where the kernels need spare products, their XLA form would make those too."""
+    if w_hh is None and is_too_wide(cell, size.hidden):
+        return f"a sum over {size.hidden} units, which are more than a cluster holds"
+    if not cell.later_stages or caller.implementation == "xla":
+        return None
+    reason = why_none_on(native.default_platform(), with_one_stage(cell), size.hidden)
+    reason = reason or choice.why_slower(size, precision, trains=True)
+    return reason and f"a product of its own here: {reason}"
 
 
 def _check_shapes(inputs: Array, w_hh: Array | None, state: Any, axis: int) -> State:

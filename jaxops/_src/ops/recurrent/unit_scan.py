@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import axes_of, merged, spec_of
@@ -11,12 +11,12 @@ from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.ops.recurrent.bounds import as_given, checked_lengths, nan_unless, split_resets
 from jaxops._src.ops.recurrent.without_weights import run_without_weights
 from jaxops._src.primitives.cells.operands import CellOperands, CellOptions
-from jaxops._src.primitives.cells.rules import run_cell
+from jaxops._src.primitives.cells.stages import run_stages
 from jaxops._src.primitives.recurrence import Bounds, State
 
 
 def _layout(
-    parameters: list[Array],
+    closure: tuple[list[Array], list[Array]],
     inputs: Array,
     w_hh: Array | None,
     given: State,
@@ -30,7 +30,7 @@ def _layout(
 
 @jitted(_layout)
 def unit_scan(
-    parameters: list[Array],
+    closure: tuple[list[Array], list[Array]],
     inputs: Array,
     w_hh: Array | None,
     given: State,
@@ -40,7 +40,8 @@ def unit_scan(
     caller: Caller,
     options: CellOptions,
 ) -> tuple[Array, State]:
-    """Each of `parameters` broadcasts to a state's shape."""
+    """`closure` has the parameters, which broadcast to a state, and the later stages' weights."""
+    parameters, later_weights = closure
     real = options.cell.real
     axis = options.time_axis
     if lengths is not None:
@@ -56,8 +57,9 @@ def unit_scan(
         if w_hh is None:
             y, state = run_without_weights(inputs, spread, state, bounds, options, caller)
         else:
-            operands = CellOperands((inputs,), w_hh, spread, state, bounds)
-            (y,), state, _, _ = run_cell(operands, options, caller)
+            blocks = [w_hh, *(block.astype(w_hh.dtype) for block in later_weights)]
+            operands = CellOperands((inputs,), lax.concatenate(blocks, 1), spread, state, bounds)
+            (y,), state, _, _ = run_stages(operands, options, caller)
     final = [as_given(new[None], old[None], lengths) for new, old in zip(state, given, strict=True)]
     if lengths is not None:
         y = nan_unless(is_valid, y, 1 - axis)

@@ -18,6 +18,7 @@ from jaxops._src.codegen.expression import Expression, UntranslatableError
 from jaxops._src.codegen.table import ELEMENTWISE
 from jaxops._src.core.dtypes import NATIVE_FLOATS
 from jaxops._src.core.graph import Equation, Graph, Value, broadcast_source, number_in
+from jaxops._src.primitives.cells.cell import LaterStage
 from jaxops._src.primitives.cells.custom_calls import RuleTranslator
 from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_varying
 from jaxops._src.primitives.cells.translation import Pieces
@@ -54,6 +55,10 @@ class Stage(NamedTuple):
     message: Expression
     products: list[Product]
 
+    @property
+    def gates(self) -> int:
+        return sum(len(product.gates) for product in self.products)
+
 
 @dataclasses.dataclass
 class ParsedStep:
@@ -87,6 +92,17 @@ def parse_step(
     What lies behind one in `opaque` cannot be hoisted, as it is inside another recurrence.
     """
     return _Parser(step, given, varying, opaque, RuleTranslator(layout, real)).parse()
+
+
+def later_stages(
+    stages: Sequence[Stage], first_gate: int, dtype: np.dtype
+) -> tuple[LaterStage, ...]:
+    """For a cell of `dtype` that has `first_gate` gates before theirs."""
+    later = []
+    for stage in stages:
+        later.append(LaterStage(ex.unrounded(stage.message, dtype), first_gate))
+        first_gate += stage.gates
+    return tuple(later)
 
 
 def _is_literal(value: Value) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,9 +17,16 @@ from jaxops._src.core.dtypes import NATIVE_FLOATS, accumulation_dtype
 from jaxops._src.core.graph import Graph, Value
 from jaxops._src.core.notes import shapes_of
 from jaxops._src.primitives.cells import derivative
-from jaxops._src.primitives.cells.cell import FLAG_DTYPE, Cell, LaterStage, Stream
+from jaxops._src.primitives.cells.cell import FLAG_DTYPE, Cell, Stream
 from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_varying
-from jaxops._src.primitives.cells.parser import Hoisted, ParsedStep, ParseError, Product, parse_step
+from jaxops._src.primitives.cells.parser import (
+    Hoisted,
+    ParsedStep,
+    ParseError,
+    Product,
+    later_stages,
+    parse_step,
+)
 from jaxops._src.primitives.cells.stages import with_one_stage
 from jaxops._src.primitives.cells.translation import Pieces, check_labels, repeated
 from jaxops._src.primitives.recurrence.sweep import Precision, Size
@@ -94,7 +100,7 @@ def _read(part: Part, opaque: frozenset[Value]) -> Recurrence:
     emitted_pieces = parsed.results[len(carries) :]
     outputs, output_places = _outputs(part.emitted, emitted_pieces, real)
     unretimed = _cell(parsed, carries, dtype, outputs)
-    retimed = retime(unretimed, _unrounded(parsed.stages[0].message, dtype))
+    retimed = retime(unretimed, ex.unrounded(parsed.stages[0].message, dtype))
     retimed, stream_places = _without_copy_of_messages(retimed)
     derivative.check_rules(with_one_stage(retimed.cell))
 
@@ -189,11 +195,6 @@ def _precision(products: Sequence[Product]) -> Precision:
     return precision or (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 
 
-def _unrounded(value: Expression, dtype: np.dtype) -> Expression:
-    """Without a last cast to the dtype that it is about to be stored in."""
-    return value.operands[0] if value.operation == "round_to" and value.detail == dtype else value
-
-
 def stream_dtype(value: Value, real: np.dtype) -> np.dtype:
     dtype = value.aval.dtype
     if dtype == np.bool_:
@@ -210,7 +211,7 @@ def _outputs(
     streams = []
     for value, array in zip(emitted, arrays, strict=True):
         dtype = stream_dtype(value, real)
-        pieces = (_unrounded(ex.convert(piece, real), dtype) for piece in array.expressions)
+        pieces = (ex.unrounded(ex.convert(piece, real), dtype) for piece in array.expressions)
         streams.append(Stream(dtype, tuple(pieces)))
     distinct = list(dict.fromkeys(streams))
     return distinct, list(map(distinct.index, streams))
@@ -224,8 +225,7 @@ def _cell(
     for carry, result in zip(carries, parsed.results, strict=False):
         check_labels(result, carry.labels, "a next carry whose sequences and units are mixed up")
         following += repeated(result, len(carry.expressions))
-    counts = [sum(len(product.gates) for product in stage.products) for stage in parsed.stages]
-    messages = [_unrounded(stage.message, dtype) for stage in parsed.stages[1:]]
+    first, *later = parsed.stages
     return Cell(
         dtype=dtype,
         states=tuple(symbol for carry in carries for symbol in carry.expressions),
@@ -237,7 +237,7 @@ def _cell(
         ),
         next=tuple(following),
         outputs=tuple(outputs),
-        later_stages=tuple(map(LaterStage, messages, itertools.accumulate(counts))),
+        later_stages=later_stages(later, first.gates, dtype),
     )
 
 
