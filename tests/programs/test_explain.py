@@ -28,8 +28,8 @@ def total(x, ids):
     return jax.ops.segment_sum(x, ids, 4)
 
 
-def decayed(x, ids):
-    return lax.associative_scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (x, x))[1]
+def running_maximum(x, ids):
+    return lax.associative_scan(jnp.maximum, x)
 
 
 def hidden(x, ids):
@@ -47,7 +47,7 @@ def hidden(x, ids):
         (lambda x, ids: x.at[ids].set(x), "scatter", "jaxops.index_update"),
         (lambda x, ids: lax.fori_loop(0, ids[0], lambda _, x: x * x, x), "while", "steps"),
         (lambda x, ids: lax.fori_loop(0, 3, lambda _, x: jnp.sort(-x), x), "scan", ""),
-        (decayed, "associative_scan", "jaxops.linear_scan"),
+        (running_maximum, "associative_scan", "jaxops.linear_scan"),
         (hidden, "scatter-add", "custom_vmap"),
         (
             lambda x, ids: sparse.BCOO((x[:, 0], jnp.stack([ids, ids], 1)), shape=(4, 4)) @ x,

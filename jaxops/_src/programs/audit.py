@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,11 +11,13 @@ from jax.interpreters import partial_eval
 
 from jaxops._src.core import jaxprs, native, notes
 from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.core.graph import from_jaxpr
 from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.core.notes import Row
 from jaxops._src.core.primitive import PRIMITIVES
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.programs import calls, tags
+from jaxops._src.programs.associative import sites as associative_sites
 from jaxops._src.programs.placement import is_placed
 from jaxops._src.programs.rule import LeftAloneError
 from jaxops._src.programs.rules import bag, sparse_product
@@ -169,15 +170,30 @@ def _with_obstacle(refusal: LeftAloneError) -> str:
 
 def unentered_rows(paths: Sequence[Path]) -> Iterator[Row]:
     """Of the loops, float scatters and sparse products that the rewriter cannot reach."""
+    scan_ends = set[int]()
     for path in paths:
         *outer, equation = path
-        if outer and _must_have_row(equation) and not any(map(_is_accounted_for, path)):
+        if not all(map(calls.is_entered, path)):
+            scan_ends.update(map(id, _associative_scan_ends(equation)))
+        is_scan = id(equation) in scan_ends
+        if (
+            outer
+            and (is_scan or _must_have_row(equation))
+            and not any(map(_is_accounted_for, path))
+        ):
             # If all are of a kind that it enters, the innermost is one that it cannot wrap.
             holder = next((call for call in outer if not calls.is_entered(call)), outer[-1])
             reason = f"it lies in a {jaxprs.kind_of(holder)} that accelerate does not enter"
             if is_placed(holder):
                 reason = "it is placed by compute_on"
-            yield _row(path, equation.primitive.name, _shapes_of(equation), notes.LEFT, reason)
+            op = associative_sites.NAME if is_scan else equation.primitive.name
+            yield _row(path, op, _shapes_of(equation), notes.LEFT, reason)
+
+
+def _associative_scan_ends(holder: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    for body in jaxprs.bodies_of(holder):
+        graph = from_jaxpr(body, lambda _: False).pruned()
+        yield from (end.traced for end in associative_sites.sites_in(graph))
 
 
 def _must_have_row(equation: core.JaxprEqn) -> bool:
@@ -190,24 +206,3 @@ def _must_have_row(equation: core.JaxprEqn) -> bool:
 
 def _is_accounted_for(equation: core.JaxprEqn) -> bool:
     return calls.is_ours(equation) or tags.has_tag(equation)
-
-
-def associative_scan_rows(paths: Sequence[Path]) -> Iterator[Row]:
-    """It leaves no primitive, but a run of equations that JAX's function has bound."""
-    reason = (
-        "JAX has unrolled it into slices, which no rule takes; "
-        "jaxops.linear_scan has a kernel for h[t] = a[t] * h[t - 1] + b[t]"
-    )
-    for is_inside, run in itertools.groupby(paths, _is_in_associative_scan):
-        if is_inside:
-            path = next(run)
-            shapes = notes.shapes_of(operand.aval for operand in path[-1].invars[:1])
-            yield _row(path, _named("associative_scan", path), shapes, notes.LEFT, reason)
-
-
-def _is_in_associative_scan(path: Path) -> bool:
-    return not any(map(calls.is_ours, path)) and any(
-        frame.function_name == "associative_scan" and frame.file_name.startswith(notes.JAX_FOLDER)
-        for equation in path
-        for frame in notes.frames_of(equation.source_info)
-    )

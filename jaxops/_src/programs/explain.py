@@ -46,7 +46,6 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         sites.setdefault(site, _as_prospect(row))
     rows += sites.values()
     rows += audit.unentered_rows(wrapped_paths)
-    rows += audit.associative_scan_rows(paths)
     rows += audit.op_rows(paths, platform)
     return Report(tuple(sorted(_merged(rows), key=_place)), platform, traced)
 

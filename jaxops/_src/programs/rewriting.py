@@ -21,6 +21,7 @@ from jaxops._src.core.graph import Equation, Graph
 from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.core.picking import pick
 from jaxops._src.programs import bodies, calls, reproducibility, splicing, tags
+from jaxops._src.programs.associative.sites import site_at
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import Gain, LeftAloneError, Rule, Settings
 from jaxops._src.programs.rules import RULES
@@ -73,6 +74,7 @@ def _rewritten(jaxpr: Jaxpr, settings: Settings, tangent_count: int = 0) -> Jaxp
         splice = _changed(equation, graph, settings if is_plain else on_tangents)
         has_changed |= splice is not None
         splice = splicing.without_donating(splice or splicing.kept(equation), needed)
+        needed.difference_update(splice.equation.results)  # It may give earlier equations' too.
         needed.update(splice.operands)
         splices.append(splice)
     if not has_changed:
@@ -81,14 +83,15 @@ def _rewritten(jaxpr: Jaxpr, settings: Settings, tangent_count: int = 0) -> Jaxp
 
 
 def _changed(equation: Equation, graph: Graph, settings: Settings) -> Splice | None:
-    rules = [rule for rule in RULES if equation.name in rule.sites]
+    site = site_at(equation, graph)
+    rules = [rule for rule in RULES if site.name in rule.sites]
     is_checked = reproducibility.is_required(settings)
     if not (rules or is_checked or calls.is_entered(equation.traced)):
         return None
     if settings.skips_tagged and tags.has_tag(equation.traced):
         return None
     with equation.traced.ctx.manager:
-        splice, verdict = _by_first_rule(rules, equation, graph, settings)
+        splice, verdict = _by_first_rule(rules, site, graph, settings)
         if splice is None:
             rewrite_body = functools.partial(rewrite, settings=settings)
             run = functools.partial(run_rewritten, settings)
@@ -99,7 +102,7 @@ def _changed(equation: Equation, graph: Graph, settings: Settings) -> Splice | N
                 splice = splicing.replaced(equation, guarded, equation.operands)
     if verdict is None or notes.current() is None:
         return splice
-    source_info = tags.tagged(equation, verdict, settings.platform)
+    source_info = tags.tagged(site, verdict, settings.platform)
     return (splice or splicing.kept(equation))._replace(source_info=source_info)
 
 

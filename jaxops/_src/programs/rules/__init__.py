@@ -3,7 +3,15 @@
 from typing import Any
 
 from jaxops._src.programs.rule import Rule
-from jaxops._src.programs.rules import advice, bag, gather, recurrence, scatter_add, sparse_product
+from jaxops._src.programs.rules import (
+    advice,
+    associative_scan,
+    bag,
+    gather,
+    recurrence,
+    scatter_add,
+    sparse_product,
+)
 
 # The first that takes a site has it. If none does, the first that refuses it gives the reason.
 RULES: list[Rule[Any]] = [
@@ -12,5 +20,6 @@ RULES: list[Rule[Any]] = [
     gather.RULE,
     sparse_product.RULE,
     recurrence.RULE,
+    associative_scan.RULE,
     advice.RULE,
 ]

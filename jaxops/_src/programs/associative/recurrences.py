@@ -1,0 +1,94 @@
+"""What each result of a scan is, as plain data, and how the scan engine computes it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.core.primitive import Caller
+from jaxops._src.primitives.scan import Terms, Time, run_scan, with_cuts
+from jaxops._src.programs.associative.laws import Role
+
+
+class Operand(NamedTuple):
+    number: int  # among the site's operands
+    places: tuple[int | None, ...]  # of its axes among the result's. None for one of size 1.
+    is_flipped: bool  # in time
+
+
+class Recurrence(NamedTuple):
+    role: Role
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    time_axis: int
+    a: Operand | None
+    b: Operand | None
+    flags: Operand | None
+
+
+def run(recurrence: Recurrence, operands: Sequence[Array], caller: Caller) -> Array:
+    role, shape, dtype, axis, *parts = recurrence
+    leading = recurrence.b or recurrence.a or recurrence.flags
+    assert leading is not None
+    time = Time(axis - len(shape), reverse=leading.is_flipped)
+    a, b, flags = (_aligned(part, operands, len(shape), time) for part in parts)
+    if flags is not None:
+        flags = jnp.broadcast_to(flags.astype(np.bool_), time.step_shape(flags.shape, shape[axis]))
+
+    if role is Role.FLAGGED:
+        result = lax.associative_scan(jnp.logical_or, flags, reverse=time.reverse, axis=axis)
+    else:
+        a = jnp.ones((1,) * len(shape), dtype) if a is None else a
+        a = a.astype(accumulation_dtype(dtype))  # So a broadcast's gradient is summed wide.
+        if role is Role.STATE:
+            assert b is not None
+            terms = _terms_of_states(a, jnp.broadcast_to(b.astype(dtype), shape), flags, time)
+        else:
+            restarts = flags if role is Role.RESTARTED else None
+            terms = _terms_of_products(a, restarts, shape[axis], dtype, time)
+        if not time.is_constant(terms.a):
+            terms = terms._replace(a=terms.a.astype(dtype))
+        (result,) = run_scan(terms, time, caller)
+    if time.reverse:  # XLA cancels this with the flip that follows the site.
+        result = jnp.flip(result, axis)
+    return jnp.broadcast_to(result.astype(dtype), shape)
+
+
+def _aligned(
+    part: Operand | None, operands: Sequence[Array], rank: int, time: Time
+) -> Array | None:
+    """With the result's axes, and its steps in the order that `time` runs through."""
+    if part is None:
+        return None
+    units = [axis for axis, place in enumerate(part.places) if place is None]
+    places = [place for place in part.places if place is not None]
+    array = lax.squeeze(operands[part.number], units)
+    array = lax.transpose(array, [places.index(place) for place in sorted(places)])
+    array = lax.expand_dims(array, [axis for axis in range(rank) if axis not in places])
+    needs_flip = part.is_flipped != time.reverse and not time.is_constant(array)
+    return jnp.flip(array, time.axis) if needs_flip else array
+
+
+def _terms_of_states(a: Array, b: Array, flags: Array | None, time: Time) -> Terms:
+    terms = Terms(a, b, None)
+    if flags is not None:
+        terms = with_cuts(terms, flags, time)
+    if time.is_constant(terms.a):
+        return terms
+    # The program never reads the first `a`. The engine multiplies it by zero, which NaN survives.
+    without_first = time.backwards().previous(terms.a, None)
+    return terms._replace(a=time.previous(without_first, None))
+
+
+def _terms_of_products(
+    a: Array, restarts: Array | None, count: int, dtype: np.dtype, time: Time
+) -> Terms:
+    """A product is a state that starts at 1 and gets no inputs, but for `a` itself at a restart."""
+    inputs = jnp.zeros_like(a, shape=time.step_shape(a.shape, count))
+    if restarts is not None:
+        inputs = jnp.where(restarts, a, inputs)
+    terms = Terms(a, inputs.astype(dtype), jnp.ones_like(time.first(inputs)))
+    return terms if restarts is None else with_cuts(terms, restarts, time)
