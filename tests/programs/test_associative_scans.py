@@ -335,6 +335,21 @@ def test_lookalikes_are_left(name):
     assert_left(function, floats(9, 3, 3), floats(9, 3, 3), words=words)
 
 
+@pytest.mark.parametrize(
+    ("as_floats", "form"),
+    [
+        (lambda resets: resets * 1.0, "taken"),
+        (lambda resets: jnp.where(resets, 1.0, 0.0), "taken"),
+        (lambda resets: resets * 0.5, "left"),
+        (lambda resets: jnp.pad(resets[1:] * 1.0, (1, 0), constant_values=2), "left"),
+    ],
+)
+def test_float_flags_must_be_seen_to_be_zero_or_one(as_floats, form):
+    function = for_cuda(lambda a, b, resets: states(multiplied, a, b, as_floats(resets)))
+    (row,) = rows_of(function, floats(STEPS), floats(STEPS), floats(STEPS, dtype=bool))
+    assert row.form == form
+
+
 def test_flags_of_unknown_values_are_left():
     function = for_cuda(functools.partial(states, multiplied))
     assert_left(function, *[floats(STEPS, 3)] * 3, words="booleans")
@@ -358,6 +373,33 @@ def test_a_product_that_no_law_gives_is_left():
 )
 def test_scans_that_would_not_gain_are_left(operator, element, words):
     assert_left(for_cuda(lambda x: lax.associative_scan(operator, x)), element, words=words)
+
+
+@pytest.mark.parametrize(("steps", "form"), [(15, "left"), (16, "taken")])
+def test_a_cpu_takes_only_longer_scans(cpu_module, steps, form):
+    function = jaxops.accelerate(functools.partial(states, affine), platform="cpu")
+    assert [row.form for row in rows_of(function, floats(steps), floats(steps))] == [form]
+
+
+def handwritten_sum(x, flaw):
+    """JAX's recursion for a power of two, with one thing wrong in its top level."""
+    if len(x) == 1:
+        return x
+    late = lax.slice_in_dim(x, int(flaw != "pairs"), None, 2)
+    odds = handwritten_sum(lax.slice_in_dim(x, 0, None, 2) + late, None)
+    earlier = odds[1:] if flaw == "carries" else odds[:-1]
+    first = x[1:2] if flaw == "first" else x[:1]
+    evens = lax.concatenate([first, earlier + lax.slice_in_dim(x, 2, None, 2)], 0)
+    places = [(0, 1, 1), (1, 0, 1)][:: -1 if flaw == "places" else 1]
+    return lax.pad(evens, float(flaw == "fill"), places[:1]) + lax.pad(odds, 0.0, places[1:])
+
+
+@pytest.mark.parametrize("flaw", [None, "pairs", "carries", "first", "places", "fill"])
+def test_the_recursion_is_proved_too(flaw):
+    function = functools.partial(handwritten_sum, flaw=flaw)
+    x = 2 ** np.arange(8, dtype=np.float32)
+    assert [row.form for row in rows_of(for_cuda(function), x)] == ["left" if flaw else "taken"]
+    assert_equal(jax.jit(for_cuda(function))(x), jax.jit(function)(x))
 
 
 def generated_operator(rng):
@@ -422,6 +464,13 @@ def test_explain_has_one_row_for_each_scan():
     for program, form in [(jax.grad(for_cuda(layers)), "taken"), (layers, "would take")]:
         (row,) = rows_of(program, *arguments)
         assert (row.op, row.form, row.sites) == ("associative_scan", form, 3)
+
+
+def test_a_scan_that_is_left_has_one_row_under_a_gradient():
+    def loss(a, b):
+        return (states(lambda x, y: affine(y, x), a, b) ** 2).sum()
+
+    assert_left(jax.grad(for_cuda(loss), (0, 1)), floats(16, 3), floats(16, 3), words="compose")
 
 
 def test_a_scan_whose_intermediates_a_gradient_needs_is_left():

@@ -9,8 +9,10 @@ from jaxops._src.programs.associative import axes
 from jaxops._src.programs.associative.formulas import is_widening
 from jaxops._src.programs.placement import why_pinned
 
-# Each number of their result is one of their operands', or for a cast its value.
-_KEEP_FLAGS = axes.LAYOUTS | {"convert_element_type", "concatenate", "slice", "rev", "pad", "pvary"}
+# Given only zeros and ones, these give only zeros and ones.
+_KEEP_FLAGS = axes.LAYOUTS.union(
+    {"concatenate", "slice", "rev", "pad", "pvary"}, {"convert_element_type", "mul", "select_n"}
+)
 
 
 class Source(NamedTuple):

@@ -16,6 +16,8 @@ from jaxops._src.programs.associative.sources import source_of
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
 
 _Plan = tuple[Recurrence, ...]  # one for each of the scan's results that is needed
+# Without a gradient, the kernel measured 0.7 times XLA's speed at 5 steps, 1.0 at 8 and 1.3 at 16.
+_FEWEST_STEPS_ON_CPU = 16
 
 
 class _AssociativeScanRule:
@@ -38,8 +40,11 @@ class _AssociativeScanRule:
         states = [recurrence for recurrence in plan if recurrence.role is Role.STATE]
         if not states:
             raise LeftAloneError("it is only a running product or flag, with no state to scan")
-        if states[0].shape[states[0].time_axis] <= FEW_STEPS:
+        step_count = states[0].shape[states[0].time_axis]
+        if step_count <= FEW_STEPS:
             raise LeftAloneError(f"XLA fuses up to {FEW_STEPS} steps")
+        if settings.platform == "cpu" and step_count < _FEWEST_STEPS_ON_CPU:
+            raise LeftAloneError(f"on a CPU, XLA is as fast below {_FEWEST_STEPS_ON_CPU} steps")
         return Gain("as linear_scan")
 
     def emit(
