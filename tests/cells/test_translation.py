@@ -95,8 +95,7 @@ def check(functions, states, gates, draw, folder):
 
         def spread(closure, translation=translation):
             return [
-                jnp.broadcast_to(array, LIKE.shape)
-                for array in translation.parameters_from(closure)
+                jnp.broadcast_to(array, LIKE.shape) for array in translation.arrays_from(closure)[0]
             ]
 
         def expected(*arguments, cell=cell):
@@ -162,7 +161,7 @@ mixes_tangents.defjvps(lambda tangent, *_: tangent - tangent.sum())
         (lambda x: x.reshape(2, 8).reshape(4, 4), "operation reshape"),
         (nn.softmax, "operation reduce_max"),
         (jnp.transpose, "sequences and units swapped"),
-        (lambda x: x @ np.eye(4), "operation dot_general"),
+        (lambda x: x @ x, "weights that change from step to step"),
         (lambda x: x[::-1], "operation rev"),
         (lambda x: x.astype(jnp.float8_e5m2).astype(x.dtype), "array of float8_e5m2"),
         (lambda x: (x.astype(np.int32) // 6).astype(x.dtype), "operation div on integers"),

@@ -5,6 +5,7 @@ from typing import Any
 from jaxops._src.programs.rule import Rule
 from jaxops._src.programs.rules import (
     advice,
+    associative_scan,
     bag,
     cudnn_lstm,
     gather,
@@ -20,6 +21,7 @@ RULES: list[Rule[Any]] = [
     gather.RULE,
     sparse_product.RULE,
     scan.RULE,
+    associative_scan.RULE,
     cudnn_lstm.RULE,
     advice.RULE,
 ]
