@@ -117,7 +117,7 @@ def _products(recipe, floats, x, message):
     w_hh = floats.w_hh.astype(dtype)
     if recipe.obstacle == "custom_vjp on a weight":
         w_hh = tanh_with_clipped_vjp(w_hh)
-    if recipe.obstacle == "second product":
+    if recipe.has_second_product:
         message = jnp.tanh(message @ w_ih[:, : len(w_ih)])
     match recipe.product:
         case "joined with the input":

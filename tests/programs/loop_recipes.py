@@ -100,6 +100,7 @@ class Recipe:
     activation: str = "tanh"
     of_input: str | None = None  # an activation, which is hoisted
     product: str = "one dot"
+    has_second_product: bool = False
     norm: str | None = None
     reset: str | None = None
     is_masked: bool = False  # A masked step keeps the old states.
@@ -129,6 +130,7 @@ _OPTIONS = {
     "activation": [*ACTIVATIONS, "tanh"],
     "of_input": [None, None, None, *ACTIVATIONS],
     "product": ["one dot", "one dot", "a dot for each gate", "joined with the input"],
+    "has_second_product": [False, False, False, True],
     "norm": [None, None, None, None, "layer", "rms"],
     "reset": [None, None, "selected", "multiplied", "learned"],
     "is_masked": [False, False, True],
@@ -141,7 +143,7 @@ _OPTIONS = {
     "vmap": [None, None, "inside", "outside"],
     "loss": ["inside", "outside"],
     "derivative": [*["reverse"] * 3, "forward", "forward over reverse", "reverse over reverse"],
-    "obstacle": [*[None] * 13, "second product", "softmax", "custom_vjp on a weight"],
+    "obstacle": [*[None] * 14, "softmax", "custom_vjp on a weight"],
 }
 
 

@@ -9,7 +9,7 @@ from jax import lax
 from tests.programs import loop_checks
 from tests.programs.custom_rules import tanh_with_clipped_vjp
 from tests.programs.helpers import with_gradients
-from tests.programs.loop_checks import STEPS, for_cuda
+from tests.programs.loop_checks import for_cuda
 from tests.programs.small_loops import draw, loop_of, recurrence_of
 from tests.tolerance import assert_all_close, assert_equal
 
@@ -36,23 +36,8 @@ def with_a_counter(w, h, x):
     return loop_of(step)(w, (h, jnp.zeros(h.shape, np.int32)), x)[1]
 
 
-def with_noise(w, h, x):
-    def update(w, h, now):
-        x, key = now
-        return tanh_update(w, h, x) + jax.random.normal(key, h.shape)
-
-    return recurrence_of(update)(w, h, (x, jax.random.split(jax.random.key(0), STEPS)))
-
-
-def with_mapped_weights(w, h, x):
-    return jax.vmap(recurrence_of(tanh_update), (0, None, None))(jnp.stack([w, w.T]), h, x)
-
-
 LEFT = {
     "integer carry": with_a_counter,
-    "random numbers": with_noise,
-    "weights under vmap": with_mapped_weights,
-    "two products": recurrence_of(lambda w, h, x: tanh_update(w, jnp.tanh(h @ w.T), x)),
     "softmax": recurrence_of(lambda w, h, x: jax.nn.softmax(h @ w + x)),
     "vjp on a weight": recurrence_of(lambda w, h, x: tanh_update(tanh_with_clipped_vjp(w), h, x)),
 }

@@ -198,6 +198,9 @@ TAKEN = {
     "dropout mask": lambda p, c, x, _: with_y(lstm(p, (c[0] * x, c[1]), x)),
     "no input": lambda p, c, *_: with_y(lstm(p, c, p["bias"][:4])),
     "last state as output": lambda p, c, x, _: (lstm(p, c, x), c),
+    "projection": changed(lambda h, p: h @ p["w_hh"][:, :4]),
+    "fixed noise": changed(lambda h, _: h + jax.random.normal(jax.random.key(0), h.shape, "f")),
+    "both states": lambda p, c, x, _: with_y(lstm(p, c, x + c[1])),
     "an input as state": lambda p, c, x, _: with_y((lstm(p, c, x)[0], x)),
     **{f.__name__: f for f in (joined, by_columns, masked, scaled, with_readout, reset_afterwards)},
 }
@@ -284,7 +287,7 @@ LEFT = {
         lambda p, c, x, _: with_y(lstm(p | {"w_hh": clipping(p["w_hh"])[0]}, c, x)),
         "custom VJP",
     ),
-    "callback": (lambda p, c, x, _: with_y(lstm(p, c, on_the_host(x))), "pure_callback"),
+    "callback": (changed(lambda h, _: on_the_host(h)), "pure_callback"),
     "no derivative": (changed(lambda h, _: without_derivative(h)), "cannot be traced"),
     "empty slice": (changed(lambda h, _: jnp.concatenate([h[:, :0], h], 1)), "mixes units"),
     "softmax": (changed(lambda h, _: nn.softmax(h)), "reduce_max"),
@@ -293,15 +296,11 @@ LEFT = {
     "rolled sequences": (changed(lambda h, _: jnp.roll(h, 1, 0)), "mixes units"),
     "transposed": (changed(lambda h, _: h.T), "mixed up"),
     "symmetric": (changed(lambda h, _: h + h.T), "mixes units"),
-    "projection": (changed(lambda h, p: h @ p["w_hh"][:, :4]), "two different values"),
     "mixed sequences": (changed(lambda h, p: p["w_hh"][:, :4] @ h), "mixes units"),
-    "noise": (changed(lambda h, _: h + jax.random.normal(jax.random.key(0), h.shape)), "random"),
     "print": (changed(lambda h, _: jax.debug.callback(lambda _: None, h) or h), "effects"),
-    "feedback": (feeding_back, "two different values"),
-    "only feedback": (lambda p, c, *_: with_y(lstm(p, c, c[1])), "two different values"),
-    "both states": (lambda p, c, x, _: with_y(lstm(p, c, x + c[1])), "two different values"),
+    "feedback": (feeding_back, "more than 8 gates"),
     "fast weights": (lambda p, c, x, _: with_y((jnp.tanh(c[0] @ x), c[1])), "weights that change"),
-    "no product": (lambda p, c, x, _: with_y((c[0] / 2 + x, c[1])), "no product"),
+    "no product": (lambda p, c, x, _: with_y((jnp.sin(c[0]) + x, c[1])), "not affine"),
 }
 
 
@@ -312,6 +311,13 @@ def test_near_misses_are_left_alone(name, rng):
     assert found.startswith("left") and reason in found
     programs = [jax.jit(f).lower(*arguments) for f in (scan_of(step), for_cuda(scan_of(step)))]
     assert name in ("print", "callback") or programs[0].as_text() == programs[1].as_text()
+
+
+def test_a_callback_on_the_inputs_stays_in_a_loop_of_its_own(rng):
+    function = scan_of(lambda p, carry, x, _: with_y(lstm(p, carry, on_the_host(x))))
+    exact = scan_of(lambda p, carry, x, _: with_y(lstm(p, carry, jnp.tanh(x))))
+    left, taken = sorted(check(function, *draw(rng), expected=exact))
+    assert taken.startswith("taken") and "cannot run for all steps at once" in left
 
 
 def test_two_calls_of_a_custom_vjp_keep_their_cotangents_apart(rng):

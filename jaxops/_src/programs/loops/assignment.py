@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxops._src.core.graph import Value
+from jaxops._src.core.graph import Equation, Value
 from jaxops._src.programs.loops import hoisting
 from jaxops._src.programs.loops.affine import check_affine
 from jaxops._src.programs.loops.engines import engine_for
@@ -19,14 +19,12 @@ from jaxops._src.programs.loops.schedule import Schedule
 from jaxops._src.programs.loops.splitting import Part, split
 from jaxops._src.programs.rule import LeftAloneError, Settings
 
-_NOTHING_RECURS = "it only maps its inputs, or adds them up; with memory to spare, use vmap"
-
 
 def check_may_gain(loop: Loop) -> None:
     """What is quick to see, so that most other scans are left before their rules are traced."""
     parts = [part for part in split(loop) if part.equations]
     if not parts:
-        raise LeftAloneError(_NOTHING_RECURS)
+        raise _nothing_recurs(loop)
     if not any(part.has_product for part in parts):
         for part in parts:
             if part.carries_floats and not read_row_write(part):
@@ -48,10 +46,22 @@ def schedule_for(loop: Loop, settings: Settings) -> Schedule:
     # Work that needs a loop of its own undoes the gain of a linear scan, but not that of a cell.
     for work in [] if cells else schedule.work:
         if work.obstacle:
-            raise LeftAloneError(f"its step has the operation {work.obstacle.name}", work.obstacle)
+            raise _cannot_hoist(work.obstacle)
     in_kernels = {equation for cell in cells for equation in cell.behind_first_message}
     hoisting.check_checkpointed_rules(schedule.loop, in_kernels)
     return schedule
+
+
+def _cannot_hoist(equation: Equation) -> LeftAloneError:
+    return LeftAloneError(f"its {equation.name} cannot run for all steps at once", equation)
+
+
+def _nothing_recurs(loop: Loop) -> LeftAloneError:
+    for equation in loop.step.equations:
+        is_constant = loop.per_step.isdisjoint(equation.results)
+        if not is_constant and not hoisting.can_hoist(equation, with_rule=False):
+            return _cannot_hoist(equation)
+    return LeftAloneError("it only maps or adds up its inputs; with memory to spare, use vmap")
 
 
 def _plain(runners: Sequence[Runner]) -> list[PlainRunner]:
@@ -66,7 +76,7 @@ def _linear_scans(runners: Sequence[Runner]) -> list[Speed]:
     if scans and not in_the_way:
         return scans
     if not plain:
-        raise LeftAloneError(_NOTHING_RECURS)
+        raise _nothing_recurs(runners[0].part.loop)
     raise max(in_the_way or plain, key=lambda runner: len(runner.part.equations)).refusal
 
 

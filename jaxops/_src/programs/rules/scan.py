@@ -1,11 +1,13 @@
 """The rule for a `scan`: it is split into its recurrences, and each goes to what suits it."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from jax import Array, lax
 
+from jaxops._src.codegen.expression import UntranslatableError
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, bind
 from jaxops._src.core.sharding import is_divided
@@ -43,11 +45,13 @@ class _ScanRule:
         loop = read_loop(site, graph)
         _check_step(loop)
         check_may_gain(loop)
-        return Match(_first_of_its_kind(_Keyed(fingerprint(loop), loop)), site.operands)
+        with _tracing_rules():
+            return Match(_first_of_its_kind(_Keyed(fingerprint(loop), loop)), site.operands)
 
     def cost(self, plan: Loop, settings: Settings) -> Gain:
-        schedule = schedule_for(plan, settings)
-        bytes_per_step = memory.step_bytes(schedule)
+        with _tracing_rules():
+            schedule = schedule_for(plan, settings)
+            bytes_per_step = memory.step_bytes(schedule)
         steps = memory.steps_without_gradient(plan.time, bytes_per_step, copies=1)
         return Gain(schedule.description, steps * bytes_per_step.forward)
 
@@ -60,6 +64,15 @@ class _ScanRule:
 
 
 RULE = _ScanRule()
+
+
+@contextlib.contextmanager
+def _tracing_rules() -> Iterator[None]:
+    """A custom rule may raise, which is no fault in a program that never differentiates it."""
+    try:
+        yield
+    except UntranslatableError as error:
+        raise LeftAloneError(f"its step has {error}") from error
 
 
 def _check_site(scan: Equation) -> None:
