@@ -30,7 +30,8 @@ class Value:
 
     aval: ShapedArray
     constant: object = None
-    producer: "Equation | None" = None
+    # Printing it would print every path through the program before it.
+    producer: "Equation | None" = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(eq=False, slots=True)

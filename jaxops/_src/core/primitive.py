@@ -14,6 +14,7 @@ import jax
 import jax.extend.core
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
@@ -50,6 +51,12 @@ def vary_together(arrays: Sequence[Array]) -> list[Array]:
         array if axes == everywhere else lax.pcast(array, tuple(everywhere - axes), to="varying")
         for array, axes in zip(arrays, varying, strict=True)
     ]
+
+
+def varying_as(aval: ShapedArray, array: Array) -> Array:
+    """In `shard_map`, a type also says along which axes a value varies."""
+    more = aval.mat.varying - jax.typeof(array).mat.varying
+    return lax.pcast(array, tuple(more), to="varying")
 
 
 def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:

@@ -18,6 +18,10 @@ class Operand(NamedTuple):
     places: tuple[int | None, ...]  # of its axes among the result's. None for one of size 1.
     is_flipped: bool  # in time
 
+    def axis_of(self, place: int) -> int | None:
+        """Its axis that is that one of the result's, if it varies along it."""
+        return self.places.index(place) if place in self.places else None
+
 
 class Recurrence(NamedTuple):
     role: Role
@@ -28,30 +32,67 @@ class Recurrence(NamedTuple):
     b: Operand | None
     flags: Operand | None
 
+    @property
+    def steps(self) -> int:
+        return self.shape[self.time_axis]
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [operand for operand in (self.b, self.a, self.flags) if operand is not None]
+
+    @property
+    def time(self) -> Time:
+        return Time(self.time_axis - len(self.shape), reverse=self.operands[0].is_flipped)
+
+
+def _arrays(
+    recurrence: Recurrence, operands: Sequence[Array]
+) -> tuple[Array, Array | None, Array | None]:
+    """a, b and the flags. `a` is wide, so that a broadcast's gradient is summed wide."""
+    _, shape, dtype, _, *parts = recurrence
+    time = recurrence.time
+    a, b, flags = (_aligned(part, operands, len(shape), time) for part in parts)
+    a = jnp.ones((1,) * len(shape), dtype) if a is None else a
+    if b is not None:
+        b = jnp.broadcast_to(b.astype(dtype), shape)
+    if flags is not None:
+        flags_shape = time.step_shape(flags.shape, recurrence.steps)
+        flags = jnp.broadcast_to(flags.astype(np.bool_), flags_shape)
+    return a.astype(accumulation_dtype(dtype)), b, flags
+
+
+def _scan(terms: Terms, time: Time, caller: Caller) -> list[Array]:
+    if not time.is_constant(terms.a):
+        terms = terms._replace(a=terms.a.astype(terms.b.dtype))
+    return run_scan(terms, time, caller)
+
+
+def run_chunk(
+    recurrence: Recurrence, operands: Sequence[Array], state: Array, is_first: Array, caller: Caller
+) -> list[Array]:
+    """The states of some steps, and the last one wide. `is_first` marks the scan's first step."""
+    time = recurrence.time._replace(gives_last=True)
+    chunk = recurrence._replace(shape=time.step_shape(recurrence.shape, len(is_first)))
+    a, b, flags = _arrays(chunk, operands)
+    # The program never reads the first `a`, which may be NaN.
+    if len(is_first) == 1 or not time.is_constant(a):
+        a = jnp.where(is_first.reshape(time.step_shape((1,) * a.ndim, len(is_first))), 0, a)
+    terms = Terms(a, b, state)
+    return _scan(terms if flags is None else with_cuts(terms, flags, time), time, caller)
+
 
 def run(recurrence: Recurrence, operands: Sequence[Array], caller: Caller) -> Array:
-    role, shape, dtype, axis, *parts = recurrence
-    leading = recurrence.b or recurrence.a or recurrence.flags
-    assert leading is not None
-    time = Time(axis - len(shape), reverse=leading.is_flipped)
-    a, b, flags = (_aligned(part, operands, len(shape), time) for part in parts)
-    if flags is not None:
-        flags = jnp.broadcast_to(flags.astype(np.bool_), time.step_shape(flags.shape, shape[axis]))
-
+    role, shape, dtype, axis, *_ = recurrence
+    time = recurrence.time
+    a, b, flags = _arrays(recurrence, operands)
     if role is Role.FLAGGED:
         result = lax.associative_scan(jnp.logical_or, flags, reverse=time.reverse, axis=axis)
+    elif role is Role.STATE:
+        assert b is not None
+        (result,) = _scan(_terms_of_states(a, b, flags, time), time, caller)
     else:
-        a = jnp.ones((1,) * len(shape), dtype) if a is None else a
-        a = a.astype(accumulation_dtype(dtype))  # So a broadcast's gradient is summed wide.
-        if role is Role.STATE:
-            assert b is not None
-            terms = _terms_of_states(a, jnp.broadcast_to(b.astype(dtype), shape), flags, time)
-        else:
-            restarts = flags if role is Role.RESTARTED else None
-            terms = _terms_of_products(a, restarts, shape[axis], dtype, time)
-        if not time.is_constant(terms.a):
-            terms = terms._replace(a=terms.a.astype(dtype))
-        (result,) = run_scan(terms, time, caller)
+        restarts = flags if role is Role.RESTARTED else None
+        (result,) = _scan(_terms_of_products(a, restarts, shape[axis], dtype, time), time, caller)
     if time.reverse:  # XLA cancels this with the flip that follows the site.
         result = jnp.flip(result, axis)
     return jnp.broadcast_to(result.astype(dtype), shape)

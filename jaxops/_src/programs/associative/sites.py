@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxops._src.core.graph import Equation, Graph, Value
+from jaxops._src.programs.associative.neighbours import Use, contraction_of
 
 NAME = "associative_scan"
 _JOINS = frozenset({"add", "or"})  # The second is for booleans.
@@ -24,16 +25,29 @@ class _Interleave(NamedTuple):
 
 
 def site_at(equation: Equation, graph: Graph) -> Equation:
-    """For the last equation of a scan, one that has all the scan's results. Any other is itself."""
-    if _as_interleave(equation) is None:
-        return equation
+    """For the last equation of a scan or of its contraction, the site. Any other is itself."""
     if graph not in _SITES:
-        _SITES[graph] = sites_in(graph)
+        _SITES[graph] = dict(_with_contraction(site, graph) for site in sites_in(graph).values())
     return _SITES[graph].get(equation, equation)
 
 
+def chain_of(site: Equation, graph: Graph) -> list[Use]:
+    """From the scan's first result to the site's."""
+    states = Use(site.operands[0], time_axis(site.operands[0]))
+    is_fixed = all(isinstance(size, int) for size in states.value.aval.shape)
+    return contraction_of(states, graph) if is_fixed and len(site.operands) == 1 else [states]
+
+
+def _with_contraction(site: Equation, graph: Graph) -> tuple[Equation, Equation]:
+    """The equation at which the site ends, and the site."""
+    if (chain := chain_of(site, graph))[1:]:
+        site.results = [chain[-1].value]
+    assert site.results[-1].producer is not None
+    return site.results[-1].producer, site
+
+
 def sites_in(graph: Graph) -> dict[Equation, Equation]:
-    """By the last equation of each scan."""
+    """By the last equation of each scan. A site has the scan's results for operands too."""
     levels = list(_levels(graph))
     inner = {interleave.odds for level in levels for interleave in level}
     sites = {}
@@ -41,7 +55,7 @@ def sites_in(graph: Graph) -> dict[Equation, Equation]:
         results = [interleave.join.results[0] for interleave in level]
         if inner.isdisjoint(results):
             last = level[-1].join
-            sites[last] = Equation(last.traced, last.operands, results)
+            sites[last] = Equation(last.traced, results, results)
             sites[last].name = NAME
     return sites
 

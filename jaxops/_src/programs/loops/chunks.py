@@ -27,12 +27,18 @@ def in_chunks(
     steps: int,
     is_reversed: bool,
     recomputes: bool,
+    slice_axes: Sequence[int] | None = None,
+    output_axis: int = 0,
 ) -> tuple[Arrays, Arrays]:
-    """Overwrites `outputs`. With `recomputes`, a gradient saves only each chunk's carries."""
+    """Overwrites `outputs`. With `recomputes`, a gradient saves only each chunk's carries.
+
+    Time is the first axis of each array, unless the axes say otherwise.
+    """
+    sliced = list(zip(slices, slice_axes or [0] * len(slices), strict=True))
 
     def chunk(size: int, start: Array | int, carries: Arrays) -> tuple[Arrays, Arrays]:
         # To reshape the whole into chunks instead would copy it, where `steps` is no divisor.
-        inputs = [lax.dynamic_slice_in_dim(array, start, size) for array in slices]
+        inputs = [lax.dynamic_slice_in_dim(array, start, size, axis) for array, axis in sliced]
         return run(size, carries, inputs)
 
     def advance(
@@ -42,7 +48,8 @@ def in_chunks(
         function = functools.partial(chunk, size)
         carries, parts = (jax.checkpoint(function) if recomputes else function)(start, carries)
         pairs = zip(outputs, parts, strict=True)
-        return list(carries), [lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs]
+        written = [lax.dynamic_update_slice_in_dim(*pair, start, output_axis) for pair in pairs]
+        return list(carries), written
 
     count, rest = divmod(time, steps)
     starts = lax.iota(np.int32, count) * steps + (rest if is_reversed else 0)

@@ -6,19 +6,20 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, bind
+from jaxops._src.core.primitive import varying_as
 from jaxops._src.programs.loops import chunks, memory
 from jaxops._src.programs.loops.mapped_forms import Function
 from jaxops._src.programs.loops.schedule import Schedule
 from jaxops._src.programs.rule import Rewrite
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class LoopForms:
     """Each form takes the scan's operands, and gives its results."""
 
@@ -121,11 +122,7 @@ class LoopForms:
 
 
 def _as(array: Array, aval: ShapedArray) -> Array:
-    """In `shard_map`, a type also says along which axes a value varies."""
-    more = aval.mat.varying - jax.typeof(array).mat.varying
-    if array.dtype != aval.dtype:
-        array = array.astype(aval.dtype)
-    return lax.pcast(array, tuple(more), to="varying")
+    return varying_as(aval, array if array.dtype == aval.dtype else array.astype(aval.dtype))
 
 
 def _zeros(aval: ShapedArray) -> Array:

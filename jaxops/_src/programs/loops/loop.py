@@ -10,7 +10,7 @@ from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr
 
 _VIEWS = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev"),
+    *("broadcast_in_dim", "reshape", "squeeze", "slice", "split", "rev"),
     *("convert_element_type", "copy", "name", "pvary", "stop_gradient"),
 }
 
@@ -82,7 +82,7 @@ def read_loop(site: Equation, graph: Graph) -> Loop:
     constants, count = jaxprs.scan_counts(scan)
     body = from_jaxpr(jaxprs.body_of(scan))
     sliced = list(zip(body.arguments, site.operands, strict=True))[constants + count :]
-    temporary = frozenset(row for row, array in sliced if _is_temporary(array, graph))
+    temporary = frozenset(row for row, array in sliced if is_temporary(array, graph))
     carries = body.arguments[constants : constants + count]
     outputs = [place for place in range(count, len(is_used)) if is_used[place]]
     changing = [place for place in range(count) if body.results[place] is not carries[place]]
@@ -97,8 +97,8 @@ def read_loop(site: Equation, graph: Graph) -> Loop:
         live = needed
 
 
-def _is_temporary(array: Value, graph: Graph) -> bool:
-    """XLA need not build a mere view of an argument or of a constant."""
+def is_temporary(array: Value, graph: Graph) -> bool:
+    """XLA need not build a view of an argument or a constant. It does build a transposition."""
     while array.producer and array.producer.name in _VIEWS and array not in graph.results:
         array = array.producer.operands[0]
     return array.producer is not None and array not in graph.results

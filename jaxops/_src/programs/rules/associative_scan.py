@@ -9,13 +9,17 @@ from jaxops._src.core.sharding import is_divided
 from jaxops._src.primitives.scan.xla_form import FEW_STEPS
 from jaxops._src.programs.associative import laws, recurrences, sites
 from jaxops._src.programs.associative.axes import MIXES_CHANNELS, TIME, Channels, Labels
+from jaxops._src.programs.associative.chunked import ChunkedForms, ChunkedScan, peaks
 from jaxops._src.programs.associative.laws import Role
+from jaxops._src.programs.associative.neighbours import Use, read_neighbours
 from jaxops._src.programs.associative.reading import Element, Origin, read_scan
 from jaxops._src.programs.associative.recurrences import Operand, Recurrence
 from jaxops._src.programs.associative.sources import source_of
+from jaxops._src.programs.loops.deferred import run_loop
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
 
-_Plan = tuple[Recurrence, ...]  # one for each of the scan's results that is needed
+# A recurrence for each of the scan's results that is needed, or one that may go in chunks.
+_Plan = tuple[Recurrence, ...] | ChunkedScan
 # Without a gradient, the kernel measured 0.7 times XLA's speed at 5 steps, 1.0 at 8 and 1.3 at 16.
 _FEWEST_STEPS_ON_CPU = 16
 
@@ -25,22 +29,23 @@ class _AssociativeScanRule:
 
     def match(self, site: Equation, graph: Graph) -> Match[_Plan]:
         _check_types(site)
-        first = site.results[0]
-        step_count = first.aval.shape[sites.time_axis(first)]
-        reading = read_scan(site.results, step_count)
+        chain = sites.chain_of(site, graph)
+        results = site.operands
+        reading = read_scan(results, results[0].aval.shape[sites.time_axis(results[0])])
         operands = dict[Value, int]()
         plan = tuple(
             _recurrence(result, origin, labels, reading.channels, operands)
-            for result, (origin, labels) in zip(site.results, reading.results, strict=True)
+            for result, (origin, labels) in zip(results, reading.results, strict=True)
         )
-        _check_unshared(reading.intermediates, site, graph)
-        return Match(plan, list(operands))
+        _check_unshared(reading.intermediates, results, graph)
+        return _within_memory(plan, list(operands), chain, graph)
 
     def cost(self, plan: _Plan, settings: Settings) -> Gain:
-        states = [recurrence for recurrence in plan if recurrence.role is Role.STATE]
+        every = [plan.recurrence] if isinstance(plan, ChunkedScan) else plan
+        states = [recurrence for recurrence in every if recurrence.role is Role.STATE]
         if not states:
             raise LeftAloneError("it is only a running product or flag, with no state to scan")
-        step_count = states[0].shape[states[0].time_axis]
+        step_count = states[0].steps
         if step_count <= FEW_STEPS:
             raise LeftAloneError(f"XLA fuses up to {FEW_STEPS} steps")
         if settings.platform == "cpu" and step_count < _FEWEST_STEPS_ON_CPU:
@@ -51,6 +56,8 @@ class _AssociativeScanRule:
         self, plan: _Plan, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
         caller = settings.caller("linear_scan")
+        if isinstance(plan, ChunkedScan):
+            return run_loop(ChunkedForms(plan, caller), operands)
         return [recurrences.run(recurrence, operands, caller) for recurrence in plan]
 
 
@@ -58,7 +65,7 @@ RULE = _AssociativeScanRule()
 
 
 def _check_types(site: Equation) -> None:
-    avals = [result.aval for result in site.results]
+    avals = [value.aval for value in (*site.operands, *site.results)]
     if not all(isinstance(size, int) for aval in avals for size in aval.shape):
         raise LeftAloneError("its sizes are symbolic")
     if is_divided(avals) or any(aval.sharding.mesh.explicit_axes for aval in avals):
@@ -67,15 +74,39 @@ def _check_types(site: Equation) -> None:
         raise LeftAloneError("it is empty")
 
 
-def _check_unshared(intermediates: Sequence[Value], site: Equation, graph: Graph) -> None:
+def _check_unshared(intermediates: Sequence[Value], results: Sequence[Value], graph: Graph) -> None:
     """XLA would still compute the tree for whatever else reads it, beside our kernel."""
-    inside = {value.producer for value in (*intermediates, *site.results)}
+    inside = {value.producer for value in (*intermediates, *results)}
     is_read = not all(inside.issuperset(graph.users[value]) for value in intermediates)
     if is_read or not set(graph.results).isdisjoint(intermediates):
         raise LeftAloneError(
             "the program also needs its intermediate values; "
             "if that is for a derivative, put accelerate inside grad"
         )
+
+
+def _within_memory(
+    plan: tuple[Recurrence, ...], operands: list[Value], chain: list[Use], graph: Graph
+) -> Match[_Plan]:
+    parts = [(part, recurrence) for recurrence in plan for part in recurrence.operands]
+    axes = {(part.number, part.axis_of(recurrence.time_axis)) for part, recurrence in parts}
+    terms = [Use(operands[number], axis) for number, axis in sorted(axes, key=lambda pair: pair[0])]
+    neighbours = read_neighbours(terms, chain)
+    scan = ChunkedScan(plan[0], neighbours, *peaks(neighbours, graph))
+    is_contracted = len(chain) > 1
+    if scan.forward.is_lean and scan.backward.is_lean and not is_contracted:
+        return Match(plan, operands)
+
+    flips = {part.is_flipped for part, one in parts if part.axis_of(one.time_axis) is not None}
+    is_in_order = flips == {plan[0].time.reverse} and not (is_contracted and True in flips)
+    is_one_state = len(plan) == 1 and plan[0].role is Role.STATE and len(terms) == len(operands)
+    if is_one_state and is_in_order:
+        return Match(scan, [use.value for use in neighbours.leaves])
+    if is_contracted or not (
+        scan.forward.fits(scan.array_bytes) and scan.backward.fits(scan.array_bytes)
+    ):
+        raise LeftAloneError("its terms would take too much memory, and it cannot go in chunks")
+    return Match(plan, operands)
 
 
 def _recurrence(

@@ -47,16 +47,19 @@ class CellRunner(Runner):
         layout, cell = self.recurrence.layout, self.recurrence.cell
         hidden = aligned(layout.hidden)
         layouts = 2 if self.engine.copies_streams or hidden != layout.hidden else 1
+        piece = layout.sequences * hidden * layouts
+        # Each stage has a row of its own, besides the step's.
         rows = cell.stage_count + 1 if cell.later_stages else 1
-        piece = layout.sequences * hidden * layouts * rows
 
         def of_streams(streams: Iterable[Stream]) -> int:
             by_unit = [stream for stream in streams if not stream.is_by_sequence]
-            return sum(len(stream.pieces) * stream.dtype.itemsize * piece for stream in by_unit)
+            return sum(len(stream.pieces) * stream.dtype.itemsize for stream in by_unit)
 
-        inputs = of_streams(cell.inputs)
+        inputs = of_streams(cell.inputs) * piece
+        outputs = of_streams(cell.streams_out) * piece
         d_products = cell.gates * cell.dtype.itemsize * piece
-        return PartBytes(inputs, of_streams(cell.streams_out), backward=inputs + d_products)
+        backward = cell.stage_count * (inputs + d_products)
+        return PartBytes(rows * inputs, rows * outputs, backward)
 
     def carried(self, carry: Array) -> Array:
         return carry.astype(self.recurrence.cell.real)
