@@ -148,6 +148,9 @@ class LinearScanRunner(_AffineRunner):
         is_exact = all(array is None or array.dtype == narrow for array in stored)
         return narrow if is_exact else self._wide
 
+    def _reads(self, row: Value) -> bool:
+        return not self.part.loop.step.reached_from([row]).isdisjoint(self.needs)
+
     @property
     def step_bytes(self) -> PartBytes:
         loop = self.part.loop
@@ -156,10 +159,12 @@ class LinearScanRunner(_AffineRunner):
         array = self._carry.aval.size * self._dtype.itemsize
         terms = (2 if varies else 1) * array
         # XLA's loop holds the cotangents of its outputs and of its temporary slices too.
-        held_anyway = bytes_of([*loop.outputs, *loop.temporary_slices.intersection(self.needs)])
-        is_given = set(self.needs) <= set(loop.slices) and len(self.part.equations) <= 2
+        held_anyway = bytes_of([*loop.outputs, *filter(self._reads, loop.temporary_slices)])
+        # In `a * s + b`, slices are the kernel's operands as they are.
+        names = [equation.name for equation in self.part.equations]
+        is_given = names == ["mul", "add"] and set(self.part.operands) <= set(loop.slices)
         return PartBytes(
-            inputs=0 if is_given and self.needs == self.part.operands else terms,
+            inputs=0 if is_given else terms,
             outputs=array,
             backward=max(terms + array - held_anyway, 0),
         )
