@@ -1,4 +1,4 @@
-"""An associative scan whose terms are too large to build goes in chunks, with the work around it."""
+"""An associative scan with terms too large to build goes in chunks, with the work around it."""
 
 import jax
 import jax.numpy as jnp

@@ -119,6 +119,33 @@ def test_rows_that_repeat_or_are_out_of_range(name, reverse, is_mapped, rng):
     assert loop_checks.FORWARD_KERNEL in lowered(for_cuda(function), w, *others)
 
 
+@pytest.mark.every_jax
+def test_a_read_past_the_end_has_the_last_rows_gradient(rng):
+    def function(w, h, x):
+        return lax.fori_loop(0, STEPS, lambda i, h: jnp.tanh(h @ w + x[i + 2]), h)
+
+    arguments = draw(rng)
+    assert_same_function(function, *arguments)
+    loop_checks.assert_taken(for_cuda(function), *arguments)
+
+
+def test_a_cell_reads_what_lies_between_two_parts_that_stay_one_loop(rng):
+    def step(w, carry, x):
+        low, high, h = carry
+        low = jnp.sin(low[::-1] + x[:, 0])
+        between = jnp.broadcast_to(jnp.cos(low)[:, None], x.shape)
+        high = jnp.sin(high[::-1] + between)
+        h = jnp.tanh(h @ w + between) * high
+        return (low, high, h), h
+
+    def function(w, h, x):
+        return loop_of(step)(w, (h[:, 0], h, h), x)
+
+    arguments = draw(rng)
+    assert_same_function(function, *arguments)
+    assert sorted(loop_checks.loop_forms(for_cuda(function), *arguments)) == ["left", "taken"]
+
+
 def gated_rnn(w, h, x):
     return jnp.tanh(h @ w + x) * jax.nn.sigmoid(h @ w.T + w[0])
 

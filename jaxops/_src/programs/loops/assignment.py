@@ -42,7 +42,7 @@ def schedule_for(loop: Loop, settings: Settings) -> Schedule:
         cells = [runner for runner in runners if isinstance(runner, CellRunner)]
 
     engines: list[Speed] = [cell.engine for cell in cells]
-    schedule = Schedule(runners[0].part.loop, runners, engines or _linear_scans(runners))
+    schedule = Schedule(runners[0].part.loop, runners, engines or _linear_scans(runners, settings))
     # Work that needs a loop of its own undoes the gain of a linear scan, but not that of a cell.
     for work in [] if cells else schedule.work:
         if work.obstacle:
@@ -68,11 +68,14 @@ def _plain(runners: Sequence[Runner]) -> list[PlainRunner]:
     return [runner for runner in runners if isinstance(runner, PlainRunner)]
 
 
-def _linear_scans(runners: Sequence[Runner]) -> list[Speed]:
+def _linear_scans(runners: Sequence[Runner], settings: Settings) -> list[Speed]:
     """They gain only where no loop over floats remains, since it would take as many launches."""
     scans: list[Speed] = [runner for runner in runners if isinstance(runner, LinearScanRunner)]
     plain = _plain(runners)
     in_the_way = [runner for runner in plain if runner.part.carries_floats]
+    if scans and settings.platform == "cpu":
+        # A step costs XLA no launch there. Without a gradient the kernel measured 0.2 to 1.8 times.
+        raise LeftAloneError("on a CPU, XLA's own loop is as fast as linear_scan")
     if scans and not in_the_way:
         return scans
     if not plain:
@@ -88,7 +91,7 @@ def _runners(loop: Loop, settings: Settings) -> list[Runner]:
             runners.pop()
             runner = both
         runners.append(runner)
-    return _with_loops_joined(runners)
+    return runners
 
 
 def _emitted_by(runners: Sequence[Runner]) -> frozenset[Value]:
@@ -111,27 +114,20 @@ def _runner(part: Part, opaque: frozenset[Value], settings: Settings) -> Runner:
 
 def _joined(
     first: Runner, second: Runner, earlier: Sequence[Runner], settings: Settings
-) -> CellRunner | None:
-    """A cell can often take in an elementwise neighbour, such as a running maximum of its state."""
+) -> Runner | None:
+    """One runner for two neighbours, where that saves a loop."""
+    both = first.part.joined(second.part)
+    if isinstance(first, PlainRunner) and isinstance(second, PlainRunner):
+        larger = max(first, second, key=lambda plain: len(plain.part.equations))
+        return PlainRunner(both, larger.refusal)
+
+    # A cell can often take in an elementwise part, such as a running maximum of its state.
     cell, other = (first, second) if isinstance(first, CellRunner) else (second, first)
     if not isinstance(cell, CellRunner) or not isinstance(other, PlainRunner):
         return None
     if other.part.has_product or not other.part.carries_floats:
         return None
-    both = _runner(first.part.joined(second.part), _emitted_by(earlier), settings)
-    if not isinstance(both, CellRunner):
+    runner = _runner(both, _emitted_by(earlier), settings)
+    if not isinstance(runner, CellRunner):
         return None
-    return both if both.recurrence.cell.gates == cell.recurrence.cell.gates else None
-
-
-def _with_loops_joined(runners: Sequence[Runner]) -> list[Runner]:
-    """Neighbours that both stay loops are one, so that nothing between them is stored."""
-    joined = list[Runner]()
-    for runner in runners:
-        last = joined[-1] if joined else None
-        if isinstance(last, PlainRunner) and isinstance(runner, PlainRunner):
-            larger = max(last, runner, key=lambda plain: len(plain.part.equations))
-            joined[-1] = PlainRunner(last.part.joined(runner.part), larger.refusal)
-        else:
-            joined.append(runner)
-    return joined
+    return runner if runner.recurrence.cell.gates == cell.recurrence.cell.gates else None

@@ -18,6 +18,12 @@ from jaxops._src.programs.loops.runners.runner import Speed
 from jaxops._src.programs.loops.stock_cells import StockCell, stock_cell
 from jaxops._src.programs.rule import LeftAloneError, Settings
 
+# On two cores of an AMD EPYC, a Flax LSTM or GRU trained 1.0 to 3.9 times as fast on the kernels
+# with up to 32 sequences, and 0.8 to 1.2 times with 64 or 128, where XLA's products are as quick.
+_MOST_SEQUENCES_ON_CPU = 32
+# Of sequences x hidden^2, without a gradient. Below it, the kernels measured 0.7 to 1.3 times.
+_LEAST_WORK_ON_CPU = 2**15
+
 
 class Engine(Speed, Protocol):
     @property
@@ -67,6 +73,10 @@ def _cpu_engine(recurrence: Recurrence, settings: Settings) -> Engine:
     one_model = size._replace(sequences=size.sequences // recurrence.models)
     if reason := choice.why_slower_on_cpu(one_model):
         raise LeftAloneError(reason)
+    if one_model.sequences > _MOST_SEQUENCES_ON_CPU:
+        raise LeftAloneError(
+            f"on a CPU, XLA is as fast for over {_MOST_SEQUENCES_ON_CPU} sequences"
+        )
     op = "rnn" if found.kind.gates == 1 else found.kind.name.lower()
     return _BuiltInKernels(recurrence, settings.caller(op), found)
 
@@ -122,7 +132,11 @@ class _BuiltInKernels:
         return self.caller.op
 
     def has_kernel(self, copies: int, *, trains: bool) -> bool:
-        return not choice.why_no_kernel(self.recurrence.size(copies), self.recurrence.precision)
+        size = self.recurrence.size(copies)
+        sequences = size.sequences // self.recurrence.models
+        is_large_enough = trains or sequences * size.hidden**2 >= _LEAST_WORK_ON_CPU
+        gains = sequences <= _MOST_SEQUENCES_ON_CPU and is_large_enough
+        return gains and not choice.why_no_kernel(size, self.recurrence.precision)
 
     def __call__(self, operands: CellOperands) -> Results[Array]:
         cell, gates = self.recurrence.cell, self.stock.gates

@@ -18,7 +18,7 @@ from jax.extend import source_info_util
 from jaxops._src.codegen.rounding import round_to
 from jaxops._src.codegen.table import ELEMENTWISE
 from jaxops._src.core import jaxprs
-from jaxops._src.core.dtypes import NATIVE_FLOATS
+from jaxops._src.core.dtypes import NATIVE_FLOATS, accumulation_dtype
 from jaxops._src.core.graph import Equation, Graph, Value, bind, from_jaxpr
 from jaxops._src.primitives.cells.custom_calls import traced_rule
 from jaxops._src.programs import calls
@@ -42,12 +42,17 @@ _HOISTED = FUSED | jaxprs.CUSTOM_CALLS | {
     *("random_bits", "random_split", "random_fold_in", "random_seed"),
     *("random_wrap", "random_unwrap", "random_clone", "threefry2x32"),
 }  # fmt: skip
+# In half precision, these would round the sum over steps of a constant's gradient.
+_SUM_GRADIENTS_AS_NARROW = {"conv_general_dilated", "dynamic_update_slice"}
 
 
 def can_hoist(equation: Equation, *, with_rule: bool = True) -> bool:
     """Whether it can run for all steps at once."""
     if equation.name not in _HOISTED or any(map(_is_mapped_unlike_alone, equation.operands)):
         return False
+    if equation.name in _SUM_GRADIENTS_AS_NARROW:
+        dtype = equation.results[0].aval.dtype
+        return accumulation_dtype(dtype) == dtype
     if equation.name not in jaxprs.CUSTOM_CALLS:
         return True
     body = from_jaxpr(jaxprs.body_of(equation.traced)).equations
@@ -150,7 +155,21 @@ def _apply_to_constants(equation: Equation, operands: list[Array]) -> list[Array
     return _apply_wide(equation, operands)
 
 
+def _clamped(dynamic_slice: Equation, operands: Sequence[Array]) -> list[Array]:
+    """Under `vmap` it becomes a gather, whose gradient would drop a start that is out of range."""
+    array, *starts = operands
+    pairs = zip(array.shape, dynamic_slice.params["slice_sizes"], strict=True)
+    lasts = [size - length for size, length in pairs]
+    clamped = [
+        jnp.clip(start, 0, min(last, jnp.iinfo(value.aval.dtype).max)).astype(value.aval.dtype)
+        for start, last, value in zip(starts, lasts, dynamic_slice.operands[1:], strict=True)
+    ]
+    return [array, *clamped]
+
+
 def _apply_in_step(equation: Equation, operands: list[Array]) -> list[Array]:
+    if equation.name == "dynamic_slice":
+        operands = _clamped(equation, operands)
     places = _held_wide(equation, operands)
     if not places:
         return _apply_wide(equation, operands)

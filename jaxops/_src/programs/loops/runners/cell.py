@@ -79,9 +79,11 @@ class CellRunner(Runner):
     def _for_each_model(self, operands: CellOperands) -> Results[Array]:
         layout = self.recurrence.layout
         labels = self.recurrence.model_labels
-        by_sequence = operands._replace(weights=None)
-        apart = jax.tree.map(functools.partial(layout.by_model, labels=labels), by_sequence)
-        results = jax.vmap(self.engine)(apart._replace(weights=operands.weights))
+        inputs, parameters, state = jax.tree.map(
+            functools.partial(layout.by_model, labels=labels),
+            (operands.inputs, operands.parameters, operands.state),
+        )
+        results = jax.vmap(self.engine)(CellOperands(inputs, operands.weights, parameters, state))
         return jax.tree.map(functools.partial(layout.from_models, labels=labels), results)
 
 
