@@ -155,21 +155,7 @@ def _apply_to_constants(equation: Equation, operands: list[Array]) -> list[Array
     return _apply_wide(equation, operands)
 
 
-def _clamped(dynamic_slice: Equation, operands: Sequence[Array]) -> list[Array]:
-    """Under `vmap` it becomes a gather, whose gradient would drop a start that is out of range."""
-    array, *starts = operands
-    pairs = zip(array.shape, dynamic_slice.params["slice_sizes"], strict=True)
-    lasts = [size - length for size, length in pairs]
-    clamped = [
-        jnp.clip(start, 0, min(last, jnp.iinfo(value.aval.dtype).max)).astype(value.aval.dtype)
-        for start, last, value in zip(starts, lasts, dynamic_slice.operands[1:], strict=True)
-    ]
-    return [array, *clamped]
-
-
 def _apply_in_step(equation: Equation, operands: list[Array]) -> list[Array]:
-    if equation.name == "dynamic_slice":
-        operands = _clamped(equation, operands)
     places = _held_wide(equation, operands)
     if not places:
         return _apply_wide(equation, operands)
