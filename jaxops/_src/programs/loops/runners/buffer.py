@@ -14,7 +14,7 @@ from jaxops._src.programs.loops.splitting import Part
 
 _SCATTER_PARAMETERS = {
     *("dimension_numbers", "mode", "indices_are_sorted", "unique_indices"),
-    *("update_jaxpr", "update_consts"),
+    *("update_jaxpr", "update_consts", "out_sharding"),
 }
 
 
