@@ -78,6 +78,39 @@ def test_near_misses(name, rng):
     assert verdict.startswith("left") and cause in verdict
 
 
+BY_HALVES = {
+    "as jax.numpy has it": (lambda s, a, x: x - (0.9 * s * a + x) / (1 + a) - x, True),
+    "scaled": (lambda s, a, x: lax.complex(s.real * a, s.imag * a), True),
+    "added to": (lambda s, a, x: lax.complex(x + s.real, s.imag), True),
+    "subtracted": (lambda s, a, x: lax.complex(x - s.real, -s.imag), True),
+    "divided": (lambda s, a, x: lax.complex(s.real / 2, s.imag / 2), True),
+    "two factors": (lambda s, a, x: lax.complex(s.real * a, s.imag * x), False),
+    "two numbers": (lambda s, a, x: lax.complex(s.real / 2, s.imag / 3), False),
+    "one half scaled": (lambda s, a, x: lax.complex(s.real * a, s.imag), False),
+    "one half negated": (lambda s, a, x: lax.complex(x - s.real, s.imag), False),
+    "conjugate": (lambda s, a, x: lax.complex(s.real + x, -s.imag), False),
+    "swapped": (lambda s, a, x: lax.complex(s.imag * a, s.real * a), False),
+    "of two values": (lambda s, a, x: lax.complex(s.real + x, (s * 1j).imag), False),
+    "reciprocals": (lambda s, a, x: lax.complex(a / s.real, a / s.imag), False),
+}
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("name", BY_HALVES)
+def test_a_complex_state_with_real_terms(name, rng, standard_promotion):
+    update, is_affine = BY_HALVES[name]
+
+    def function(floats, flags):
+        first, a, x = floats
+        loop = loop_of(lambda s, a, x, flag: update(s, a, x))
+        _, (_, states) = loop([lax.complex(first, x[0]), a, x], flags)
+        return states.real, states.imag
+
+    arguments = draw(rng)
+    assert_same_function(function, *arguments)
+    assert (sites(for_cuda(function), *arguments) == TAKEN) == is_affine
+
+
 @pytest.mark.every_jax
 def test_both_passes_are_kernels(rng):
     text = lowered(reverse_mode(for_cuda(loop_of(AFFINE["selected reset"]))), *draw(rng))

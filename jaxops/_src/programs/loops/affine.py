@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.graph import Equation, Value, bind, number_in
+from jaxops._src.programs.loops.complex_halves import whole_equations
 from jaxops._src.programs.loops.splitting import Part
 from jaxops._src.programs.rule import LeftAloneError
 
@@ -34,7 +35,7 @@ def check_affine(part: Part) -> None:
         places = " and ".join(str(part.place_of(carry)) for carry in part.carries[:2])
         raise LeftAloneError(f"its carries {places} depend on each other, with no product between")
     (carry,) = part.carries
-    for equation in part.equations:
+    for equation in whole_equations(part):
         if obstacle := _obstacle(equation, part):
             reason = f"its step is not affine in carry {part.place_of(carry)}, as it has {obstacle}"
             raise LeftAloneError(reason, equation)
@@ -69,7 +70,7 @@ def _check_elements_stay(part: Part) -> None:
     (carry,) = part.carries
     first = np.arange(carry.aval.size).reshape(carry.aval.shape)
     elements = {carry: first}
-    for equation in part.equations:
+    for equation in whole_equations(part):
         given, *others = (elements[value] for value in equation.operands if value in elements)
         if not all(np.array_equal(given, other) for other in others):
             raise LeftAloneError("its step mixes the elements of its carry", equation)
@@ -85,7 +86,7 @@ def _check_elements_stay(part: Part) -> None:
 def affine_step(part: Part, operands: Mapping[Value, Array]) -> Affine:
     """`operands` has an array for each of the part's, which broadcasts to [time, *shape]."""
     known = {part.carries[0]: Affine()}
-    for equation in part.equations:
+    for equation in whole_equations(part):
         known[equation.results[0]] = _apply(equation, known, operands)
     return known[part.next[0]]
 
