@@ -190,7 +190,9 @@ def test_a_stage_out_of_turn_gives_no_nan(rng):
         inner = jnp.sqrt(jnp.abs(h @ w + x)) / jnp.abs(x)
         return jnp.tanh(jnp.sqrt(jnp.abs(jnp.tanh(inner) @ w.T * h)))
 
-    arguments = draw(rng)
+    w, h, x = draw(rng)
+    # Dividing by a small x would magnify the rounding of a saturated tanh.
+    arguments = w, h, x + np.sign(x)
     loop_checks.assert_finite(assert_same_function(recurrence_of(update), *arguments))
     loop_checks.assert_taken(for_cuda(recurrence_of(update)), *arguments)
 
