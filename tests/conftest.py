@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 
@@ -20,6 +21,9 @@ from jaxops._src.primitives.recurrence import Cell, Path, path_on_gpu
 from tests.cases import CASES, Ops
 
 pytest_plugins = ["tests.selection"]
+
+# JAX's caches hold many objects, which every full collection walks.
+gc.set_threshold(50_000)
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
