@@ -9,10 +9,10 @@ from jax import lax
 from jaxops._src.programs.associative import chunked
 from tests.cases import normal
 from tests.programs import loop_checks
+from tests.programs.associative_checks import affine, selected
 from tests.programs.derivatives import forward_mode, reverse_mode
 from tests.programs.helpers import sites, with_gradients
 from tests.programs.loop_checks import assert_same_function, for_cuda, lowered
-from tests.programs.test_associative_scans import affine, selected
 
 # Every size is the same but time's, so that a mistake about an axis would fit.
 SIZE = 4
