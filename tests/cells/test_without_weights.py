@@ -176,9 +176,8 @@ def test_cost_grows_in_proportion_to_the_units():
     def costs(hidden):
         gradient, types = _gradient_and_types(hidden)
         compiled = gradient.lower(*types).compile()
-        return np.array(
-            [compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes]
-        )
+        flops = max(compiled.cost_analysis()["flops"], 0)  # A custom call counts as -1.
+        return np.array([flops, compiled.memory_analysis().temp_size_in_bytes])
 
     assert (costs(16_384) <= 5 * costs(4096)).all()
 
