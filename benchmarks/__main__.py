@@ -19,6 +19,7 @@ from benchmarks import (
     indexing,
     linear_scans,
     lookups,
+    loops,
     policies,
     programs,
     public_shapes,
@@ -61,6 +62,7 @@ def main() -> None:
         cells,
         programs,
         public_shapes,
+        loops,
     )
     everything = [row for suite in suites for row in suite.workloads()]
     chosen = [workload for workload in everything if re.match(options.pattern, workload.name)]

@@ -22,6 +22,7 @@ _TOGETHER = {
     "cells": 16,
     "programs": 11,
     "public shapes": 8,
+    "loops": 11,
     "scans": 5,
     "training": 1,
 }
@@ -88,6 +89,8 @@ def _time_on_host(workload: Workload, prepared: Prepared, with_torch: bool) -> R
         our_forward, xla_forward = call.without_gradient
         row["our_forward_temporary"] = JaxContender(our_forward, call).temporary_bytes()
         row["xla_forward_temporary"] = JaxContender(xla_forward, call).temporary_bytes()
+    if call.on_cpu:
+        row["cpu"] = timing.cpu_time(call.on_cpu, call.arguments)
     if call.path:
         row["path"] = call.path
     if with_torch and call.torch and workload.target != "extra":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxops
-from benchmarks.recurrences import dense_cells, large_states, linear, stock_cells
+from benchmarks.recurrences import dense_cells, large_states, linear, small_states, stock_cells
 from benchmarks.recurrences.parts import Program
 from benchmarks.workload import Call, Workload
 
@@ -22,6 +22,8 @@ class Row(NamedTuple):
     must: float
     goal: float
     tolerance: float = 5e-3  # By default, a GPU multiplies float32 as TensorFloat-32.
+    # If so, a more exact product fires other spikes, and the reference is the program as it stands.
+    has_thresholds: bool = False
 
 
 ROWS = {
@@ -154,6 +156,36 @@ ROWS = {
         must=12,
         goal=30,
     ),
+    "Q19": Row(
+        "Spiking layer, {} x {} x {}, inputs of {}",
+        small_states.lif_layer,
+        (256, 256, 512, 128),
+        must=5,
+        goal=10,
+        has_thresholds=True,
+    ),
+    "Q20": Row(
+        "Two spiking layers and a readout, {} x {} x {}, {} classes",
+        small_states.lif_stack,
+        (256, 256, 128, 20),
+        must=9,
+        goal=25,
+        has_thresholds=True,
+    ),
+    "Q21": Row(
+        "Optax's CTC, {} x {} x {}, {:,} classes",
+        small_states.ctc,
+        (500, 32, 100, 1024),
+        must=6,
+        goal=20,
+    ),
+    "Q22": Row(
+        "Bidirectional LSTM with CTC, {} x {} x {}, {} labels, {:,} classes",
+        small_states.speech_model,
+        (500, 32, 256, 100, 1024),
+        must=11,
+        goal=17,
+    ),
     "Q23": Row(
         "bfloat16 world model, {} x {} x {:,}, layers of {}, {} classes, inputs of {:,}",
         large_states.rssm,
@@ -186,7 +218,7 @@ def training(row: Row) -> Call:
         ours=jax.value_and_grad(accelerated),
         xla=[jax.value_and_grad(loss)],
         torch=None,
-        reference=reference,
+        reference=None if row.has_thresholds else reference,
         tolerance=row.tolerance,
         without_gradient=(accelerated, loss),
     )

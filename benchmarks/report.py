@@ -41,7 +41,7 @@ def _keeps_memory_promise(row: Row) -> bool:
 
 
 def _verdict(row: Row) -> str:
-    if row["section"] == "public shapes" and not _keeps_memory_promise(row):
+    if "our_forward_temporary" in row and not _keeps_memory_promise(row):
         return "**no**: memory"
     if row["target"] in _UPPER_LIMITS:
         is_near = row["target"] == "plain" and row["ours"] - row["xla"] <= 50
@@ -97,6 +97,11 @@ def _public_shape_line(row: Row, bandwidth: float) -> list[Any]:
     ours = row["our_forward_temporary"] / 1e6
     plain = row["xla_forward_temporary"] / 1e6
     return [*_xla_line(row, bandwidth)[:-1], f"{ours:,.0f} / {plain:,.0f}"]
+
+
+def _loop_line(row: Row, bandwidth: float) -> list[Any]:
+    line = _large_line(row, bandwidth)[:-1]
+    return [*line[:4], f"{row['cpu']:,.0f}", *line[4:]]
 
 
 def _cpu_line(row: Row, bandwidth: float) -> list[Any]:
@@ -155,6 +160,9 @@ def tables(section: str, results: dict[str, Any]) -> str:
     if section == "public shapes":
         header = f"Row | Program | `accelerate` | As it stands | {verdict} XLA | Without gradient"
         return f"{machine}\n\n{table(header, _public_shape_line, 'ratio')}"
+    if section == "loops":
+        header = f"Row | Loop | `accelerate` | XLA | XLA on the CPU | PyTorch | {verdict} XLA"
+        return f"{machine}\n\n{table(header, _loop_line, 'ratio')}"
     if section == "cells":
         parts = [
             table(

@@ -90,6 +90,12 @@ def check(name: str, actual: Any, expected: Any, tolerance: float | None) -> Non
             raise AssertionError(f"{name}: our result is off by {error:.2g}, relative to XLA's")
 
 
+def cpu_time(function: Function, arguments: Sequence[Any]) -> float:
+    on_host = jax.device_put(arguments, jax.devices("cpu")[0])
+    jitted = jax.jit(function)
+    return wall_time(lambda: jitted(*on_host), jax.block_until_ready)
+
+
 def torch_time(
     build: Callable[..., Callable[[], Any]], arguments: Sequence[Any], deterministic: bool = False
 ) -> float:

@@ -31,6 +31,7 @@ class Call:
     path: str | None = None  # that a recurrent layer takes
     # Ours and XLA's forward pass alone, of which only the temporary memory is measured.
     without_gradient: tuple[Function, Function] | None = None
+    on_cpu: Function | None = None  # XLA's, to time on the host's cores too
     # Where a peer's state has another form: its own arguments, and what to compare of a contender.
     xla_arguments: Sequence[Any] | None = None
     torch_arguments: Sequence[Any] | None = None

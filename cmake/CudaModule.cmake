@@ -20,6 +20,7 @@ add_library(jaxops_cuda_kernels STATIC
   src/cuda/compiled.cc
   src/cuda/device_check.cu
   src/cuda/sort.cu
+  src/loop/cuda/engine.cc
   src/recurrence/cuda/capacity.cc
   src/recurrence/cuda/engine.cc
   src/recurrence/cuda/plan.cc
@@ -58,6 +59,6 @@ string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
 target_compile_definitions(_cuda PRIVATE JAXOPS_CUDA_ARCHITECTURES="${architectures}")
 
 install(TARGETS _cuda LIBRARY DESTINATION jaxops)
-# NVRTC compiles users' cells from these.
-install(DIRECTORY src/core src/cuda src/recurrence DESTINATION jaxops/include
+# NVRTC compiles users' cells and loops from these.
+install(DIRECTORY src/core src/cuda src/loop src/recurrence DESTINATION jaxops/include
   FILES_MATCHING PATTERN *.h PATTERN *.cuh PATTERN cpu EXCLUDE)

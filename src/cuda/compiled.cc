@@ -43,7 +43,7 @@ Status Load(const std::string& program, int device, CUfunction& kernel) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   JAXOPS_TRY(Check(cudaThreadExchangeStreamCaptureMode(&mode)));
   CUresult loaded = JAXOPS_DRIVER(cuModuleLoadData)(&module, image.c_str());
-  if (!loaded) loaded = JAXOPS_DRIVER(cuModuleGetFunction)(&kernel, module, "jaxops_cell");
+  if (!loaded) loaded = JAXOPS_DRIVER(cuModuleGetFunction)(&kernel, module, "jaxops_main");
   JAXOPS_TRY(Check(cudaThreadExchangeStreamCaptureMode(&mode)));
   JAXOPS_TRY(CheckDriver(loaded));
 

@@ -13,7 +13,7 @@ namespace jaxops::cuda {
 using Compiler = Status (*)(const std::string& program, int capability, std::string& image);
 void SetCompiler(Compiler compiler);
 
-// The kernel `jaxops_cell` of `program`, on the current device, where it then stays. It may use all
+// The kernel `jaxops_main` of `program`, on the current device, where it then stays. It may use all
 // the shared memory and the largest clusters that the device has.
 Status FindCompiled(const std::string& program, const void*& kernel);
 

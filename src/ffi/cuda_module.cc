@@ -7,8 +7,10 @@
 #include "cuda/compiled.h"
 #include "cuda/device_check.h"
 #include "ffi/cuda_probes.h"
+#include "ffi/loop.h"
 #include "ffi/module.h"
 #include "ffi/user_cells.h"
+#include "loop/cuda/engine.h"
 #include "recurrence/cuda/engine.h"
 #include "rows/cuda/engine.h"
 #include "scan/cuda/engine.h"
@@ -40,6 +42,7 @@ struct CudaBackend {
   template <typename... Arguments>
   static Status Run(const Arguments&... arguments) {
     using broadcast::Run;
+    using loop::Run;
     using recurrence::Run;
     using rows::Run;
     using scan::Run;
@@ -60,7 +63,7 @@ Status CompileInPython(const std::string& program, int capability, std::string& 
       return Status::Error(nb::str(error.value()).c_str());
     // An exception cannot pass through XLA, so Python raises this one again once XLA has returned.
     PyErr_SetInterrupt();
-    return Status::Error("compiling the cell was interrupted");
+    return Status::Error("compiling the kernel was interrupted");
   }
 }
 
@@ -69,7 +72,9 @@ nb::tuple VersionOf(int number) { return nb::make_tuple(number / 1000, number % 
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  Describe<CudaBackend>(module, recurrence::UserTargets<CudaBackend>());
+  std::vector<Target> generated = recurrence::UserTargets<CudaBackend>();
+  generated.push_back(loop::LoopTarget<CudaBackend>());
+  Describe<CudaBackend>(module, generated);
   AddProbes(module.def_submodule("probes"), module.attr("targets"));
   module.def("device_error", [](int device) { return cuda::CheckDevice(device).message(); });
   module.def("set_compiler", [](nb::callable function) {

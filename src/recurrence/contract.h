@@ -81,6 +81,7 @@ struct Sweep {
   // For a user's cell only, in place of `inputs`, `bias` and `input_gradients`.
   const void* parameters;                                // laid out as its states are
   const void *reads[kMaxStreams], *writes[kMaxStreams];  // see cuda/streams.cuh
+  void* sum_boxes;                                       // see cuda/grid_sums.cuh
 
   // What a built-in cell takes as `option`: see cells.py.
   JAXOPS_HOST_DEVICE double Option(int which) const {

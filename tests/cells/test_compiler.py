@@ -17,6 +17,7 @@ import jaxops
 from jaxops._src.codegen import nvrtc
 from jaxops._src.core import native
 from jaxops._src.primitives.cells import derivative
+from jaxops._src.primitives.cells.choice import most_units_in_cluster, why_none_on
 from jaxops._src.primitives.cells.source import FORMAT
 from jaxops._src.primitives.recurrence import Cell, Path, choice
 from tests.cells import cells
@@ -25,7 +26,7 @@ from tests.cells.sources import parsed, sources_of
 from tests.recurrent.problems import PRECISIONS
 from tests.recurrent.test_plans import GPUS
 
-TINY = 'extern "C" __global__ void jaxops_cell(int* out) { *out = 1; }'
+TINY = 'extern "C" __global__ void jaxops_main(int* out) { *out = 1; }'
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +67,7 @@ def plan(
     [
         ("slstm", "bfloat16", Path.CLUSTER, 90),
         ("layer norm lstm", "tf32", Path.CLUSTER, 100),
+        ("layer norm gru", "bfloat16", Path.GRID, 90),
         ("5 gates", "tf32", Path.GRID, 80),
         ("peepholes", "float64", Path.STEP, 89),
         ("random 1", "float16", Path.STEP, 999),  # a GPU that NVRTC does not know
@@ -82,7 +84,23 @@ def test_both_passes_compile(name, precision, path, capability, compiler, rng):
         options = {"backward": bool(backward), "path": path, "has_cuts": True}
         _, program = plan(source, gates, derivative.has_sums(cell), precision, 64, gpu, **options)
         image = compiler(program, capability)
-        assert b".entry jaxops_cell" in image if capability == 999 else image[:4] == b"\x7fELF"
+        assert b".entry jaxops_main" in image if capability == 999 else image[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32", "float32"])
+def test_the_grid_holds_every_cell_with_sums_that_it_is_given(precision, cuda_module):
+    def normed(state, inputs, products):
+        total = sum(inputs) + sum(products)
+        return (total / jnp.abs(total).sum(-1, keepdims=True),)
+
+    dtype = PRECISIONS[precision][0]
+    for gates in range(1, 9):
+        cell = parsed(normed, np.ones((2, 8), np.float32), 1, gates, dtype).cell
+        hidden = max(n for n in range(8, 4096, 8) if not why_none_on("cuda", cell, n))
+        assert hidden > most_units_in_cluster(cell)
+        for backward in (False, True):
+            found, _ = plan("", gates, True, precision, hidden, "H100", backward=backward)
+            assert found.path == Path.GRID
 
 
 def cells_in(module):

@@ -123,6 +123,10 @@ def test_cells_whose_units_mix(problem, rng):
         Problem("layer norm gru", 9, 300, 512, "bfloat16", resets=True),
         Problem("layer norm gru", 9, 700, 72, "float16"),
         Problem("layer norm lstm", 9, 37, 136, "float32"),
+        # These are too large for a cluster.
+        Problem("layer norm gru", 9, 20, 260, "tf32", resets=True),
+        Problem("layer norm gru", 5, 150, 1000, "bfloat16", reverse=True),
+        Problem("layer norm lstm", 5, 3, 520, "float32"),
     ],
     ids=str,
 )
@@ -130,6 +134,15 @@ def test_native_sums_over_units(problem, paths, rng):
     if Path.CLUSTER not in paths:
         pytest.skip("this GPU has no clusters")
     problem.check("native", rng, plain=True)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("problem", SUMS, ids=str)
+def test_sums_over_units_on_the_grid(problem, paths, rng):
+    if Path.CLUSTER not in paths:
+        pytest.skip("this GPU has no clusters")
+    with forced_path(Path.GRID):
+        problem.check("native", rng, plain=True)
 
 
 @pytest.mark.parametrize("cell", ["slstm", "layer norm gru"])

@@ -90,6 +90,11 @@ def apply(
     return _make(primitive.name, operands, dtype, call)
 
 
+def named(operation: str, operands: Sequence[Expression], dtype: DTypeLike) -> Expression:
+    """An operation of the table that has no parameters. It can be printed, and not evaluated."""
+    return _make(operation, operands, dtype)
+
+
 def add(first: Expression, second: Expression) -> Expression:
     return apply(lax.add_p, (first, second), first.dtype)
 

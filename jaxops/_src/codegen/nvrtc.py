@@ -107,7 +107,9 @@ class Compiler:
             return f"jaxops' headers are missing from {self._headers}. Reinstall it"
         if self._found is None:
             package = "nvidia-cuda-nvrtc" + "-cu12" * (self._driver() < 13)
-            return f"users' cells need NVRTC 12.4 or later. To get it, run `pip install {package}`"
+            return (
+                f"cells and loops need NVRTC 12.4 or later. To get it, run `pip install {package}`"
+            )
         return None
 
     def __call__(self, program: str, capability: int) -> bytes:
@@ -141,13 +143,13 @@ class Compiler:
         target = f"sm_{nearest}" if nearest == capability else f"compute_{nearest}"
         options = [*_OPTIONS, f"-arch={target}", f"-I{self._headers}", f"--pre-include={_PRELUDE}"]
         headers = len(names), _strings([b""] * len(names)), _strings(names)
-        library.nvrtcCreateProgram(ctypes.byref(handle), program.encode(), b"cell.cu", *headers)
+        library.nvrtcCreateProgram(ctypes.byref(handle), program.encode(), b"kernel.cu", *headers)
         try:
             if library.nvrtcCompileProgram(
                 handle, len(options), _strings([*map(os.fsencode, options)])
             ):
                 log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
-                raise RuntimeError(f"NVRTC could not compile the cell:\n{log}")
+                raise RuntimeError(f"NVRTC could not compile the kernel:\n{log}")
             return fetch("CUBIN" if nearest == capability else "PTX")
         finally:
             library.nvrtcDestroyProgram(ctypes.byref(handle))

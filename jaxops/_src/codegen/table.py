@@ -106,7 +106,64 @@ _PARAMETERS = {
     "bitcast_convert_type": {"new_dtype"},
 }
 
-# JAX's primitives among them.
+# A loop kernel keeps each value in its own type, and its `f` has more: src/loop/cuda/functions.cuh.
+_TYPED_FLOATS = _TABLE | {
+    "mul": "f.Multiply({0}, {1})",
+    "square": "f.Multiply({0}, {0})",
+    "fmuladd": "fma({0}, {1}, {2})",
+    "rsqrt": "rsqrt({0})",
+    "is_finite": "isfinite({0})",
+    "erf_inv": "erfinv({0})",
+    "lgamma": "lgamma({0})",
+    "digamma": "Digamma({0})",
+    "polygamma": "Polygamma({0}, {1})",
+    "zeta": "Zeta({0}, {1})",
+    "bessel_i0e": "ScaledBesselI(0, {0})",
+    "bessel_i1e": "ScaledBesselI(1, {0})",
+    "igamma": "IncompleteGamma({0}, {1}, false)",
+    "igammac": "IncompleteGamma({0}, {1}, true)",
+    "regularized_incomplete_beta": "IncompleteBeta({0}, {1}, {2})",
+    "complex": "{result}({0}, {1})",
+}
+_ALSO_COMPLEX = (
+    "add add_any sub mul div neg square one_minus_square fmuladd integer_pow polynomial pow abs "
+    "exp exp2 expm1 log log2 log1p sqrt rsqrt logistic sin cos tan asin acos atan "
+    "sinh cosh tanh asinh acosh atanh eq ne max min"
+)
+_TYPED_COMPLEX = {name: _TABLE[name] for name in _ALSO_COMPLEX.split()} | {
+    "sign": "Sign({0})",
+    "real": "{0}.re",
+    "imag": "{0}.im",
+    "conj": "Real({0}.re, -{0}.im)",
+}
+_TYPED_INTEGERS = {
+    **{name: _TABLE[name] for name in (*_COMPARISONS, "and", "or", "xor", "max", "min", "clamp")},
+    **{name: f"f.Unsigned({{0}}) {sign} f.Unsigned({{1}})" for name, sign in _OPERATORS.items()},
+    "div": "f.Divide({0}, {1})",
+    "rem": "f.Remainder({0}, {1})",
+    "mulhi": "f.MultiplyHigh({0}, {1})",
+    "neg": "0 - f.Unsigned({0})",
+    "abs": "{0} < 0 ? 0 - f.Unsigned({0}) : {0}",
+    "sign": "({0} > 0) - ({0} < 0)",
+    "square": "f.Unsigned({0}) * f.Unsigned({0})",
+    "not": "~{0}",
+    "shift_left": "f.ShiftLeft({0}, {1})",
+    "shift_right_logical": "f.ShiftRight({0}, {1})",
+    "shift_right_arithmetic": "f.ShiftRightWithSign({0}, {1})",
+    "population_count": "f.CountOnes({0})",
+    "clz": "f.CountLeadingZeros({0})",
+}
+_TYPED_FLAGS = _TYPED_INTEGERS | {"not": "!{0}", "add": "{0} | {1}", "mul": "{0} & {1}"}
+_TYPED = {
+    "f": _TYPED_FLOATS,
+    "c": _TYPED_COMPLEX,
+    "i": _TYPED_INTEGERS,
+    "u": _TYPED_INTEGERS,
+    "b": _TYPED_FLAGS,
+}
+TYPED_ELEMENTWISE = frozenset().union(*_TYPED.values())
+
+# JAX's primitives among the first table's.
 ELEMENTWISE = frozenset(_TABLE) - {"convert", "round_to"} | {"convert_element_type"}
 
 
@@ -118,17 +175,31 @@ def type_of(dtype: np.dtype) -> str:
     return _INTEGERS.get(dtype, "bool")
 
 
+def _check_parameters(expression: Expression) -> None:
+    name = expression.operation
+    for parameter, value in _params(expression).items():
+        is_heeded = parameter in _PARAMETERS.get(name, ()) or isinstance(value, lax.AccuracyMode)
+        if value is not None and not is_heeded:
+            raise UntranslatableError(f"the operation {name} with the parameter {parameter}")
+
+
+def typed_template(expression: Expression) -> str:
+    """For a loop kernel. `Real` stands for the first operand's type, and {result} is left in."""
+    name = expression.operation
+    dtype = expression.operands[0].dtype
+    if (entry := _TYPED[dtype.kind].get(name)) is None:
+        raise UntranslatableError(f"the operation {name} on {dtype}")
+    _check_parameters(expression)
+    return entry(expression) if callable(entry) else entry
+
+
 def template(expression: Expression) -> str:
     """Raises `UntranslatableError` for what the table lacks."""
     name = expression.operation
     if name not in _TABLE or (name == "select_n" and len(expression.operands) != 3):
         raise UntranslatableError(f"the operation {name}")
-    params = _params(expression)
-    for parameter, value in params.items():
-        is_heeded = parameter in _PARAMETERS.get(name, ()) or isinstance(value, lax.AccuracyMode)
-        if value is not None and not is_heeded:
-            raise UntranslatableError(f"the operation {name} with the parameter {parameter}")
-    if params.get("accuracy") == lax.AccuracyMode.HIGHEST and name in _ACCURATE:
+    _check_parameters(expression)
+    if _params(expression).get("accuracy") == lax.AccuracyMode.HIGHEST and name in _ACCURATE:
         return _ACCURATE[name]
     result = type_of(expression.dtype)
     types = {result, *(type_of(operand.dtype) for operand in expression.operands)}

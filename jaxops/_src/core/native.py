@@ -37,7 +37,8 @@ SHARED_TARGETS = (
     "jaxops_scan_backward",
     "jaxops_broadcast_gradients",
 )
-TARGETS = (*SHARED_TARGETS, "jaxops_cell_forward", "jaxops_cell_backward")  # with CUDA's own
+_CUDA_TARGETS = ("jaxops_cell_forward", "jaxops_cell_backward", "jaxops_loop_kernel")
+TARGETS = (*SHARED_TARGETS, *_CUDA_TARGETS)
 SIMD_LEVELS = ("portable", "AVX2", "AVX-512")  # as in src/cpu/level.h
 _LEAST_CAPABILITY = 8.0
 _trials = itertools.count()
@@ -59,6 +60,8 @@ class Compiler(Protocol):
     def problem(self) -> str | None:
         """Why it cannot compile, and how to mend that."""
 
+    def __call__(self, program: str, capability: int) -> bytes: ...
+
 
 @dataclasses.dataclass
 class Extension:
@@ -67,7 +70,7 @@ class Extension:
     module: ModuleType | None = None
     problem: str | None = None
     is_left_out: bool = False  # on purpose, or because nothing was built
-    compiler: Compiler | None = None  # of users' cells, which codegen/nvrtc.py sets
+    compiler: Compiler | None = None  # of users' cells and loops, which codegen/nvrtc.py sets
 
 
 def _folders() -> list[Path]:
@@ -163,6 +166,11 @@ def most_cluster_blocks() -> int:
     """On every GPU at hand. Without one, an H100's."""
     ask = cuda.module.most_cluster_blocks if cuda.module else lambda _: 0
     return min((ask(gpu.local_hardware_id) for gpu in _gpus()), default=16)
+
+
+def fewest_multiprocessors() -> int:
+    """Of the GPUs at hand. Without one, an H100's."""
+    return min((gpu.core_count for gpu in _gpus()), default=132)
 
 
 def _cuda_problem() -> str | None:

@@ -130,7 +130,10 @@ def site_rows(paths: Sequence[Path], decisions: Sequence[Decision]) -> dict[Site
             continue  # A part of a replacement that JAX moved out of a loop, such as work on ids.
         decision = decisions[site[-1]]
         equation = decision.site.traced
-        form, reason = _outcome(decision, primitives.get(site, []))
+        # A part of a split loop is a site again, and its kernel is the whole loop's too.
+        parts = [one for inner in primitives if inner[:-1] == site for one in primitives[inner]]
+        is_split = decision.site.name == "scan" and site not in primitives
+        form, reason = _outcome(decision, parts if is_split else primitives.get(site, []))
         is_bag = decision.site.name in bag.RULE.sites
         if is_bag and form == notes.LEFT:
             continue  # Its gather has a row.
@@ -145,7 +148,7 @@ def _outcome(decision: Decision, primitives: Sequence[core.JaxprEqn]) -> tuple[s
     """The form and the reason."""
     verdict = decision.verdict
     if isinstance(verdict, LeftAloneError):
-        return notes.LEFT, _with_obstacle(verdict)
+        return notes.LEFT, verdict.with_obstacle
     # A loop's step may call our ops itself.
     inside = jaxprs.walk(decision.site.traced)
     called = {
@@ -158,14 +161,6 @@ def _outcome(decision: Decision, primitives: Sequence[core.JaxprEqn]) -> tuple[s
     if None in reasons:
         return notes.TAKEN, verdict.reason
     return notes.XLA, str(reasons[0])
-
-
-def _with_obstacle(refusal: LeftAloneError) -> str:
-    if refusal.obstacle is None:
-        return str(refusal)
-    source_info = refusal.obstacle.traced.source_info
-    line = notes.library_of(source_info) or notes.source_of(source_info)
-    return f"{refusal} ({refusal.obstacle.name} at {line})" if line else str(refusal)
 
 
 def unentered_rows(paths: Sequence[Path]) -> Iterator[Row]:

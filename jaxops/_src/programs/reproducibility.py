@@ -80,6 +80,15 @@ def check_unentered(call: Equation) -> None:
             check_unentered(equation)
 
 
+def first_collision(jaxpr: jaxprs.AnyJaxpr) -> Equation | None:
+    """A sum or a read, at any depth, that XLA would run or differentiate with atomics."""
+    for equation in graph.from_jaxpr(jaxprs.opened(jaxpr)).pruned().equations:
+        inner = map(first_collision, jaxprs.bodies_of(equation.traced))
+        if found := equation if _may_collide(equation) else next(filter(None, inner), None):
+            return found
+    return None
+
+
 def _refuse_gradient(cotangent: Array, operand: object, *, message: str) -> NoReturn:
     raise ValueError(message)
 

@@ -118,15 +118,17 @@ def _site(equation: Equation, graph: Graph) -> Equation:
 def _by_first_rule(
     rules: Sequence[Rule[Any]], site: Equation, graph: Graph, settings: Settings
 ) -> tuple[Splice | None, Gain | LeftAloneError | None]:
-    """The replacement and its gain, or else the first refusal, if there is any."""
-    first_refusal = None
+    """The replacement and its gain, or else the refusal, if there is any."""
+    refusals = dict[str, LeftAloneError]()
     for rule in rules:
         try:
             if found := _by_rule(rule, site, graph, settings):
                 return found
         except LeftAloneError as refusal:
-            first_refusal = first_refusal or refusal
-    return None, first_refusal
+            refusals.setdefault(str(refusal), refusal)
+    if len(refusals) > 1:
+        return None, LeftAloneError("; and ".join(one.with_obstacle for one in refusals.values()))
+    return None, next(iter(refusals.values()), None)
 
 
 def _by_rule(

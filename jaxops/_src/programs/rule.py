@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
-from jaxops._src.core import native
+from jaxops._src.core import native, notes
 from jaxops._src.core.graph import Equation, Graph, Value
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import Caller
@@ -24,6 +24,14 @@ class LeftAloneError(Exception):
     def __init__(self, reason: str, obstacle: Equation | None = None) -> None:
         super().__init__(reason)
         self.obstacle = obstacle
+
+    @property
+    def with_obstacle(self) -> str:
+        if self.obstacle is None:
+            return str(self)
+        source_info = self.obstacle.traced.source_info
+        line = notes.library_of(source_info) or notes.source_of(source_info)
+        return f"{self} ({self.obstacle.name} at {line})" if line else str(self)
 
 
 def refuse_unknown_parameters(equation: Equation, known: Collection[str]) -> None:

@@ -34,6 +34,11 @@ Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument, cudaSt
   return cuda::Check(cudaLaunchKernelExC(&config, plan.kernel, arguments));
 }
 
+int64_t SumBoxBytes(const Sweep& sweep, const Plan& plan) {
+  const int64_t sequences = Min(plan.resident_groups, plan.groups) * plan.sequences;
+  return sequences * CeilDiv(sweep.hidden, kWarpUnits) * kGridSumsVectors * sizeof(uint4);
+}
+
 Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cudaStream_t stream) {
   if (plan.path == Path::kCluster) {
     // Clusters do not wait for each other, so they may run in waves.
@@ -45,6 +50,8 @@ Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cuda
                                            rows * sweep.hidden * kernels.message_bytes, stream)));
     for (int64_t first = 0; first < plan.groups; first += plan.resident_groups) {
       const int64_t groups = Min(plan.resident_groups, plan.groups - first);
+      if (sweep.sum_boxes)
+        JAXOPS_TRY(cuda::Check(cudaMemsetAsync(sweep.sum_boxes, 0, SumBoxBytes(sweep, plan), stream)));
       JAXOPS_TRY(LaunchGroups(sweep, plan, groups, first, stream));
     }
     return Status::Ok();
@@ -65,7 +72,7 @@ Status AlignIfThereIsRoom(const void*& array, int64_t bytes, Workspace& workspac
 
 bool IsEmpty(const Sweep& sweep) { return sweep.StateSize() == 0; }
 
-Status AlignWhatFits(Sweep& sweep, int gates, Workspace workspace, cudaStream_t stream) {
+Status AlignWhatFits(Sweep& sweep, int gates, Workspace& workspace, cudaStream_t stream) {
   const int64_t bytes = ByteWidth(sweep.dtype);
   const int64_t weights = int64_t{sweep.models} * sweep.directions * sweep.hidden * sweep.hidden;
   JAXOPS_TRY(AlignIfThereIsRoom(sweep.first_message, sweep.StateSize() * bytes, workspace, stream));
@@ -122,6 +129,11 @@ Status Run(const UserSource& cell, Sweep sweep, Workspace workspace, cudaStream_
   Plan plan;
   JAXOPS_TRY(AlignWhatFits(sweep, cell.gates, workspace, stream));
   JAXOPS_TRY(Compile(cell, sweep, AreVectorsAligned(sweep), sizes, plan));
+  if (cell.has_sums && plan.path == Path::kGrid) {
+    char* boxes;
+    JAXOPS_TRY(workspace.Take(SumBoxBytes(sweep, plan), boxes));
+    sweep.sum_boxes = boxes;
+  }
   return Launch(sweep, sizes, plan, stream);
 }
 

@@ -1,4 +1,4 @@
-// Sums over all units of a sequence, for a cell that normalizes. It needs a cluster.
+// Sums over all units of a sequence, for a cell that normalizes, on the cluster path.
 //
 // Eight lanes add up their units and send that to every block, where eight lanes add up what has
 // come, in a fixed order. Two boxes are enough: a warp sends for one sum after reading the last.

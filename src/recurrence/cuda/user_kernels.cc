@@ -1,6 +1,7 @@
 #include "recurrence/cuda/user_kernels.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "recurrence/cuda/kernels.h"
 
@@ -18,7 +19,7 @@ std::string Program(const UserSource& cell, const Sweep& sweep, const Plan& plan
                     bool is_aligned) {
   const auto number = [](auto value) { return std::to_string(static_cast<int>(value)); };
   const std::string pass = "UserPass<" + CellType(cell, sweep, math) + ", " + math + ", " +
-                           number(is_aligned) + ", " + number(sweep.cuts != nullptr) + ">";
+                           number(is_aligned) + ", " + number(sweep.cuts != nullptr) + ", Path(" + number(plan.path) + ")>";
   const std::string layout = "Path(" + number(plan.path) + "), ClusterKind(" + number(plan.kind) +
                              "), " + number(plan.is_paired) + ", " + number(plan.tiles);
   const std::string bounds =
@@ -28,10 +29,24 @@ std::string Program(const UserSource& cell, const Sweep& sweep, const Plan& plan
          "#include \"recurrence/cuda/user_pass.cuh\"\n"
          "namespace jaxops::recurrence {\n" +
          std::string(cell.text, cell.size) + "\nextern \"C\" __global__ void " + bounds +
-         " jaxops_cell(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan, int "
+         " jaxops_main(const __grid_constant__ Sweep sweep, const __grid_constant__ Plan plan, int "
          "n) {\n"
          "  RunLoop<" +
          pass + ", " + layout + ">(sweep, plan, n);\n}\n}\n";
+}
+
+// A cluster exchanges sums twice as fast as the grid does, and the step path not at all.
+Status ChoosePlanWithSums(Sweep sweep, const Kernels& sizes, const Capacity& capacity,
+                          bool is_aligned, Plan& plan) {
+  if (sweep.path == Path::kStep) return Status::Error("a sum over units needs a persistent path");
+  if (sweep.path != Path::kGrid) {
+    const bool is_forced = std::exchange(sweep.path, Path::kCluster) == Path::kCluster;
+    const Status status = ChoosePlan(sweep, sizes, capacity, plan);
+    if (status.ok() || is_forced) return status;
+  }
+  if (!is_aligned) return Status::Error("a sum over more units than a cluster's needs alignment");
+  sweep.path = Path::kGrid;
+  return ChoosePlan(sweep, sizes, capacity, plan);
 }
 
 }  // namespace
@@ -49,13 +64,12 @@ Status PlanUserCell(const UserSource& cell, Sweep sweep, Capacity capacity, bool
   }
   if (cell.gates == 1) capacity.cooperative_blocks[1] = 0;
   if (cell.has_sums) {
-    if (sweep.path == Path::kAuto) sweep.path = Path::kCluster;
-    if (sweep.path != Path::kCluster) return Status::Error("a sum over units needs a cluster");
     for (int& bytes : sizes.cluster_shared_bytes) bytes += kUnitSumsBytes;
-  } else if (!is_aligned) {
-    sweep.path = Path::kStep;
+    JAXOPS_TRY(ChoosePlanWithSums(sweep, sizes, capacity, is_aligned, plan));
+  } else {
+    if (!is_aligned) sweep.path = Path::kStep;
+    JAXOPS_TRY(ChoosePlan(sweep, sizes, capacity, plan));
   }
-  JAXOPS_TRY(ChoosePlan(sweep, sizes, capacity, plan));
   program = Program(cell, sweep, plan, math, is_aligned);
   return Status::Ok();
 }

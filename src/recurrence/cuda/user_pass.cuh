@@ -14,13 +14,14 @@
 // the members of Functions and UnitSums, and the other arguments are arrays of Real.
 #pragma once
 
+#include "recurrence/cuda/grid_sums.cuh"
 #include "recurrence/cuda/pass.cuh"
 #include "recurrence/cuda/streams.cuh"
 #include "recurrence/cuda/unit_sums.cuh"
 
 namespace jaxops::recurrence {
 
-template <typename Cell, typename Math, bool kIsAligned, bool kTakesCuts>
+template <typename Cell, typename Math, bool kIsAligned, bool kTakesCuts, Path kPath>
 class UserPass : public PassTypes<Cell, Math, kIsAligned, kTakesCuts> {
   using Types = PassTypes<Cell, Math, kIsAligned, kTakesCuts>;
   using Reads = typename Cell::Reads;
@@ -135,8 +136,8 @@ class UserPass : public PassTypes<Cell, Math, kIsAligned, kTakesCuts> {
  private:
   // A cell may take a sigmoid's logarithm or distance from 1, which 11 bits would not allow.
   using Activations = std::conditional_t<Math::kTensor, FineActivations, ExactActivations>;
-  struct F : Functions<Real, Activations>,
-             std::conditional_t<Cell::kHasSums, UnitSums, NoUnitSums> {};
+  using Sums = std::conditional_t<kPath == Path::kGrid, GridSums, UnitSums>;
+  struct F : Functions<Real, Activations>, std::conditional_t<Cell::kHasSums, Sums, NoUnitSums> {};
 
   F f_;
   bool is_real_;

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxops._src.codegen import expression as ex
 from jaxops._src.codegen.expression import CustomFunction, Expression, UntranslatableError
 from jaxops._src.core.primitive import Caller
-from jaxops._src.primitives.cells import choice
+from jaxops._src.primitives.cells import choice, derivative
 from jaxops._src.primitives.cells.cell import Cell
 from jaxops._src.primitives.cells.operands import CellOperands, CellOptions
 from jaxops._src.primitives.cells.rules import run_cell
@@ -48,7 +48,7 @@ def _rule_mixes_units(function: CustomFunction, order: int) -> bool:
 
 def is_too_wide(cell: Cell, hidden: int) -> bool:
     """Whether its units must stay together and no kernel holds them, so that zeros only cost."""
-    return hidden > _WIDTH and choice.why_none_on("cuda", cell, hidden) is not None
+    return derivative.has_sums(cell) and hidden > max(_WIDTH, choice.most_units_in_cluster(cell))
 
 
 @dataclasses.dataclass(frozen=True)

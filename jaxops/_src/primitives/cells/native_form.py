@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jaxops._src.core import custom_call
-from jaxops._src.primitives.cells import derivative, source
+from jaxops._src.primitives.cells import choice, derivative, source
 from jaxops._src.primitives.cells.cell import Stream
 from jaxops._src.primitives.cells.derivative import Backward, Forward
 from jaxops._src.primitives.cells.operands import CellOperands, CellOptions, Gradients, Results
@@ -20,8 +20,11 @@ from jaxops._src.primitives.recurrence.ffi import as_one_model, loop_attributes,
 from jaxops._src.primitives.recurrence.layer import by_gate
 from jaxops._src.primitives.recurrence.padding import aligned, resized, resized_gates
 from jaxops._src.primitives.recurrence.step_sums import sum_outer_products
-from jaxops._src.primitives.recurrence.sweep import UNIT_ALIGNMENT, has_few_steps
+from jaxops._src.primitives.recurrence.sweep import UNIT_ALIGNMENT, Path, has_few_steps
 from jaxops._src.primitives.recurrence.timeline import Timeline
+
+# For src/recurrence/cuda/grid_sums.cuh: 64 bytes for every 16 threads, of up to 512 blocks.
+_SUM_BOX_BYTES = 2**19
 
 Item = TypeVar("Item")
 Planes = tuple[Array, ...]  # of states or parameters: [1, b, padded hidden] each
@@ -62,10 +65,13 @@ def _call(
     operands: Sequence[Array | None],
     results: Sequence[Array | ShapeDtypeStruct | None],
     options: CellOptions,
+    sums_on_grid: bool,
 ) -> list[Array]:
-    return custom_call.ffi_call(
+    # The grid path needs aligned arrays, so XLA must not pass parts of larger ones.
+    apart = lax.optimization_barrier if sums_on_grid else lambda arrays: arrays
+    arrays = custom_call.ffi_call(
         target,
-        operands,
+        apart(operands),
         results,
         options=loop_attributes(options),
         source=text,
@@ -73,6 +79,18 @@ def _call(
         gates=np.int32(options.cell.gates),
         has_sums=derivative.has_sums(options.cell),
     )
+    return apart(arrays)
+
+
+def _sums_on_grid(options: CellOptions, hidden: int) -> bool:
+    is_on_grid = options.path is Path.GRID or hidden > choice.most_units_in_cluster(options.cell)
+    return is_on_grid and derivative.has_sums(options.cell)
+
+
+def _workspace(room: ShapeDtypeStruct | None, sums_on_grid: bool) -> ShapeDtypeStruct | None:
+    if not sums_on_grid:
+        return room
+    return ShapeDtypeStruct((_SUM_BOX_BYTES + (room.size if room else 0),), np.uint8)
 
 
 def _stacked(planes: Planes) -> Array | None:
@@ -93,6 +111,7 @@ def forward(operands: CellOperands, options: CellOptions, program: Forward) -> R
     cell = options.cell
     count = len(cell.states)
     padding = _Padding(operands, options)
+    sums_on_grid = _sums_on_grid(options, padding.padded)
 
     def call(
         weights: Array,
@@ -110,7 +129,7 @@ def forward(operands: CellOperands, options: CellOptions, program: Forward) -> R
             ShapeDtypeStruct((*units, len(group)), cell.real) if group else None
             for group in (program.slopes, program.links)
         ]
-        room = room_to_align(weights, first_message, cell.gates)
+        room = _workspace(room_to_align(weights, first_message, cell.gates), sums_on_grid)
         writes = [_shape(stream, rows, padding.padded, cell.real) for stream in cell.outputs]
         messages, slopes, links, final, _, *outputs = _call(
             "jaxops_cell_forward",
@@ -118,6 +137,7 @@ def forward(operands: CellOperands, options: CellOptions, program: Forward) -> R
             [reads[0], weights, parameters, lengths, first_message, initial, cuts, *reads[1:]],
             [ShapeDtypeStruct(units, cell.dtype), *residuals, initial, room, *writes],
             padding.options,
+            sums_on_grid,
         )
         return ([messages[:, :, :, 0], *outputs], slopes, links), jnp.unstack(final)
 
@@ -149,6 +169,7 @@ def backward(
     count = len(cell.states)
     carried = count + len(program.d_parameters)
     padding = _Padding(operands, options)
+    sums_on_grid = _sums_on_grid(options, padding.padded)
 
     def call(
         weights: Array,
@@ -162,7 +183,7 @@ def backward(
         later = _stacked(planes[:carried])
         parameters = _stacked(planes[carried:])
         writes = [_shape(stream, rows, padding.padded, cell.real) for stream in program.d_inputs]
-        room = room_to_align(weights, None, cell.gates)
+        room = _workspace(room_to_align(weights, None, cell.gates), sums_on_grid)
         by_unit = ShapeDtypeStruct((*rows, 1, padding.padded, cell.gates), cell.dtype)
         first_written, d_products, earlier, _, *written = _call(
             "jaxops_cell_backward",
@@ -170,6 +191,7 @@ def backward(
             [_first(reads), slopes, links, weights, parameters, lengths, later, cuts, *reads[1:]],
             [_first(writes), by_unit, later, room, *writes[1:]],
             padding.options,
+            sums_on_grid,
         )
         return (d_products, [first_written, *written][: len(writes)]), jnp.unstack(earlier)
 

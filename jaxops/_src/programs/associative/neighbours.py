@@ -5,10 +5,11 @@ its states in memory, so those of a selective scan must be built and contracted 
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxops._src.codegen.table import ELEMENTWISE
 from jaxops._src.core.graph import Equation, Graph, Value, bind
@@ -97,18 +98,43 @@ class Neighbours:
             (known[use],) = bind(_for_chunk(use.value.producer, use, steps), arrays)
         return known[use]
 
+    def scan(
+        self,
+        step: Callable[
+            [list[Array], dict[Use, Array], list[Array]], tuple[list[Array], list[Array]]
+        ],
+        first: list[Array],
+        leaves: Sequence[Array],
+        others: Sequence[Array],
+        *,
+        steps: int,
+        reverse: bool,
+    ) -> tuple[list[Array], list[Array]]:
+        """`step` takes the carries, the leaves' chunks of one step, and a row of each of `others`."""
+        given = dict(zip(self.leaves, leaves, strict=True))
+        axes = {use: use.time_axis for use in given if use.time_axis is not None}
+        stacks = [jnp.moveaxis(given[use], axis, 0) for use, axis in axes.items()]
 
-def read_neighbours(terms: Sequence[Use], chain: Sequence[Use]) -> Neighbours:
-    """It takes in what builds an array as large as the states."""
+        def body(carries: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
+            chunks = [
+                lax.expand_dims(row, [i]) for row, i in zip(rows, axes.values(), strict=False)
+            ]
+            return step(carries, given | dict(zip(axes, chunks, strict=True)), rows[len(axes) :])
+
+        return lax.scan(body, first, [*stacks, *others], length=steps, reverse=reverse)
+
+
+def read_neighbours(terms: Sequence[Use], chain: Sequence[Use], size: int) -> Neighbours:
+    """It takes in what builds an array of `size` elements, which is that of all steps' states."""
     operands = dict[Use, Sequence[Use]]()
     leaves = dict[Use, None]()
 
     def visit(use: Use, depth: int) -> None:
-        if use == chain[0] or use in operands or use in leaves:
+        if use in chain[:1] or use in operands or use in leaves:
             return
         value, axis = use
         producer = value.producer
-        is_large = value.aval.size >= chain[0].value.aval.size and depth < _DEEPEST
+        is_large = value.aval.size >= size and depth < _DEEPEST
         is_fused = is_large and producer is not None and producer.name not in _CONTRACTIONS
         found = None
         if producer and axis is not None and (is_fused or use in chain):
@@ -120,7 +146,7 @@ def read_neighbours(terms: Sequence[Use], chain: Sequence[Use]) -> Neighbours:
         for operand in found:
             visit(operand, depth + 1)
 
-    for use in (*terms, chain[-1]):
+    for use in (*terms, *chain[-1:]):
         visit(use, 0)
     return Neighbours(terms, chain, list(leaves), operands)
 

@@ -81,6 +81,17 @@ def run_chunk(
     return _scan(terms if flags is None else with_cuts(terms, flags, time), time, caller)
 
 
+def run_step(
+    recurrence: Recurrence, operands: Sequence[Array], state: Array, is_first: Array
+) -> Array:
+    """The next state, which is wide. All arrays have a time axis of one step."""
+    a, b, flags = _arrays(recurrence._replace(shape=state.shape), operands)
+    assert b is not None
+    # Nothing crosses a restart, and the program never reads the first `a`. Either may be NaN.
+    restarts = is_first if flags is None else is_first | flags
+    return jnp.where(restarts, 0, a) * jnp.where(restarts, 0, state) + b.astype(state.dtype)
+
+
 def run(recurrence: Recurrence, operands: Sequence[Array], caller: Caller) -> Array:
     role, shape, dtype, axis, *_ = recurrence
     time = recurrence.time

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxops._src.core.graph import Equation, Value
-from jaxops._src.programs.loops import hoisting
+from jaxops._src.programs.loops import hoisting, kernel_choice
 from jaxops._src.programs.loops.affine import check_affine
 from jaxops._src.programs.loops.engines import engine_for
 from jaxops._src.programs.loops.joined_products import with_products_apart
@@ -16,7 +16,7 @@ from jaxops._src.programs.loops.runners.linear import LinearScanRunner, linear_r
 from jaxops._src.programs.loops.runners.plain import PlainRunner
 from jaxops._src.programs.loops.runners.runner import Runner, Speed
 from jaxops._src.programs.loops.schedule import Schedule
-from jaxops._src.programs.loops.splitting import Part, split
+from jaxops._src.programs.loops.splitting import Part, large_products, split
 from jaxops._src.programs.rule import LeftAloneError, Settings
 
 
@@ -25,7 +25,7 @@ def check_may_gain(loop: Loop) -> None:
     parts = [part for part in split(loop) if part.equations]
     if not parts:
         raise _nothing_recurs(loop)
-    if not any(part.has_product for part in parts):
+    if not any(part.has_product for part in parts) and not large_products(loop):
         for part in parts:
             if part.carries_floats and not read_row_write(part):
                 check_affine(part)
@@ -42,7 +42,7 @@ def schedule_for(loop: Loop, settings: Settings) -> Schedule:
         cells = [runner for runner in runners if isinstance(runner, CellRunner)]
 
     engines: list[Speed] = [cell.engine for cell in cells]
-    schedule = Schedule(runners[0].part.loop, runners, engines or _linear_scans(runners, settings))
+    schedule = Schedule(runners[0].part.loop, runners, engines or _other_kernels(runners, settings))
     # Work that needs a loop of its own undoes the gain of a linear scan, but not that of a cell.
     for work in [] if cells else schedule.work:
         if work.obstacle:
@@ -68,8 +68,8 @@ def _plain(runners: Sequence[Runner]) -> list[PlainRunner]:
     return [runner for runner in runners if isinstance(runner, PlainRunner)]
 
 
-def _linear_scans(runners: Sequence[Runner], settings: Settings) -> list[Speed]:
-    """They gain only where no loop over floats remains, since it would take as many launches."""
+def _other_kernels(runners: Sequence[Runner], settings: Settings) -> list[Speed]:
+    """They gain only where no loop of XLA's over floats remains: it would take as many launches."""
     scans: list[Speed] = [runner for runner in runners if isinstance(runner, LinearScanRunner)]
     plain = _plain(runners)
     in_the_way = [runner for runner in plain if runner.part.carries_floats]
@@ -80,6 +80,10 @@ def _linear_scans(runners: Sequence[Runner], settings: Settings) -> list[Speed]:
         return scans
     if not plain:
         raise _nothing_recurs(runners[0].part.loop)
+    # Without such a product, the whole loop is better off in one loop kernel.
+    is_worth_it = in_the_way and large_products(runners[0].part.loop)
+    if is_worth_it and all(kernel_choice.takes_part(runner, settings) for runner in in_the_way):
+        return [*scans, kernel_choice.AlwaysGains()]
     raise max(in_the_way or plain, key=lambda runner: len(runner.part.equations)).refusal
 
 
@@ -118,6 +122,8 @@ def _joined(
     """One runner for two neighbours, where that saves a loop."""
     both = first.part.joined(second.part)
     if isinstance(first, PlainRunner) and isinstance(second, PlainRunner):
+        if not large_products(both.loop).isdisjoint(both.equations):
+            return None
         larger = max(first, second, key=lambda plain: len(plain.part.equations))
         return PlainRunner(both, larger.refusal)
 

@@ -27,11 +27,13 @@ def in_chunks(
     steps: int,
     is_reversed: bool,
     recomputes: bool,
+    saves_last: bool = False,
     slice_axes: Sequence[int] | None = None,
     output_axis: int = 0,
 ) -> tuple[Arrays, Arrays]:
     """Overwrites `outputs`. With `recomputes`, a gradient saves only each chunk's carries.
 
+    With `saves_last` it saves all of the last chunk, which the backward pass needs first.
     Time is the first axis of each array, unless the axes say otherwise.
     """
     sliced = list(zip(slices, slice_axes or [0] * len(slices), strict=True))
@@ -42,7 +44,7 @@ def in_chunks(
         return run(size, carries, inputs)
 
     def advance(
-        size: int, start: Array | int, state: tuple[Arrays, Arrays]
+        size: int, start: Array | int, state: tuple[Arrays, Arrays], *, recomputes: bool
     ) -> tuple[Arrays, Arrays]:
         carries, outputs = state
         function = functools.partial(chunk, size)
@@ -52,12 +54,17 @@ def in_chunks(
         return list(carries), written
 
     count, rest = divmod(time, steps)
+    if saves_last and not rest:
+        count, rest = count - 1, steps
     starts = lax.iota(np.int32, count) * steps + (rest if is_reversed else 0)
     state: tuple[Arrays, Arrays] = list(carries), list(outputs)
     state, _ = lax.scan(
-        lambda state, start: (advance(steps, start, state), None),
+        lambda state, start: (advance(steps, start, state, recomputes=recomputes), None),
         state,
         starts,
         reverse=is_reversed,
     )
-    return advance(rest, 0 if is_reversed else time - rest, state) if rest else state
+    if not rest:
+        return state
+    start = 0 if is_reversed else time - rest
+    return advance(rest, start, state, recomputes=recomputes and not saves_last)

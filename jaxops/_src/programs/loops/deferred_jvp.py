@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray, Trace
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
+from jaxops._src.core.held_functions import is_nonzero, results_with_tangents, split_as
 from jaxops._src.core.primitive import with_moving
 from jaxops._src.programs.loops.mapped_forms import Function, MappedForms
 
@@ -54,8 +53,8 @@ def push_forward(
     types: Sequence[ShapedArray],
 ) -> tuple[list[Array], list[Array | ad.Zero]]:
     """The loop's JVP rule."""
-    moving = tuple(map(_is_nonzero, tangents))
-    reached = _results_with_tangents(mapped.original(), primals, moving)
+    moving = tuple(map(is_nonzero, tangents))
+    reached = results_with_tangents(mapped.original(), primals, moving)
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in types]
     jvp = _Jvp(mapped, moving, reached, tuple(types))
     both = _jvp_p.bind(*primals, *itertools.compress(tangents, moving), jvp=jvp)
@@ -63,37 +62,6 @@ def push_forward(
     return both[: len(types)], [
         next(found) if flag else zero for flag, zero in zip(reached, zeros, strict=True)
     ]
-
-
-def _results_with_tangents(
-    function: Function, operands: Sequence[Array], moving: Sequence[bool]
-) -> tuple[bool, ...]:
-    """As JAX finds them. An array of zeros for the others would turn an infinite slope to NaN."""
-    tangents_seen = list[object]()
-
-    @jax.custom_jvp
-    def probe(*results: Array) -> Sequence[Array]:
-        return results
-
-    def record(
-        results: Sequence[Array], tangents: Sequence[Array]
-    ) -> tuple[Sequence[Array], Sequence[Array]]:
-        tangents_seen.extend(tangents)
-        return results, tangents
-
-    probe.defjvp(record, symbolic_zeros=True)
-
-    def push(*operands: Array) -> Sequence[Array]:
-        restricted, points = with_moving(function, operands, moving)
-        return jax.jvp(lambda *moved: probe(*restricted(*moved)), points, points)[0]
-
-    results = jax.make_jaxpr(push)(*map(jax.typeof, operands)).out_avals
-    flags = [not isinstance(tangent, SymbolicZero) for tangent in tangents_seen]
-    return tuple(flags or [False] * len(results))  # JAX skips a rule whose tangents are all zero.
-
-
-def _is_nonzero(tangent: Array) -> bool:
-    return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
 
 
 def _abstract_eval(*avals: ShapedArray, jvp: _Jvp) -> list[ShapedArray]:
@@ -116,21 +84,13 @@ def _split_in_checkpoint(
     is_kept: Sequence[bool],
     equation: core.JaxprEqn,
 ) -> tuple[Any, ...]:
-    """A checkpoint splits equations, not traces. This one becomes a `jit`, which JAX can split."""
-    to_split = equation.params["jvp"].to_split
-    # A `jit` would drop a result that is one of its operands.
-    jitted = jax.jit(lambda *arrays: list(map(jnp.copy, to_split(*arrays))))
-    with equation.ctx.manager:
-        (call,) = jax.make_jaxpr(jitted)(*(operand.aval for operand in equation.invars)).eqns
-    equation = equation.replace(primitive=call.primitive, params=call.params)
-    rule = partial_eval.partial_eval_jaxpr_custom_rules[call.primitive]
-    return rule(policy, unknown, is_kept, equation)
+    return split_as(equation.params["jvp"].to_split, policy, unknown, is_kept, equation)
 
 
 def _second_jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, jvp: _Jvp
 ) -> tuple[Sequence[Array], Sequence[Array]]:
-    moving = list(map(_is_nonzero, tangents))
+    moving = list(map(is_nonzero, tangents))
     restricted, points = with_moving(jvp.whole, primals, moving)
     return jax.jvp(restricted, points, list(itertools.compress(tangents, moving)))
 

@@ -54,13 +54,16 @@ class LoopForms:
         if not has_kernel:
             return self.original
         steps = memory.steps_to_recompute(loop.time, self._step_bytes, copies, **sizes)
-        return self._chunked(steps, recomputes=True)
+        has_room = memory.fits_two_chunks(loop.time, steps, self._step_bytes, copies, **sizes)
+        return self._chunked(
+            steps, recomputes=True, saves_last=has_room and not loop.has_checkpoint
+        )
 
     @functools.cached_property
     def _step_bytes(self) -> memory.StepBytes:
         return memory.step_bytes(self.schedule)
 
-    def _chunked(self, most: int, *, recomputes: bool) -> Function:
+    def _chunked(self, most: int, *, recomputes: bool, saves_last: bool = False) -> Function:
         loop = self.schedule.loop
         if most < min(memory.FEWEST_STEPS, loop.time):
             return self.original
@@ -79,6 +82,7 @@ class LoopForms:
                 steps=steps,
                 is_reversed=loop.is_reversed,
                 recomputes=recomputes,
+                saves_last=saves_last and steps < loop.time,
             )
 
         return functools.partial(self._as_scan, in_chunks)

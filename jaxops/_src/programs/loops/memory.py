@@ -138,13 +138,26 @@ def fits_whole(
 def steps_to_recompute(
     time: int, bytes_per_step: StepBytes, copies: int, *, saved: int, original: int
 ) -> int:
-    larger_pass = max(bytes_per_step.forward, bytes_per_step.backward)
-    in_step = saved / time + larger_pass + 2 * bytes_per_step.copied
+    in_step = _in_chunk(bytes_per_step, saved / time)
     # A `vmap` around the gradient comes too late to be counted, and would multiply spare bytes.
     lean = int(original * _PEAK_RATIO / in_step)
     allowed = copies * original + _spare(copies * original)
     steps = lean if lean >= _AMPLE_STEPS else int(allowed / (copies * in_step))
     return min(steps, max(math.ceil(time / _LEAST_CHUNKS), 2 * FEWEST_STEPS), time)
+
+
+def fits_two_chunks(
+    time: int, steps: int, bytes_per_step: StepBytes, copies: int, *, saved: int, original: int
+) -> bool:
+    """Whether the last chunk may keep what it saves. XLA gives its arrays memory of their own."""
+    peak = 2 * steps * _in_chunk(bytes_per_step, saved / time)
+    is_lean = saved * steps / time <= original
+    return is_lean and copies * peak <= copies * original + _spare(copies * original)
+
+
+def _in_chunk(bytes_per_step: StepBytes, saved: float) -> float:
+    """For each step of a chunk under a gradient."""
+    return saved + max(bytes_per_step.forward, bytes_per_step.backward) + 2 * bytes_per_step.copied
 
 
 def _spare(held: int) -> int:

@@ -15,6 +15,7 @@ from jaxops._src.programs.rule import LeftAloneError
 
 # Reading a part takes a pass over the step. A loop with more is one over a model's parameters.
 _MOST_CARRIES = 128
+_FEW_WEIGHTS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +91,20 @@ def split(loop: Loop) -> list[Part]:
         members.setdefault(ancestors, []).append(carry)
     # A part has all the ancestors of a part that it reads, and its own carries besides.
     return [Part(loop, tuple(members[key])) for key in sorted(members, key=int.bit_count)]
+
+
+def large_products(loop: Loop) -> set[Equation]:
+    """Those with many fixed weights that lie in no part. XLA runs them best for all steps at once."""
+    products = {
+        equation
+        for equation in loop.step.equations
+        if equation.name in ("dot_general", "conv_general_dilated")
+        and not loop.per_step.isdisjoint(equation.operands)
+        and any(
+            one not in loop.per_step and one.aval.size > _FEW_WEIGHTS for one in equation.operands
+        )
+    }
+    return products and products.difference(*(part.equations for part in split(loop)))
 
 
 def _ancestors(loop: Loop) -> list[int]:

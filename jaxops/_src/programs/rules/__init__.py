@@ -9,18 +9,22 @@ from jaxops._src.programs.rules import (
     bag,
     cudnn_lstm,
     gather,
+    loop_kernel,
     scan,
     scatter_add,
     sparse_product,
+    wide_scan,
 )
 
-# The first that takes a site has it. If none does, the first that refuses it gives the reason.
+# The first that takes a site has it. If none does, their refusals give the reason.
 RULES: list[Rule[Any]] = [
     scatter_add.RULE,
     bag.RULE,
     gather.RULE,
     sparse_product.RULE,
+    wide_scan.RULE,
     scan.RULE,
+    loop_kernel.RULE,
     associative_scan.RULE,
     cudnn_lstm.RULE,
     advice.RULE,

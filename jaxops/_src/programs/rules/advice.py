@@ -1,4 +1,4 @@
-"""The loops and scatters that no rule takes. This one only tells `explain` what would help."""
+"""The scatters that no rule takes. This one only tells `explain` what would help."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,9 +10,6 @@ from jaxops._src.core.graph import Equation, Graph
 from jaxops._src.programs.rule import LeftAloneError, Rewrite, Settings
 from jaxops._src.programs.sums.accesses import why_nothing_collides
 
-_FOR_LOOPS = {
-    "while": "its number of steps is not known while tracing; a scan's is",
-}
 _FOR_SCATTERS = {
     "scatter-max": "no rule takes a maximum; jaxops.segment_max has a kernel",
     "scatter-min": "no rule takes a minimum; jaxops.segment_min has a kernel",
@@ -22,11 +19,9 @@ _FOR_SCATTERS = {
 
 
 class AdviceRule:
-    sites = frozenset(_FOR_LOOPS | _FOR_SCATTERS)
+    sites = frozenset(_FOR_SCATTERS)
 
     def match(self, site: Equation, graph: Graph) -> None:
-        if site.name in _FOR_LOOPS:
-            raise LeftAloneError(_FOR_LOOPS[site.name])
         if is_inexact(site.results[0].aval.dtype):
             raise LeftAloneError(why_nothing_collides(site) or _FOR_SCATTERS[site.name])
 

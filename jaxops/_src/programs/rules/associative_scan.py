@@ -7,7 +7,7 @@ from jax import Array
 from jaxops._src.core.graph import Equation, Graph, Value
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.primitives.scan.xla_form import FEW_STEPS
-from jaxops._src.programs.associative import laws, recurrences, sites
+from jaxops._src.programs.associative import laws, on_chip, recurrences, sites
 from jaxops._src.programs.associative.axes import MIXES_CHANNELS, TIME, Channels, Labels
 from jaxops._src.programs.associative.chunked import ChunkedForms, ChunkedScan, peaks
 from jaxops._src.programs.associative.laws import Role
@@ -15,6 +15,7 @@ from jaxops._src.programs.associative.neighbours import Use, read_neighbours
 from jaxops._src.programs.associative.reading import Element, Origin, read_scan
 from jaxops._src.programs.associative.recurrences import Operand, Recurrence
 from jaxops._src.programs.associative.sources import source_of
+from jaxops._src.programs.loops import kernel_choice
 from jaxops._src.programs.loops.deferred import run_loop
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
 
@@ -50,6 +51,8 @@ class _AssociativeScanRule:
             raise LeftAloneError(f"XLA fuses up to {FEW_STEPS} steps")
         if settings.platform == "cpu" and step_count < _FEWEST_STEPS_ON_CPU:
             raise LeftAloneError(f"on a CPU, XLA is as fast below {_FEWEST_STEPS_ON_CPU} steps")
+        if isinstance(plan, ChunkedScan) and (loop := on_chip.kernel_for(plan, settings)):
+            return Gain(kernel_choice.describe_kernel(loop, settings))
         return Gain("as linear_scan")
 
     def emit(
@@ -57,6 +60,8 @@ class _AssociativeScanRule:
     ) -> list[Array]:
         caller = settings.caller("linear_scan")
         if isinstance(plan, ChunkedScan):
+            if loop := on_chip.kernel_for(plan, settings):
+                return kernel_choice.run(loop, operands, settings)
             return run_loop(ChunkedForms(plan, caller), operands)
         return [recurrences.run(recurrence, operands, caller) for recurrence in plan]
 
@@ -91,7 +96,7 @@ def _within_memory(
     parts = [(part, recurrence) for recurrence in plan for part in recurrence.operands]
     axes = {(part.number, part.axis_of(recurrence.time_axis)) for part, recurrence in parts}
     terms = [Use(operands[number], axis) for number, axis in sorted(axes, key=lambda pair: pair[0])]
-    neighbours = read_neighbours(terms, chain)
+    neighbours = read_neighbours(terms, chain, chain[0].value.aval.size)
     scan = ChunkedScan(plan[0], neighbours, *peaks(neighbours, graph))
     is_contracted = len(chain) > 1
     if scan.forward.is_lean and scan.backward.is_lean and not is_contracted:

@@ -1,36 +1,27 @@
 """The rule for a `scan`: it is split into its recurrences, and each goes to what suits it."""
 
 import contextlib
-import dataclasses
-import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jax import Array, lax
 
 from jaxops._src.codegen.expression import UntranslatableError
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, bind
-from jaxops._src.core.sharding import is_divided
 from jaxops._src.programs.loops import hoisting, memory
 from jaxops._src.programs.loops.assignment import check_may_gain, schedule_for
 from jaxops._src.programs.loops.deferred import run_loop
-from jaxops._src.programs.loops.fingerprints import fingerprint
+from jaxops._src.programs.loops.fingerprints import fingerprint, first_of_its_kind
 from jaxops._src.programs.loops.forms import LoopForms
 from jaxops._src.programs.loops.loop import Loop, read_loop
+from jaxops._src.programs.loops.sites import check_site
 from jaxops._src.programs.rule import (
     Gain,
     LeftAloneError,
     Match,
     Rewrite,
     Settings,
-    refuse_unknown_parameters,
 )
-
-# In any version of JAX.
-_SCAN_PARAMETERS = {
-    *("jaxpr", "length", "reverse", "unroll"),
-    *("num_consts", "num_carry", "ft_in", "ft_out"),
-}
 
 
 class _ScanRule:
@@ -41,12 +32,11 @@ class _ScanRule:
             return None
         if "transpose(" in str(site.traced.source_info.name_stack):
             raise LeftAloneError("it is another loop's backward pass; put accelerate inside grad")
-        _check_site(site)
+        check_site(site)
         loop = read_loop(site, graph)
         _check_step(loop)
         check_may_gain(loop)
-        with _tracing_rules():
-            return Match(_first_of_its_kind(_Keyed(fingerprint(loop), loop)), site.operands)
+        return Match(first_of_its_kind(fingerprint(loop), loop), site.operands)
 
     def cost(self, plan: Loop, settings: Settings) -> Gain:
         with _tracing_rules():
@@ -75,18 +65,6 @@ def _tracing_rules() -> Iterator[None]:
         raise LeftAloneError(f"its step has {error}") from error
 
 
-def _check_site(scan: Equation) -> None:
-    avals = [value.aval for value in (*scan.operands, *scan.results)]
-    refuse_unknown_parameters(scan, _SCAN_PARAMETERS)
-    if scan.traced.effects:
-        raise LeftAloneError("its step has effects")
-    sizes = [scan.params["length"], *(size for aval in avals for size in aval.shape)]
-    if not all(isinstance(size, int) for size in sizes):
-        raise LeftAloneError("its sizes are symbolic")
-    if is_divided(avals) or any(aval.sharding.mesh.explicit_axes for aval in avals):
-        raise LeftAloneError("it is on a mesh; put it in shard_map")
-
-
 def _check_step(loop: Loop) -> None:
     for equation in loop.step.equations:
         if loop.per_step.isdisjoint(equation.results):
@@ -96,15 +74,3 @@ def _check_step(loop: Loop) -> None:
             calls = map(jaxprs.kind_of, jaxprs.walk(equation.traced))
             if "custom_vjp_call" in calls:
                 raise LeftAloneError("its step has a custom VJP on a weight", equation)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Keyed:
-    key: Hashable
-    loop: Loop = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(maxsize=64)
-def _first_of_its_kind(keyed: _Keyed) -> Loop:
-    """One object for equal loops, so that a model's equal layers are read and traced once."""
-    return keyed.loop

@@ -1,0 +1,97 @@
+"""A function with a loop in it, as the primitives hold it."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters import partial_eval
+
+from jaxops._src.core import jaxprs
+from jaxops._src.core.graph import Equation, Graph, bind, from_jaxpr
+from jaxops._src.core.held_functions import Function
+from jaxops._src.core.primitive import varying_as
+from jaxops._src.primitives.loop import ffi
+from jaxops._src.primitives.loop.plan import Plan, choose_plan, forced_team
+from jaxops._src.primitives.loop.reading.program import LOOPS, read_program
+from jaxops._src.primitives.loop.refusal import NoKernelError
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class HeldLoop:
+    """Besides the loop it has what JAX's rules put around one, such as transpositions and zeros."""
+
+    jaxpr: ClosedJaxpr
+    # If it is a JVP: the same function, as a forward pass and a linear rest.
+    linearized: Function | None = None
+    _plans: dict[Hashable, dict[Equation, Plan | NoKernelError]] = dataclasses.field(
+        default_factory=dict, init=False
+    )
+
+    def __repr__(self) -> str:
+        return " and ".join(loop.name for loop in self.loops)
+
+    def as_written(self, *operands: Array) -> list[Array]:
+        return jaxpr_as_fun(self.jaxpr)(*operands)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return from_jaxpr(self.jaxpr, lambda _: False).pruned()
+
+    @property
+    def loops(self) -> list[Equation]:
+        return [equation for equation in self.graph.equations if equation.name in LOOPS]
+
+    @property
+    def plans(self) -> dict[Equation, Plan | NoKernelError]:
+        # JAX, too, chooses its random bits only when it lowers.
+        key = forced_team.value, jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+        if key not in self._plans:
+            self._plans[key] = {loop: self._plan_or_refusal(loop) for loop in self.loops}
+        return self._plans[key]
+
+    def _plan_or_refusal(self, loop: Equation) -> Plan | NoKernelError:
+        try:
+            return choose_plan(read_program(loop, self.graph))
+        except NoKernelError as refusal:
+            return refusal
+
+    @property
+    def refusal(self) -> NoKernelError | None:
+        """None if a kernel runs."""
+        refusals = [plan for plan in self.plans.values() if isinstance(plan, NoKernelError)]
+        if len(refusals) < len(self.plans):
+            return None
+        return refusals[0] if refusals else NoKernelError("nothing needs its loop")
+
+    def on_kernels(self, *operands: Array) -> list[Array]:
+        plans = self.plans
+
+        def apply(equation: Equation, arrays: Sequence[Array]) -> Sequence[Array]:
+            if not isinstance(plan := plans.get(equation), Plan):
+                return bind(equation, arrays)
+            pairs = zip(equation.results, ffi.run_plan(plan, arrays), strict=True)
+            return [varying_as(value.aval, array) for value, array in pairs]
+
+        return self.graph.run(operands, apply)
+
+
+def traced(function: Function, types: Sequence[ShapedArray]) -> ClosedJaxpr:
+    """Without dead work, also within its loops."""
+    whole = jax.make_jaxpr(lambda *operands: list(function(*operands)))(*types)
+    return pruned(whole, [True] * len(whole.out_avals), keeps_operands=True)[0]
+
+
+def pruned(
+    jaxpr: ClosedJaxpr, is_used: Sequence[bool], *, keeps_operands: bool
+) -> tuple[ClosedJaxpr, list[bool]]:
+    """With only the results that are used, and which operands it still takes."""
+    constants = jaxprs.constants_of(jaxpr)
+    kept = [True] * len(constants) + [keeps_operands] * len(jaxpr.in_avals)
+    live, is_read = partial_eval.dce_jaxpr(jaxprs.opened(jaxpr), list(is_used), kept)
+    types = [variable.aval for variable in live.invars[len(constants) :]]
+    function = functools.partial(jax.core.eval_jaxpr, live, [], *constants)
+    return jax.make_jaxpr(function)(*types), list(is_read[len(constants) :])
