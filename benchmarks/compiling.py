@@ -1,4 +1,4 @@
-"""Times what a new cell costs before its first step: `python -m benchmarks.compiling`.
+"""Times what a new cell or loop costs before its first step: `python -m benchmarks.compiling`.
 
 Each row runs in two new processes, with an empty cache and then with a full one. XLA's own
 compilation is left out.
@@ -9,13 +9,23 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import jax
 
-from benchmarks import cells
+import jaxops
+from benchmarks import cells, loops
+
+
+def _training_step(name: str) -> tuple[Callable[..., object], Sequence[object]]:
+    if name in loops.ROWS:
+        loss, arguments = loops.ROWS[name].program(jax.lax.scan, *loops.ROWS[name].sizes)
+        return jax.value_and_grad(jaxops.accelerate(loss)), arguments
+    call = cells.ROWS[name][0]
+    return cells.training_step(partial(cells.ours, call[0])), cells.draw(*call)
 
 
 def _seconds(name: str) -> tuple[float, float]:
@@ -25,10 +35,8 @@ def _seconds(name: str) -> tuple[float, float]:
         start = time.perf_counter()
         return jax.block_until_ready(function()), time.perf_counter() - start
 
-    call = cells.ROWS[name][0]
-    arguments = jax.block_until_ready(cells.draw(*call))
-    step = jax.jit(cells.training_step(partial(cells.ours, call[0])))
-    lowered, tracing = timed(partial(step.lower, *arguments))
+    step, arguments = _training_step(name)
+    lowered, tracing = timed(partial(jax.jit(step).lower, *jax.block_until_ready(arguments)))
     run = partial(lowered.compile(), *arguments)
     return tracing, timed(run)[1] - timed(run)[1]
 
@@ -48,7 +56,7 @@ def main() -> None:
         return
     print("| Row | Tracing | Kernels, new | Kernels, from the cache |\n|---|---|---|---|")
     with ThreadPoolExecutor() as pool:
-        print(*pool.map(_line, cells.ROWS), sep="\n")
+        print(*pool.map(_line, [*cells.ROWS, *loops.ROWS]), sep="\n")
 
 
 if __name__ == "__main__":

@@ -101,16 +101,20 @@ def measure(candidates: Sequence[Candidate]) -> list[Timing]:
 
 def _cycles(numbers: Sequence[float]) -> Cycles:
     rounded = [round(float(number), 2) for number in numbers]
-    return Cycles(Work(*rounded[:4]), Work(*rounded[4:]))
+    return Cycles(Work(*rounded[:3]), Work(*rounded[3:]))
 
 
 def fit(timings: Sequence[Timing]) -> Cycles:
-    def errors(numbers: np.ndarray) -> list[float]:
-        cycles = Cycles(Work(*numbers[:4]), Work(*numbers[4:]))
-        return [np.log(one.profile.microseconds(cycles) / one.microseconds) for one in timings]
+    """The last number that it varies is what a call costs the host."""
 
-    start = np.ravel(CYCLES) + 0.01
-    return _cycles(optimize.least_squares(errors, start, bounds=(0, np.inf), loss="soft_l1").x)
+    def errors(numbers: np.ndarray) -> list[float]:
+        cycles = Cycles(Work(*numbers[:3]), Work(*numbers[3:6]))
+        times = [one.profile.microseconds(cycles) + numbers[-1] for one in timings]
+        return [np.log(time / one.microseconds) for time, one in zip(times, timings, strict=True)]
+
+    start = np.append(CYCLES, 50) + 0.01
+    best = optimize.least_squares(errors, start, bounds=(0, np.inf), loss="soft_l1", f_scale=0.2)
+    return _cycles(best.x[:-1])
 
 
 def _line(same: Sequence[Timing], fitted: Cycles) -> str:

@@ -66,7 +66,9 @@ def ctc(steps: int, batch: int, labels: int, classes: int) -> Program:
 
 def speech_model(steps: int, batch: int, hidden: int, labels: int, classes: int) -> Program:
     """A bidirectional LSTM over ragged sequences, and its CTC loss."""
-    layer = nn.Bidirectional(*(nn.RNN(nn.OptimizedLSTMCell(hidden)) for _ in range(2)))
+    layer = nn.Bidirectional(
+        nn.RNN(nn.OptimizedLSTMCell(hidden)), nn.RNN(nn.OptimizedLSTMCell(hidden))
+    )
 
     def loss(params: tuple[Any, Array], x: Array, lengths: Array, texts: Array) -> Array:
         logits = jnp.asarray(layer.apply(params[0], x, seq_lengths=lengths)) @ params[1]

@@ -11,7 +11,9 @@ from benchmarks.recurrences.parts import Program
 Scan = Callable[..., tuple[Any, Any]]
 
 
-def summed(loss: Callable[..., Array], arguments: list[object], axes: object = 0) -> Program:
+def summed(
+    loss: Callable[..., Array], arguments: list[object], axes: int | tuple[object, ...] = 0
+) -> Program:
     """From the loss of one example."""
     return Program(lambda *given: jax.vmap(loss, axes)(*given).sum(), arguments)
 

@@ -85,6 +85,10 @@ def _from_bytes(array, like):
     return (array != 0 if like.dtype == bool else array.view(like.dtype)).reshape(like.shape)
 
 
+def _as_on_gpu(self, platform, operands, loop):
+    return loop.refusal and str(loop.refusal)
+
+
 def install(monkeypatch):
     """Gives the list to which each plan is added as it is lowered, on a GPU too."""
     plans = []
@@ -97,6 +101,5 @@ def install(monkeypatch):
     monkeypatch.setattr(ffi, "run_plan", recorded)
     if jax.default_backend() != "gpu":
         monkeypatch.setattr(ffi, "launch", _launch)
-        as_on_gpu = lambda self, platform, operands, loop: loop.refusal and str(loop.refusal)
-        monkeypatch.setattr(rules._WholeLoop, "why_none_on", as_on_gpu)
+        monkeypatch.setattr(rules._WholeLoop, "why_none_on", _as_on_gpu)
     return plans

@@ -35,7 +35,7 @@ OPERATIONS = [
     lambda x, y, w, axis: jnp.logaddexp(x, y),
     lambda x, y, w, axis: jax.nn.softmax(x, axis) + y,
     lambda x, y, w, axis: x - y.mean(axis, keepdims=True),
-    lambda x, y, w, axis: x * y.max(axis, keepdims=True),
+    lambda x, y, w, axis: x * lax.stop_gradient(y).max(axis, keepdims=True),
     lambda x, y, w, axis: jnp.cumsum(x, axis) / 4,
     lambda x, y, w, axis: jnp.flip(x, axis) - y,
     lambda x, y, w, axis: x * lax.broadcasted_iota(x.dtype, x.shape, axis) / 8,

@@ -57,7 +57,9 @@ static int WordOf(int thread, int word) {
 static int __shfl_sync(unsigned, int word, int source, int width) {
   return WordOf(threadIdx.x / width * width + source % width, word);
 }
-static int __shfl_xor_sync(unsigned, int word, int bits) { return WordOf(threadIdx.x ^ bits, word); }
+static int __shfl_xor_sync(unsigned, int word, int bits) {
+  return WordOf(threadIdx.x ^ bits, word);
+}
 
 using __half = _Float16;
 struct __nv_bfloat16 {
@@ -88,7 +90,8 @@ T erfinv(T y) {
   double low = 0, high = 6;
   for (int i = 0; i < 64; ++i) {
     const double middle = (low + high) / 2;
-    (fabs(y) < 0.5 ? erf(middle) < fabs(y) : erfc(middle) > 1. - fabs(y)) ? low = middle : high = middle;
+    (fabs(y) < 0.5 ? erf(middle) < fabs(y) : erfc(middle) > 1. - fabs(y)) ? low = middle
+                                                                          : high = middle;
   }
   return copysign(low, double(y));
 }

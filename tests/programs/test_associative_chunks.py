@@ -92,6 +92,7 @@ def test_a_small_one_stays_whole(rng):
 
 
 @pytest.mark.parametrize("passes", [lambda loss: loss, jax.grad], ids=["loss", "gradient"])
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_no_array_of_all_states_under_a_vmap_that_accelerate_does_not_see(passes):
     """One sequence's states have 100 MB, and all sequences' 3.2 GB."""
 

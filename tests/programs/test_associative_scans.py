@@ -224,6 +224,7 @@ LARGE_SHAPES = {
 
 @pytest.mark.parametrize("has_gradient", [False, True])
 @pytest.mark.parametrize("loss", [mamba, lru])
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_memory(loss, has_gradient):
     shapes = LARGE_SHAPES[loss]
     under = functools.partial(jax.grad, argnums=range(len(shapes))) if has_gradient else jax.jit

@@ -45,7 +45,7 @@ def hidden(x, ids):
         (lambda x, ids: x.at[ids].min(x), "scatter-min", "jaxops.segment_min"),
         (lambda x, ids: x.at[ids].multiply(x), "scatter-mul", "no kernel multiplies"),
         (lambda x, ids: x.at[ids].set(x), "scatter", "jaxops.index_update"),
-        (lambda x, ids: lax.fori_loop(0, ids[0], lambda _, x: x * x, x), "while", "steps"),
+        (lambda x, ids: lax.fori_loop(0, ids[0], lambda _, x: jnp.fft.fft(x).real, x), "while", ""),
         (lambda x, ids: lax.fori_loop(0, 3, lambda _, x: jnp.sort(-x), x), "scan", ""),
         (running_maximum, "associative_scan", "jaxops.linear_scan"),
         (hidden, "scatter-add", "custom_vmap"),
@@ -141,7 +141,7 @@ def test_a_rule_that_rewrites_late_or_refuses(monkeypatch):
     found = {row.op: (row.form, row.sites) for row in rows if row.op in ("scan", "scatter-add")}
     assert found == {"scan": ("left", 1), "scatter-add": ("taken", 1)}
     (site,) = sites(looped(lambda x, ids: lax.sort(x)), X, IDS)
-    assert re.fullmatch(r"left: it sorts \(sort at test_explain.py:\d+\)", site)
+    assert re.fullmatch(r"left: it sorts \(sort at test_explain.py:\d+\)(; and .*)?", site)
 
 
 def test_a_sum_in_a_loop_has_one_row_although_its_ids_are_prepared_before_it():

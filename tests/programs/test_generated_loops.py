@@ -53,6 +53,7 @@ def test_values_and_derivatives(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_a_loop_without_an_obstacle_is_a_kernel(seed):
     recipe = draw_recipe(seed)
     check_kernels(recipe, argument_shapes(recipe, STEPS, batch=4, hidden=8))

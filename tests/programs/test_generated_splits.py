@@ -41,9 +41,17 @@ def test_the_seeds_draw_every_option():
 def test_values_derivatives_and_kernels(seed):
     chain = draw_chain(seed)
     is_taken = check_chain(chain, np.random.default_rng(seed))
+    assert is_taken
+
+
+@pytest.mark.usefixtures("without_loop_kernels")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_split_is_made_where_it_gains(seed):
+    chain = dataclasses.replace(draw_chain(seed), has_feedback=False)
+    arguments = draw_arguments(chain, np.random.default_rng(seed), STEPS)
+    is_taken = "taken" in loop_checks.loop_forms(for_cuda(build(chain)), *arguments)
     engines = {PARTS[name].engine for name in chain.parts}
-    if not chain.has_feedback:
-        assert is_taken == ("cell" in engines or "loop" not in engines)
+    assert is_taken == ("cell" in engines or "loop" not in engines)
 
 
 CHUNKED = {

@@ -72,6 +72,7 @@ def test_spellings(name, reverse, rng):
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_near_misses(name, rng):
     update, cause = NEAR_MISSES[name]
     (verdict,) = sites(for_cuda(loop_of(update)), *draw(rng))
@@ -230,6 +231,7 @@ def test_in_shard_map(rng):
     assert_same_function(loop_of(AFFINE["selected reset"]), a[0, 0], x, under=on_shards)
 
 
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_a_large_state_is_left():
     def function(x):
         return lax.scan(lambda s, x: (s / 2 + x, None), x[0], x)[0]
@@ -240,6 +242,7 @@ def test_a_large_state_is_left():
 
 @pytest.mark.parametrize("passes", [lambda loss: loss, jax.grad], ids=["loss", "gradient"])
 @pytest.mark.parametrize("expands", ["in the step", "before the loop"])
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_memory_of_a_selective_scan(expands, passes):
     """One array of all steps' states has 800 MB."""
 

@@ -51,6 +51,7 @@ def check_left(function, arguments):
 
 
 @pytest.mark.parametrize("name", LEFT)
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_obstacles(name, rng):
     check_left(LEFT[name], draw(rng))
 

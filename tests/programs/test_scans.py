@@ -305,6 +305,7 @@ LEFT = {
 
 
 @pytest.mark.parametrize("name", LEFT)
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_near_misses_are_left_alone(name, rng):
     (step, reason), arguments = LEFT[name], draw(rng)
     (found,) = sites(for_cuda(scan_of(step)), *arguments, op="scan")
@@ -333,6 +334,7 @@ def test_a_discarded_first_state_reaches_no_gradient(reverse, rng):
     assert_taken(check(scan_of(TAKEN["learned start"], reverse), p, carry, x, flags))
 
 
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_around_a_gradient_it_says_to_go_inside(rng):
     function, arguments = with_gradients(scan_of(TAKEN["plain"])), draw(rng)
     found = sites(for_cuda(function), *arguments, op="scan")

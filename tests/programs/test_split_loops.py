@@ -44,6 +44,7 @@ def test_no_loop_remains(chain, rng):
     assert loop_checks.FORWARD_KERNEL in text and "stablehlo.while" not in text
 
 
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_a_part_that_stays_a_loop_has_a_row_of_its_own(rng):
     left, taken = sorted(verdicts(Chain(("rnn", "elements_move")), rng))
     assert taken == f"taken: split into {RNN} and a loop of its own"
@@ -55,6 +56,7 @@ def test_a_part_that_stays_a_loop_has_a_row_of_its_own(rng):
     [("running_loss", "counter"), ("delay",), ("average", "spiking"), ("branch", "average")],
     ids=" ".join,
 )
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_a_split_that_would_not_gain_is_not_made(parts, rng):
     chain = Chain(parts)
     arguments = draw_arguments(chain, rng, STEPS)
@@ -129,6 +131,7 @@ def test_a_read_past_the_end_has_the_last_rows_gradient(rng):
     loop_checks.assert_taken(for_cuda(function), *arguments)
 
 
+@pytest.mark.usefixtures("without_loop_kernels")
 def test_a_cell_reads_what_lies_between_two_parts_that_stay_one_loop(rng):
     def step(w, carry, x):
         low, high, h = carry

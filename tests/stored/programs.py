@@ -173,6 +173,18 @@ def _check_stock_lstm(results, *arguments):
     jax.tree.map(lambda *pair: assert_close_after_steps(*pair, np.float32, 768), results, expected)
 
 
+def _forward_algorithm(transitions, scores):
+    def step(alpha, score):
+        return jax.nn.logsumexp(alpha[:, :, None] + transitions, 1) + score, None
+
+    return jax.lax.scan(step, scores[0], scores)[0]
+
+
+def _check_forward_algorithm(results, *arguments):
+    expected = in_float64(_with_all_gradients(_forward_algorithm), *arguments)
+    jax.tree.map(lambda *pair: assert_close_after_steps(*pair, np.float32, 768), results, expected)
+
+
 def _step(rule, dtype):
     def optimizer():
         return getattr(sparse, rule)(RATE, implementation="native")
@@ -233,6 +245,14 @@ PROGRAMS = {
         (None, None),
         _draw_stock_lstm,
         _check_stock_lstm,
+        sizes=(1,),
+        platforms=("cuda",),
+    ),
+    "loop": Program(
+        _with_all_gradients(jaxops.accelerate(_forward_algorithm, platform="cuda")),
+        (None, None),
+        lambda rng, n: (quarters(rng, (12, 12)), quarters(rng, (9, 3, 12))),
+        _check_forward_algorithm,
         sizes=(1,),
         platforms=("cuda",),
     ),

@@ -154,14 +154,14 @@ _TYPED_INTEGERS = {
     "clz": "f.CountLeadingZeros({0})",
 }
 _TYPED_FLAGS = _TYPED_INTEGERS | {"not": "!{0}", "add": "{0} | {1}", "mul": "{0} & {1}"}
-_TYPED = {
+_TYPED: dict[str, Mapping[str, str | Callable[[Expression], str]]] = {
     "f": _TYPED_FLOATS,
     "c": _TYPED_COMPLEX,
     "i": _TYPED_INTEGERS,
     "u": _TYPED_INTEGERS,
     "b": _TYPED_FLAGS,
 }
-TYPED_ELEMENTWISE = frozenset().union(*_TYPED.values())
+TYPED_ELEMENTWISE = frozenset[str]().union(*_TYPED.values())
 
 # JAX's primitives among the first table's.
 ELEMENTWISE = frozenset(_TABLE) - {"convert", "round_to"} | {"convert_element_type"}

@@ -124,16 +124,18 @@ def site_rows(paths: Sequence[Path], decisions: Sequence[Decision]) -> dict[Site
             if path[-1].primitive in PRIMITIVES:
                 primitives[site].append(path[-1])
     with_primitives = {site[-1] for site in primitives}
+    # A part of a split loop is a site again, and its kernel is the whole loop's too.
+    of_parts = collections.defaultdict[SiteId, list[core.JaxprEqn]](list)
+    for site, found in primitives.items():
+        if decisions[site[-1]].site.name == "scan":
+            of_parts[site[:-1]] += found
     rows = {}
     for site, outer in places.items():
         if site[-1] in with_primitives and site not in primitives:
             continue  # A part of a replacement that JAX moved out of a loop, such as work on ids.
         decision = decisions[site[-1]]
         equation = decision.site.traced
-        # A part of a split loop is a site again, and its kernel is the whole loop's too.
-        parts = [one for inner in primitives if inner[:-1] == site for one in primitives[inner]]
-        is_split = decision.site.name == "scan" and site not in primitives
-        form, reason = _outcome(decision, parts if is_split else primitives.get(site, []))
+        form, reason = _outcome(decision, primitives.get(site) or of_parts[site])
         is_bag = decision.site.name in bag.RULE.sites
         if is_bag and form == notes.LEFT:
             continue  # Its gather has a row.

@@ -22,6 +22,8 @@ def with_new_bodies(
 ) -> Splice | None:
     """None if it stays as it is."""
     if not _is_entered(equation, settings):
+        if calls.has_separate_value(equation) and not settings.reproducible:
+            return _with_swapped_bodies(equation, rewrite)
         if reproducibility.is_required(settings) and not calls.is_ours(equation.traced):
             reproducibility.check_unentered(equation)
         return None

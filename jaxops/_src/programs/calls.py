@@ -83,6 +83,13 @@ def tells_zeros_apart(call: Equation) -> bool:
     return is_symbolic and sum(is_inexact(result.aval.dtype) for result in call.results) > 1
 
 
+def has_separate_value(call: Equation) -> bool:
+    """Whether it is a custom call whose body can be swapped, while its rules stay as they are."""
+    return (
+        call.name in jaxprs.CUSTOM_CALLS and "call_jaxpr" in call.params and is_entered(call.traced)
+    )
+
+
 def definition_of(call: Equation) -> core.ClosedJaxpr:
     """What gives the value of a call that is WITH_RULES or EXPANDED."""
     if call.name == "remat_opt":

@@ -32,7 +32,27 @@ struct FloatFunctions {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
   }
+  // A quarter of the divisor is never so large that its reciprocal would be flushed to zero.
+  static float Sigmoid(float x) {
+    x = fmaf(expf(-x), 0.25f, 0.25f);
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return Multiply(x, 0.25f);
+  }
+  // As the high half of a pair. Converting a lone value takes the unit of the special functions.
+  static float RoundToBFloat16(float x) {
+    int pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.f));
+    return __int_as_float(pair);
+  }
+#else
+  static float RoundToBFloat16(float x) { return __nv_bfloat16(x); }
 #endif
+  static float RoundToFloat16(float x) { return __half(x); }
+  // Of a value that is rounded already.
+  static __nv_bfloat16 AsBFloat16(float x) {
+    return BitsAs<__nv_bfloat16>(uint16_t(BitsAs<uint32_t>(x) >> 16));
+  }
+
   template <typename T>
   static T Max(T a, T b) {
     return a < b || b != b ? b : a;

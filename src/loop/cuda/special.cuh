@@ -20,8 +20,8 @@ JAXOPS_SPECIAL Zeta(double s, double q) {
   double sum = 0;
   for (int i = 0; i < kMostTerms && (i < 12 || q < 12); ++i) sum += pow(q++, -s);
   // B(2k) / (2k)!
-  constexpr double kWeights[] = {1. / 12,        -1. / 720,     1. / 30240,
-                                 -1. / 1209600,  1. / 47900160, -691. / 1307674368000,
+  constexpr double kWeights[] = {1. / 12,         -1. / 720,     1. / 30240,
+                                 -1. / 1209600,   1. / 47900160, -691. / 1307674368000,
                                  1. / 74724249600};
   const double last = pow(q, -s);
   double term = last * s / q;

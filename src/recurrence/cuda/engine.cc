@@ -51,7 +51,8 @@ Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cuda
     for (int64_t first = 0; first < plan.groups; first += plan.resident_groups) {
       const int64_t groups = Min(plan.resident_groups, plan.groups - first);
       if (sweep.sum_boxes)
-        JAXOPS_TRY(cuda::Check(cudaMemsetAsync(sweep.sum_boxes, 0, SumBoxBytes(sweep, plan), stream)));
+        JAXOPS_TRY(
+            cuda::Check(cudaMemsetAsync(sweep.sum_boxes, 0, SumBoxBytes(sweep, plan), stream)));
       JAXOPS_TRY(LaunchGroups(sweep, plan, groups, first, stream));
     }
     return Status::Ok();

@@ -40,7 +40,8 @@ class GridSums {
     for (int first = member; has_slot_ && first < slots_; first += kAtOnce * kWarpUnits) {
       uint4 terms[kAtOnce][kVectors] = {};
       for (bool is_missing = true; is_missing;) {
-        ForEachTerm(terms, first, [&](uint4& term, int place) { LoadAtomically(box + place, term); });
+        ForEachTerm(terms, first,
+                    [&](uint4& term, int place) { LoadAtomically(box + place, term); });
         is_missing = false;
         ForEachTerm(terms, first, [&](uint4& term, int) { is_missing |= term.z != tag; });
       }

@@ -50,7 +50,8 @@ constexpr int kUnitSumsBoxBytes =
     kMaxClusterBlocks * kMaxClusterUnits / kUnitAlignment * kTileSequences * 16;
 constexpr int kUnitSumsBytes = 2 * kUnitSumsBoxBytes + 128;
 
-// On the grid path it has two boxes of two vectors for each sequence and 16 units, in the workspace.
+// On the grid path it has two boxes of two vectors for each sequence and 16 units, in the
+// workspace.
 constexpr int kGridSumsVectors = 4;
 
 // What the grid path fills the messages with before it starts.

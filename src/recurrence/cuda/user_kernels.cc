@@ -19,7 +19,8 @@ std::string Program(const UserSource& cell, const Sweep& sweep, const Plan& plan
                     bool is_aligned) {
   const auto number = [](auto value) { return std::to_string(static_cast<int>(value)); };
   const std::string pass = "UserPass<" + CellType(cell, sweep, math) + ", " + math + ", " +
-                           number(is_aligned) + ", " + number(sweep.cuts != nullptr) + ", Path(" + number(plan.path) + ")>";
+                           number(is_aligned) + ", " + number(sweep.cuts != nullptr) + ", Path(" +
+                           number(plan.path) + ")>";
   const std::string layout = "Path(" + number(plan.path) + "), ClusterKind(" + number(plan.kind) +
                              "), " + number(plan.is_paired) + ", " + number(plan.tiles);
   const std::string bounds =

@@ -21,7 +21,7 @@ def why_none_on(platform: str, cell: Cell, hidden: int) -> str | None:
     if not has_sums:
         return None
     if aligned(hidden) > (most := max(most_units_in_cluster(cell), _most_units_on_grid(cell))):
-        return f"{sums}. Their weights must stay on chip, which holds {most} in {cell.dtype} on this GPU"
+        return f"{sums}. They must stay on chip, and this GPU holds {most} in {cell.dtype}"
     return None
 
 

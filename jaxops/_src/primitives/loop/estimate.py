@@ -1,9 +1,10 @@
 """How long a loop takes on an H100, as a kernel and as XLA runs it, in microseconds.
 
-`python -m benchmarks.fit_loops` fits `CYCLES` to the GPU at hand.
+`CYCLES` was fitted on an H200. `python -m benchmarks.fit_loops` fits it to the GPU at hand.
 """
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from jaxops._src.primitives.loop.reading.program import Program
 from jaxops._src.primitives.loop.writing import numbers, scalars
 from jaxops._src.primitives.loop.writing.kernel import Kernel
 from jaxops._src.primitives.loop.writing.scalars import Body, Kind, Scalar
-from jaxops._src.primitives.loop.writing.schedule import schedule_of
 from jaxops._src.primitives.loop.writing.source import BUFFER_ALIGNMENT, Launch
 
 _MULTIPROCESSORS = 132
@@ -26,9 +26,9 @@ _SPARE_REGISTERS = 24
 _WARP = 32
 _CYCLES_IN_MICROSECOND = 1755
 # A trip to memory, with room for a busy bus.
-_FETCH_CYCLES = 2000
-_MOST_CHUNK = 32
-_MOST_FETCHED_WORDS = 128
+_FETCH_CYCLES = 4000
+_MOST_CHUNK = 64
+_LEAST_ROOM = 16  # registers
 _MOST_UNROLLED_INSTRUCTIONS = 2000
 # No shape tells how long a `while` runs.
 _ASSUMED_STEPS = 16
@@ -40,7 +40,6 @@ class Work(NamedTuple):
     chain: float  # the cycles of the longest path from a carry to a next one
     instructions: float  # of a warp
     passes: float  # of its shuffles and its accesses to memory
-    barriers: float
 
 
 class Cycles(NamedTuple):
@@ -48,7 +47,7 @@ class Cycles(NamedTuple):
     crowded: Work  # for each warp of a scheduler that has enough to do
 
 
-CYCLES = Cycles(alone=Work(0.9, 1.2, 2.0, 20.0), crowded=Work(0.0, 1.2, 5.0, 4.0))
+CYCLES = Cycles(alone=Work(0.49, 1.08, 7.28), crowded=Work(0.0, 0.97, 5.74))
 
 
 class Profile(NamedTuple):
@@ -60,7 +59,7 @@ class Profile(NamedTuple):
     warps: float  # that one scheduler has at a time
 
     def cycles_of_step(self, cycles: Cycles = CYCLES) -> float:
-        alone, crowded = (math.fsum(map(math.prod, zip(self.work, each))) for each in cycles)  # noqa: B905
+        alone, crowded = (sum(map(operator.mul, self.work, each)) for each in cycles)
         return math.hypot(alone, crowded * (self.warps - 1))
 
     def microseconds(self, cycles: Cycles = CYCLES) -> float:
@@ -68,24 +67,22 @@ class Profile(NamedTuple):
 
 
 def _work(body: Body) -> Work:
-    inside, outside = scalars.divided(body)
+    inside, _ = scalars.divided(body)
     instructions = passes = 0.0
-    barriers = float(schedule_of([*body.next, *body.effects], outside).barriers)
     finished = dict.fromkeys(body.carries, 0.0)
     for scalar in inside:
         cycles = float(scalar.cost.cycles)
         instructions += scalar.cost.instructions
         passes += scalar.cost.passes
         if scalar.body:
-            inner = [(scalar.body.steps or _ASSUMED_STEPS) * one for one in _work(scalar.body)]
-            cycles += inner[0]
-            instructions += inner[1]
-            passes += inner[2]
-            barriers += inner[3]
+            inner, steps = _work(scalar.body), scalar.body.steps or _ASSUMED_STEPS
+            cycles += steps * inner.chain
+            instructions += steps * inner.instructions
+            passes += steps * inner.passes
         if starts := [finished[operand] for operand in scalar.operands if operand in finished]:
             finished[scalar] = max(starts) + cycles
     chain = max((finished.get(scalar, 0.0) for scalar in body.next), default=0.0)
-    return Work(chain, instructions, passes, barriers)
+    return Work(chain, instructions, passes)
 
 
 def _words(values: Iterable[Scalar]) -> int:
@@ -131,7 +128,9 @@ def launch_for(kernel: Kernel) -> tuple[Launch, Profile]:
         warps = max(on_each / waves / _SCHEDULERS, 1)
         return Profile(work, body.steps or _ASSUMED_STEPS, waves, warps)
 
-    room = min(_MOST_FETCHED_WORDS, most_registers - kept)
+    # Fetching may take the registers that the resident warps leave.
+    room = min(most_registers, int(_REGISTERS / _WARP / _SCHEDULERS / profile_with(1).warps)) - kept
+    room = max(room, min(_LEAST_ROOM, most_registers - kept))
     limits = [
         math.ceil(_FETCH_CYCLES / max(profile_with(1).cycles_of_step(), 1)),
         room // max(2 * fetched, 1),

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import jax
 from jax import Array
-from jax.core import ShapedArray
+from jax.core import AbstractValue
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import partial_eval
 
@@ -79,7 +79,7 @@ class HeldLoop:
         return self.graph.run(operands, apply)
 
 
-def traced(function: Function, types: Sequence[ShapedArray]) -> ClosedJaxpr:
+def traced(function: Function, types: Sequence[AbstractValue]) -> ClosedJaxpr:
     """Without dead work, also within its loops."""
     whole = jax.make_jaxpr(lambda *operands: list(function(*operands)))(*types)
     return pruned(whole, [True] * len(whole.out_avals), keeps_operands=True)[0]

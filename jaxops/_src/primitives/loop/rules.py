@@ -134,7 +134,7 @@ class _WholeLoop(Primitive):
         arrays, structure = jax.tree.flatten((known, given))
 
         def transposed(*arrays: Array) -> list[Array]:
-            known, given = structure.unflatten(arrays)
+            known, given = jax.tree.unflatten(structure, arrays)
             pairs = zip(operands, known, strict=True)
             mixed = [operand if array is None else array for operand, array in pairs]
             pulled = pull_back_linear(lambda inputs: loop.as_written(*inputs), mixed, given)

@@ -110,7 +110,7 @@ class Neighbours:
         steps: int,
         reverse: bool,
     ) -> tuple[list[Array], list[Array]]:
-        """`step` takes the carries, the leaves' chunks of one step, and a row of each of `others`."""
+        """`step` takes the carries, one step of the leaves, and a row of each of `others`."""
         given = dict(zip(self.leaves, leaves, strict=True))
         axes = {use: use.time_axis for use in given if use.time_axis is not None}
         stacks = [jnp.moveaxis(given[use], axis, 0) for use, axis in axes.items()]

@@ -96,4 +96,4 @@ def _first_with(keyed: _Keyed) -> object:
 
 def first_of_its_kind(key: Hashable, thing: Kind) -> Kind:
     """One object for all with that key."""
-    return cast(Kind, _first_with(_Keyed((type(thing), key), thing)))
+    return cast(Kind, _first_with(_Keyed((type(thing).__name__, key), thing)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 from jax import Array, lax
-from jax.core import ShapedArray
+from jax.core import AbstractValue
 from jax.extend.core import unmapped_aval
 
 from jaxops._src.core import jaxprs
@@ -23,6 +23,8 @@ from jaxops._src.programs.rule import LeftAloneError, Settings
 
 _FEWEST_STEPS = 8
 _WARP = 32
+# More would not stay in a block's registers beside their gradient, which undoes a split's gain.
+_MOST_WEIGHTS_OF_PART = 2**15
 # Two warps for each of an H100's multiprocessors, in float32.
 _WIDE_STATE_BYTES = 2**15
 _CACHE_BYTES = 48 * 2**20
@@ -42,7 +44,7 @@ def check_scan(scan: Equation) -> None:
         raise LeftAloneError("it only maps or adds up its inputs; with memory to spare, use vmap")
 
 
-def held(function: Function, types: Sequence[ShapedArray]) -> HeldLoop:
+def held(function: Function, types: Sequence[AbstractValue]) -> HeldLoop:
     """One for equal functions, so that a model's equal layers are planned once."""
     jaxpr = traced(function, types)
     return first_of_its_kind(fingerprint_of(jaxpr), HeldLoop(jaxpr))
@@ -69,6 +71,8 @@ def takes_part(runner: PlainRunner, settings: Settings) -> bool:
         return False
     fixed = [value for value in part.operands if value not in part.varying]
     fixed = [value for value in fixed if value.constant is None]
+    if part.has_product and sum(value.aval.size for value in fixed) > _MOST_WEIGHTS_OF_PART:
+        return False
 
     def alone(*arrays: Array) -> list[Array]:
         given = iter(arrays)
@@ -103,7 +107,7 @@ def _check_without_atomics(loop: HeldLoop) -> None:
 
 
 def is_wide(state_bytes: int, steps: int, neighbours: Neighbours) -> bool:
-    """Whether a loop kernel that builds a linear scan's terms beats `linear_scan`, which reads them.
+    """Whether a loop kernel that builds a scan's terms beats `linear_scan`, which reads them.
 
     It takes the steps in order, so it needs many channels, and inputs that are smaller than a term.
     """

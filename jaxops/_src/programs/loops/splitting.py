@@ -94,7 +94,7 @@ def split(loop: Loop) -> list[Part]:
 
 
 def large_products(loop: Loop) -> set[Equation]:
-    """Those with many fixed weights that lie in no part. XLA runs them best for all steps at once."""
+    """Those with many fixed weights that lie in no part. They run best for all steps at once."""
     products = {
         equation
         for equation in loop.step.equations

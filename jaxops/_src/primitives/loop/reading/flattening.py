@@ -25,6 +25,11 @@ _IDENTITIES = {
     *("copy", "stop_gradient", "name", "pvary", "random_clone", "stage"),
     *("optimization_barrier", "sharding_constraint", "layout_constraint"),
 }
+# Diffrax's loops are made of these. Equinox lowers each as its implementation, which is plain JAX.
+_OF_EQUINOX = {
+    *("unvmap_any", "unvmap_all", "unvmap_max", "select_if_vmap", "maybe_set", "vprim"),
+    *("nonbatchable", "nondifferentiable_backward"),
+}
 # They say where an array lies, which is nothing to a kernel.
 PLACEMENTS = frozenset({"sharding", "out_sharding"})
 
@@ -106,7 +111,10 @@ class Flattener:
     ) -> list[Value]:
         """`outputs` has the types of the stacked results."""
         body = body.pruned()
-        operands = [*first, *stacks, *read_from_outside(body)]
+        rows = dict(zip(body.arguments[len(first) :], stacks, strict=True))
+        read = {row: stack for row, stack in rows.items() if body.users[row] or row in body.results}
+        body = Graph([*body.arguments[: len(first)], *read], body.equations, body.results)
+        operands = [*first, *read.values(), *read_from_outside(body)]
         results = like([*first, *outputs])
         repeat = Repeat(loop.traced, operands, results, body, len(first), steps, is_reversed)
         self.equations.append(repeat)
@@ -154,7 +162,15 @@ class Flattener:
                 return self._add_scan(equation, operands)
             case "custom_linear_solve":
                 return self._add_solve(equation, operands)
-            # With these two, an empty array in a tree of slices loses all its readers.
+            case name if name in _OF_EQUINOX:
+                implementation = functools.partial(
+                    equation.traced.primitive.impl, **equation.params
+                )
+                return self.add_call(implementation, *operands)
+            # With these, an empty array loses all its readers.
+            case "dot_general" | "reduce_sum" if operands[0].aval.size == 0:
+                aval = equation.results[0].aval
+                return self.add_call(lambda: jnp.zeros(aval.shape, aval.dtype))
             case "concatenate":
                 operands = [operand for operand in operands if operand.aval.size] or operands
             case "pad" if operands[0].aval.size == 0:

@@ -46,7 +46,7 @@ class Array:
     ) -> None:
         self.shape = shape
         self.at = functools.cache(element)
-        self.work = min(work + sum(source.work for source in sources), MOST_STATEMENTS)
+        self.work: int = min(work + sum(source.work for source in sources), MOST_STATEMENTS)
         self.chain: int = 1 + max((source.chain for source in sources), default=0)
         self.is_constant: bool = all(source.is_constant for source in sources)
         self.held: Held | None = None
@@ -135,7 +135,7 @@ class Held(Array):
         code = self._code
         wanted = np.broadcast_to(indices.numbers_of(number), code.team_size)
         is_there = self._elements[:, None, :] == wanted[:, None]  # [register, reader, holder]
-        for place in np.flatnonzero(is_there.any(2).all(1))[:1]:
+        for place in np.flatnonzero(is_there.any(2).all(1))[:1].tolist():
             source = indices.as_scalar(code, indices.by_lane(is_there[place].argmax(1)))
             register = self.registers[place]
             return code.make("Lanes::From({0}, {1})", (register, source), register.type, EXCHANGE)
@@ -154,7 +154,9 @@ class Held(Array):
         operands = tuple(scalar for triple in triples for scalar in triple)
         depth = max(register.depth for register in self.registers)
         cost = Cost(len(places), EXCHANGE.cycles, len(places))
-        return Scalar(Kind.BUFFER, "", operands, self.registers[0].type, depth, cost, length=self.size)
+        return Scalar(
+            Kind.BUFFER, "", operands, self.registers[0].type, depth, cost, length=self.size
+        )
 
 
 def hold(code: Code, array: Array) -> Held:

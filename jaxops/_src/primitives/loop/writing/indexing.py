@@ -66,7 +66,7 @@ def _dynamic_update(context: Context, equation: Equation, operands: Sequence[Arr
 def _window(
     code: Code, axes: Windows, ids: Array, place: Position, table: Array, sizes: Sequence[int]
 ) -> tuple[list[Index], Scalar]:
-    """Where the window of the index at `place` starts, and whether it lies in the table as given."""
+    """Where the window of the index at `place` starts, and whether it needed no clamp."""
     starts: list[Index] = [0] * len(sizes)
     is_valid = []
     for element, axis in enumerate(axes.indexed):

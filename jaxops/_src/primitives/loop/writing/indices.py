@@ -5,10 +5,8 @@ known, too, which thread holds the element, and whether a position lies inside a
 """
 
 import dataclasses
-import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -166,12 +164,11 @@ def strides_of(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-_add: Callable[[Index, Index], Index] = operator.add
-
-
 def offset_of(position: Sequence[Index], strides: Sequence[int]) -> Index:
-    terms = (index * stride for index, stride in zip(position, strides, strict=True))
-    return functools.reduce(_add, terms, 0)
+    offset: Index = 0
+    for index, stride in zip(position, strides, strict=True):
+        offset += index * stride
+    return offset
 
 
 def position_of(element: Index, shape: Sequence[int]) -> Position:

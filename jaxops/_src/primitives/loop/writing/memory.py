@@ -22,7 +22,7 @@ _LOAD_CYCLES = 300
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
-    """A kernel's parameter. Its array has an axis for each dimension of shares, and then `order`."""
+    """A kernel's parameter. Its array has the axes of the shares, and then `order`."""
 
     name: str
     value: Value

@@ -78,14 +78,19 @@ def rounded(code: Code, scalar: Scalar, dtype: np.dtype) -> Scalar:
     """To a half, if `dtype` is one."""
     if not is_half(dtype):
         return scalar
-    return cast(code, cast(code, scalar, type_in_memory(dtype)), "float")
+    name = "BFloat16" if dtype == jnp.bfloat16 else "Float16"
+    return code.make(f"f.RoundTo{name}({{0}})", [scalar], "float", _CAST)
 
 
 def stored(code: Code, scalar: Scalar, dtype: np.dtype) -> Scalar:
-    """In the type that memory has."""
+    """In the type that memory has. A half is rounded already."""
     name = type_in_memory(dtype)
     is_from_there = scalar.text == f"{scalar.type}({{0}})" and scalar.operands[0].type == name
-    return scalar.operands[0] if is_from_there else cast(code, scalar, name)
+    if is_from_there:
+        return scalar.operands[0]
+    if dtype == jnp.bfloat16:
+        return code.make("f.AsBFloat16({0})", [scalar], name)
+    return cast(code, scalar, name)
 
 
 def converted(code: Code, scalar: Scalar, dtype: np.dtype) -> Scalar:

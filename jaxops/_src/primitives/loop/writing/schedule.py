@@ -14,10 +14,6 @@ class Schedule(NamedTuple):
     # Whether a thread could start to write a buffer again while another still reads it.
     needs_last_barrier: bool
 
-    @property
-    def barriers(self) -> int:
-        return len(self.phases) - 1 + self.needs_last_barrier
-
 
 def schedule_of(roots: Sequence[Scalar], outside: Sequence[Scalar] = ()) -> Schedule:
     """`outside` has been computed before. Each statement comes as late as it can."""

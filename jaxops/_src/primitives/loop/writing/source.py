@@ -105,10 +105,11 @@ def _in_chunks(
 ) -> Iterator[str]:
     """The last chunk starts early enough to be whole, and skips the steps that are done."""
     assert body.steps is not None
+    last_step = body.steps - 1
     last_start = body.steps - chunk
 
     def for_each_step(start: str, lines: Sequence[str]) -> list[str]:
-        number = f"{body.steps - 1} - ({start} + i)" if body.is_reversed else f"{start} + i"
+        number = f"{last_step} - ({start} + i)" if body.is_reversed else f"{start} + i"
         header = ["#pragma unroll", f"for (int i = 0; i < {chunk}; ++i) {{"]
         return [*header, *_indented([f"const int {time} = {number};", *lines]), "}"]
 

@@ -1,4 +1,4 @@
-"""A part that stays a loop of its own."""
+"""A part that stays a loop of its own. The rules see it again, so it may get a loop kernel."""
 
 from collections.abc import Sequence
 
