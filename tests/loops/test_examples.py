@@ -17,7 +17,7 @@ BATCH, WIDTH = 6, 5
 STEPS_AND_COUNTS = {
     "elementwise": (lambda h: jnp.sin(h), BATCH * WIDTH),
     "softmax": (jax.nn.softmax, BATCH),
-    "batch last": (lambda h: h - h.mean(0), WIDTH),
+    "batch last": (lambda h: h - h.mean(0) / 2, WIDTH),
     "transposed": (lambda h: jnp.cumsum(h.T, 0).T, BATCH),
     "numbered": (lambda h: h * jnp.arange(BATCH)[:, None] / 8 + jnp.eye(BATCH, WIDTH), 30),
     "all mixed": (lambda h: h / (1 + abs(h).sum()), 1),
@@ -40,7 +40,8 @@ def test_examples_are_what_does_not_mix(name, plans, rng):
         return lax.scan(lambda h, x: (function(jnp.tanh(h + x)),) * 2, xs[0], xs)
 
     assert_on_kernels(plans, loop, normal(rng, STEPS, BATCH, WIDTH), team=8)
-    assert [plan.kernel.example_count for plan in plans] == [count] * 2
+    forward, backward = (plan.kernel.example_count for plan in plans)
+    assert forward == count <= backward  # A saved index no longer mixes what it came from.
 
 
 def with_totals(xs, first):

@@ -175,7 +175,7 @@ def _check_stock_lstm(results, *arguments):
 
 def _forward_algorithm(transitions, scores):
     def step(alpha, score):
-        return jax.nn.logsumexp(alpha[:, :, None] + transitions, 1) + score, None
+        return jax.nn.logsumexp(alpha[:, :, None] + transitions[None], 1) + score, None
 
     return jax.lax.scan(step, scores[0], scores)[0]
 
