@@ -127,6 +127,7 @@ def test_cells_whose_units_mix(problem, rng):
         Problem("layer norm gru", 9, 20, 260, "tf32", resets=True),
         Problem("layer norm gru", 5, 150, 1000, "bfloat16", reverse=True),
         Problem("layer norm lstm", 5, 3, 520, "float32"),
+        Problem("layer norm lstm", 9, 12, 528, "float32", ragged=False),
     ],
     ids=str,
 )

@@ -5,6 +5,7 @@ import functools
 import mmap
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import jax
@@ -14,6 +15,7 @@ from jaxops._src.primitives.loop import ffi, rules
 
 HERE = Path(__file__).parent
 COMPILE = ["g++", "-std=c++20", "-w", "-fPIC", "-ffp-contract=off", "-U_FORTIFY_SOURCE"]
+_one_at_a_time = threading.Lock()
 _libc = ctypes.CDLL(None)
 
 
@@ -62,7 +64,8 @@ def _launch(call, arguments):
         return [array.copy() for array in arrays[len(given) :]]
 
     def in_both_orders(*given):
-        first, second = run(given, False), run(given, True)
+        with _one_at_a_time:  # Each device has a thread, and `host.h` has globals.
+            first, second = run(given, False), run(given, True)
         assert all(map(np.array_equal, first, second)), "the order of the threads matters"
         return first
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jaxops._src.primitives.loop import estimate
 from tests.loops.checks import STEPS, assert_on_kernels, normal, unchanged
 from tests.programs.loop_checks import for_cuda
 
@@ -88,9 +89,13 @@ def test_a_while_in_a_branch_that_is_not_taken_does_not_run(team, plans, rng):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_steps_that_fill_no_whole_number_of_chunks(reverse, plans, rng):
+@pytest.mark.parametrize("cached_bytes", [0, 2**30])
+def test_steps_that_fill_no_whole_number_of_chunks(reverse, cached_bytes, plans, rng, monkeypatch):
+    monkeypatch.setattr(estimate, "_LIKELY_CACHED_BYTES", cached_bytes)
+
     def function(xs):
         return lax.scan(lambda h, x: (jnp.maximum(h / 2, x), h), xs[0], xs, reverse=reverse)
 
-    assert_on_kernels(plans, function, normal(rng, 67, 35))
+    assert_on_kernels(plans, function, normal(rng, 67, 35 + bool(cached_bytes)))
+    assert bool(plans[0].launch.chunks_to_cache) != bool(cached_bytes)
     assert 67 % plans[0].launch.chunk

@@ -66,7 +66,8 @@ def test_distributions(plans):
             random.truncated_normal(second, -1, 2),
             random.exponential(first),
             random.categorical(second, jnp.arange(6) / 3),
-            random.poisson(first, 3.0),
+            # From jax 0.12 on, it is a primitive that we lack.
+            random.poisson(first, 3.0) if jax.__version_info__ < (0, 12) else None,
         )
 
     keys = random.split(random.key(2), 4)

@@ -9,6 +9,12 @@ namespace jaxops::loop {
 
 extern __shared__ __attribute__((aligned(16))) char shared_memory[];
 
+inline void Prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // A team of over 32 threads is a whole block. Teams that share a warp take the same branches.
 template <int kSize>
 struct Team {

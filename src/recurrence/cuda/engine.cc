@@ -36,7 +36,7 @@ Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument, cudaSt
 
 int64_t SumBoxBytes(const Sweep& sweep, const Plan& plan) {
   const int64_t sequences = Min(plan.resident_groups, plan.groups) * plan.sequences;
-  return sequences * CeilDiv(sweep.hidden, kWarpUnits) * kGridSumsVectors * sizeof(uint4);
+  return sequences * CeilDiv(sweep.hidden, kWarpUnits) * kGridSumsWords * sizeof(uint64_t);
 }
 
 Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cudaStream_t stream) {

@@ -50,9 +50,8 @@ constexpr int kUnitSumsBoxBytes =
     kMaxClusterBlocks * kMaxClusterUnits / kUnitAlignment * kTileSequences * 16;
 constexpr int kUnitSumsBytes = 2 * kUnitSumsBoxBytes + 128;
 
-// On the grid path it has two boxes of two vectors for each sequence and 16 units, in the
-// workspace.
-constexpr int kGridSumsVectors = 4;
+// On the grid path it has two boxes of four words for each sequence and 16 units.
+constexpr int kGridSumsWords = 8;
 
 // What the grid path fills the messages with before it starts.
 constexpr int kUnwrittenByte = 0xff;

@@ -28,6 +28,9 @@ _CYCLES_IN_MICROSECOND = 1755
 # A trip to memory, with room for a busy bus.
 _FETCH_CYCLES = 4000
 _MOST_CHUNK = 64
+_CACHED_CHUNK = 16
+_CHUNKS_TO_CACHE = 4
+_LIKELY_CACHED_BYTES = 16 * 2**20
 _LEAST_ROOM = 16  # registers
 _MOST_UNROLLED_INSTRUCTIONS = 2000
 # No shape tells how long a `while` runs.
@@ -105,6 +108,10 @@ def bytes_of_buffers(kernel: Kernel) -> int:
     return sum(math.ceil(size / BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT for size in sizes)
 
 
+def _argument_bytes(kernel: Kernel) -> int:
+    return sum(pointer.type.size * pointer.type.dtype.itemsize for pointer in kernel.arguments)
+
+
 def launch_for(kernel: Kernel) -> tuple[Launch, Profile]:
     body, team_size = kernel.body, kernel.code.team_size
     all_warps = math.ceil(kernel.example_count * team_size / _WARP)
@@ -136,13 +143,15 @@ def launch_for(kernel: Kernel) -> tuple[Launch, Profile]:
         room // max(2 * fetched, 1),
         int(_MOST_UNROLLED_INSTRUCTIONS // max(work.instructions, 1)),
         body.steps or 1,
-        _MOST_CHUNK,
     ]
-    most = max(min(limits), 1)
+    # A lone warp stalls on a long burst of reads from memory, and not on one from the cache.
+    is_hungry = limits[0] > _CACHED_CHUNK and profile_with(1).warps == 1
+    calls_ahead = is_hungry and _argument_bytes(kernel) > _LIKELY_CACHED_BYTES
+    most = max(min(*limits, _CACHED_CHUNK if calls_ahead else _MOST_CHUNK), 1)
     # Without a rest, no step needs a branch.
     divisors = (chunk for chunk in range(most, most // 2, -1) if (body.steps or 1) % chunk == 0)
     chunk = next(divisors, most)
-    return Launch(threads, chunk), profile_with(chunk)
+    return Launch(threads, chunk, _CHUNKS_TO_CACHE * calls_ahead), profile_with(chunk)
 
 
 # XLA's side, roughly: a launch for each group of operations that it cannot fuse, and their work.

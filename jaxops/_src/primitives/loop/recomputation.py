@@ -8,7 +8,6 @@ comes after differentiation, so it cannot change what a custom rule means.
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import jax
 from jax import Array, lax
 
 from jaxops._src.core import jaxprs
@@ -113,8 +112,30 @@ class Recomputation(NamedTuple):
         operands = [of_forward[value] for value in constants] + [given[place] for place in places]
         operands += [of_forward[value] for value in stacked]
         wider = linear._replace(constant_count=len(constants) + linear.constant_count)
-        # Transposing would otherwise move the repeated work to a scan of its own.
-        return wider.run(jax.checkpoint(step.run, prevent_cse=False), operands)
+        return wider.run(step.run, operands)
+
+
+def _residuals(forward: _Scan, linear: _Scan, graph: Graph) -> dict[int, Value]:
+    pairs = list(zip(forward.equation.results, forward.step.results, strict=True))
+    rows = dict(pairs[forward.carry_count :])
+    return {
+        place: rows[stack]
+        for place, stack in enumerate(linear.equation.operands)
+        if place >= linear.first_stack and stack in rows and stack not in graph.results
+    }
+
+
+def find_fusion(graph: Graph) -> Recomputation | None:
+    """Transposing moves the repeated work to a scan without carries. This moves it back."""
+    scans = [_read(equation) for equation in graph.equations if equation.name == "scan"]
+    if len(scans) != 2 or scans[0].carry_count:
+        return None
+    mapping, linear = scans
+    if mapping.equation.params["length"] != linear.equation.params["length"]:
+        return None
+    residuals = _residuals(mapping, linear, graph)
+    repeated = mapping.step.between(mapping.step.arguments, residuals.values())
+    return Recomputation(mapping, linear, residuals, repeated, saved=[])
 
 
 def find_recomputation(graph: Graph, linear_values: set[Value]) -> Recomputation | None:
@@ -131,12 +152,7 @@ def find_recomputation(graph: Graph, linear_values: set[Value]) -> Recomputation
     if "custom_vjp_call" in inner or len(inner) > _MOST_EQUATIONS:
         return None
 
-    rows = dict(list(zip(scans[0].results, step.results, strict=True))[forward.carry_count :])
-    residuals = {
-        place: rows[stack]
-        for place, stack in enumerate(scans[1].operands)
-        if place >= linear.first_stack and stack in rows and stack not in graph.results
-    }
+    residuals = _residuals(forward, linear, graph)
     costly = [value for one in step.equations if _is_costly(one) for value in one.results]
     repeated = step.between([*step.arguments, *costly], residuals.values())
     read = {*repeated.results, *(value for one in repeated.equations for value in one.operands)}

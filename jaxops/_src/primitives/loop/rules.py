@@ -24,6 +24,7 @@ from jaxops._src.core.primitive import Caller, Primitive, with_moving
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.primitives.loop.held import HeldLoop, pruned, traced
 from jaxops._src.primitives.loop.linearization import linearized
+from jaxops._src.primitives.loop.recomputation import find_fusion
 
 WHY_NOT_ON_CPU = "loop kernels are for CUDA; on a CPU, a step costs XLA no launch"
 
@@ -140,7 +141,10 @@ class _WholeLoop(Primitive):
             pulled = pull_back_linear(lambda inputs: loop.as_written(*inputs), mixed, given)
             return [cotangent for _, cotangent in pulled]
 
-        found = iter(_divisible.hold(transposed, arrays, caller))
+        graph = from_jaxpr(traced(transposed, list(map(jax.typeof, arrays))), lambda _: False)
+        fusion = find_fusion(graph)
+        run = functools.partial(fusion.run, graph) if fusion else graph.run
+        found = iter(_divisible.hold(lambda *arrays: run(arrays), arrays, caller))
         return [next(found) if array is None else None for array in known]
 
 

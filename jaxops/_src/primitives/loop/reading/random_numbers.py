@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry_prng_impl as threefry
 
+from jaxops._src.primitives.loop.refusal import NoKernelError
+
 _NAME = "threefry2x32"
 
 
@@ -37,7 +39,9 @@ def fold_in(keys: Array, numbers: Array) -> Array:
     return _keys(_for_each(threefry.fold_in, len(shape))(words, jnp.broadcast_to(numbers, shape)))
 
 
-def bits(keys: Array, *, bit_width: int, shape: tuple[int, ...]) -> Array:
+def bits(keys: Array, *, bit_width: int, shape: tuple[int, ...], num_streams: int = 1) -> Array:
+    if num_streams != 1:
+        raise NoKernelError("it draws several streams of random bits at once")
     one = _for_each(lambda words: threefry.random_bits(words, bit_width, shape), keys.ndim)
     return one(jax.random.key_data(keys))
 

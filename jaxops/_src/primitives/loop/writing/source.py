@@ -15,6 +15,7 @@ BUFFER_ALIGNMENT = 16
 class Launch(NamedTuple):
     threads: int  # of a block
     chunk: int  # the steps whose slices are fetched together, one chunk ahead of their use
+    chunks_to_cache: int = 0  # how far ahead slices are also called into the L2 cache
 
 
 def _indented(lines: Iterator[str] | Sequence[str]) -> list[str]:
@@ -24,7 +25,7 @@ def _indented(lines: Iterator[str] | Sequence[str]) -> list[str]:
 class _Printer:
     def __init__(self, kernel: Kernel, launch: Launch) -> None:
         self.outermost = kernel.body
-        self.chunk = launch.chunk
+        self.launch = launch
         self.barrier = ["Lanes::Sync();"] if kernel.code.team_size > 1 else []
         self.names = dict[Scalar, str]()
         self.buffers = list[str]()
@@ -88,7 +89,7 @@ class _Printer:
             yield from (*_indented(step), "}")
         else:
             slices = list(zip(fetches, names, addresses, strict=True))
-            yield from _in_chunks(body, time, self.chunk, slices, step)
+            yield from _in_chunks(body, time, self.launch, slices, step)
 
     def step(self, body: Body, outside: Sequence[Scalar]) -> Iterator[str]:
         for carry in body.carries:
@@ -101,10 +102,15 @@ class _Printer:
 
 
 def _in_chunks(
-    body: Body, time: str, chunk: int, slices: Sequence[tuple[Scalar, str, str]], step: list[str]
+    body: Body,
+    time: str,
+    launch: Launch,
+    slices: Sequence[tuple[Scalar, str, str]],
+    step: list[str],
 ) -> Iterator[str]:
     """The last chunk starts early enough to be whole, and skips the steps that are done."""
     assert body.steps is not None
+    chunk = launch.chunk
     last_step = body.steps - 1
     last_start = body.steps - chunk
 
@@ -126,6 +132,9 @@ def _in_chunks(
         lines += [f"if (done + {chunk} < {body.steps}) {{"]
         ahead = f"const int ahead = min(done + {chunk}, {last_start});"
         lines += [*_indented([ahead, *for_each_step("ahead", fetch)]), "}"]
+    if slices and launch.chunks_to_cache:
+        lines += [f"const int far = min(done + {launch.chunks_to_cache * chunk}, {last_start});"]
+        lines += for_each_step("far", [f"Prefetch(&{address});" for _, _, address in slices])
     lines += for_each_step("start", skip + step)
     yield "#pragma unroll 1"
     yield f"for (int done = 0; done < {body.steps}; done += {chunk}) {{"
