@@ -30,6 +30,7 @@ nav:
   - Installation: installation.md
   - Guides:
       - guides/existing-programs.md
+      - guides/loops.md
       - guides/recommender.md
       - guides/graphs.md
       - guides/sequences.md

@@ -11,7 +11,7 @@ import jax
 from jax import lax
 
 import jaxops
-from benchmarks.public_shapes import Row
+from benchmarks.public_shapes import Row, at_highest_precision
 from benchmarks.small_loops import filters, signals, simulations
 from benchmarks.workload import Call, Workload, torch_gradients
 
@@ -53,17 +53,12 @@ def training(row: Row) -> Call:
     if row.program not in _WITH_OWN_LOOP:
         peers.append(row.program(partial(lax.scan, unroll=8), *row.sizes).loss)
     accelerated = jaxops.accelerate(loss)
-
-    def reference(*arguments: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return jax.value_and_grad(loss)(*arguments)
-
     return Call(
         arguments,
         ours=jax.value_and_grad(accelerated),
         xla=list(map(jax.value_and_grad, peers)),
         torch=_torch_ctc if row.program is filters.ctc else None,
-        reference=reference,
+        reference=at_highest_precision(loss),
         tolerance=row.tolerance,
         without_gradient=(accelerated, loss),
         on_cpu=jax.value_and_grad(loss),

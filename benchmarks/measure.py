@@ -71,7 +71,9 @@ def _for_each(workloads: list[Workload], measure: Callable[[Workload, Prepared],
             compiled = _compile(calls, pool)
         for workload, call, (ours, *others) in zip(group, calls, compiled, strict=True):
             reference = others[0] if call.reference is None else others.pop()
-            timing.check(workload.name, call.observe(ours), call.observe(reference), call.tolerance)
+            checked = JaxContender(call.checked, call) if call.checked else ours
+            actual, expected = call.observe(checked), call.observe(reference)
+            timing.check(workload.name, actual, expected, call.tolerance)
             measure(workload, (call, ours, others))
 
     for group in _groups(workloads):

@@ -12,7 +12,7 @@ import jax
 import jaxops
 from benchmarks.recurrences import dense_cells, large_states, linear, small_states, stock_cells
 from benchmarks.recurrences.parts import Program
-from benchmarks.workload import Call, Workload
+from benchmarks.workload import Call, Function, Workload
 
 
 class Row(NamedTuple):
@@ -22,8 +22,10 @@ class Row(NamedTuple):
     must: float
     goal: float
     tolerance: float = 5e-3  # By default, a GPU multiplies float32 as TensorFloat-32.
-    # If so, a more exact product fires other spikes, and the reference is the program as it stands.
+    # If so, any other rounding fires other spikes, so ours is checked at the highest precision too.
     has_thresholds: bool = False
+    # XLA rounds each part of a bfloat16 sigmoid, which puts its gradient 3% off that in float32.
+    is_checked_in_float32: bool = False
 
 
 ROWS = {
@@ -134,6 +136,7 @@ ROWS = {
         must=6,
         goal=8,
         tolerance=2e-2,
+        is_checked_in_float32=True,
     ),
     "Q16": Row(
         "Mamba by `associative_scan`, {:,} x {} x {:,}, {} states",
@@ -205,20 +208,29 @@ ROWS = {
 }
 
 
-def training(row: Row) -> Call:
-    loss, arguments = row.program(*row.sizes)
-    accelerated = jaxops.accelerate(loss)
-
-    def reference(*arguments: Any) -> Any:
+def at_highest_precision(loss: Function) -> Function:
+    def step(*arguments: Any) -> Any:
         with jax.default_matmul_precision("highest"):
             return jax.value_and_grad(loss)(*arguments)
 
+    return step
+
+
+def _in_float32(step: Function) -> Function:
+    return lambda *arguments: step(*jax.tree.map(lambda x: x.astype("float32"), arguments))
+
+
+def training(row: Row) -> Call:
+    loss, arguments = row.program(*row.sizes)
+    accelerated = jaxops.accelerate(loss)
+    reference = at_highest_precision(loss)
     return Call(
         arguments,
         ours=jax.value_and_grad(accelerated),
         xla=[jax.value_and_grad(loss)],
         torch=None,
-        reference=None if row.has_thresholds else reference,
+        reference=_in_float32(reference) if row.is_checked_in_float32 else reference,
+        checked=at_highest_precision(accelerated) if row.has_thresholds else None,
         tolerance=row.tolerance,
         without_gradient=(accelerated, loss),
     )

@@ -27,6 +27,7 @@ class Call:
     least_bytes: int = 0  # each distinct input row read once, and each output written once
     donates: bool = False  # its first argument, and returns the next one
     reference: Function | None = None  # where XLA's result is not defined, or not exact enough
+    checked: Function | None = None  # what is compared with that, if not `ours` as it is timed
     tolerance: float | None = None  # of the relative error, if not that of a sum in the dtype
     path: str | None = None  # that a recurrent layer takes
     # Ours and XLA's forward pass alone, of which only the temporary memory is measured.
