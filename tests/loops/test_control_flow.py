@@ -10,8 +10,6 @@ from jaxops._src.primitives.loop import estimate
 from tests.loops.checks import STEPS, assert_on_kernels, normal, unchanged
 from tests.programs.loop_checks import for_cuda
 
-pytestmark = pytest.mark.every_jax
-
 
 def halve(x, limit):
     """Gives the count of steps too, which differs between examples."""
@@ -36,6 +34,7 @@ def test_integers_that_leave_an_inner_loop(plans, rng):
     assert_on_kernels(plans, function, normal(rng, STEPS, 3), under=unchanged)
 
 
+@pytest.mark.every_jax
 def test_a_while_in_forward_mode(plans, rng):
     def pushed(function):
         return lambda x: jax.jvp(function, (x,), (jnp.cos(x),))
@@ -58,6 +57,7 @@ def test_a_fori_loop_with_traced_bounds(plans, rng):
     assert_on_kernels(plans, function, normal(rng, 4, 20, 2), counts, under=unchanged)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("team", [1, 8])
 def test_branches_and_their_gradients(team, plans, rng):
     def function(xs, choices):

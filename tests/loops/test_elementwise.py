@@ -13,8 +13,6 @@ from tests.programs.helpers import in_float64
 from tests.programs.loop_checks import for_cuda
 from tests.tolerance import assert_close, assert_equal, wide
 
-pytestmark = pytest.mark.all_cases
-
 
 def functions(names):
     return {name: getattr(lax, name) for name in names.split()}

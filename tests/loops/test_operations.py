@@ -117,7 +117,6 @@ def draw(rng, dtype=np.float32):
 
 
 @pytest.mark.sanitize
-@pytest.mark.all_cases
 @pytest.mark.parametrize("team", TEAMS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_native_values(family, team, plans, rng):
