@@ -89,7 +89,7 @@ class _WholeLoop(Primitive):
         if not isinstance(axis.size, int) or axis.spmd_name or is_divided(types):
             return function(*operands), [0] * len(loop.jaxpr.out_avals)
         graph = from_jaxpr(jax.make_jaxpr(function)(*types), lambda _: False)
-        results, result_dims = zip(*map(_without_new_axis, graph.results), strict=True)
+        results, result_dims = zip(*map(_as_the_rule_gave_it, graph.results), strict=True)
         graph = Graph(graph.arguments, graph.equations, list(results))
         return self.hold(lambda *arrays: graph.run(arrays), operands, caller), list(result_dims)
 
@@ -163,9 +163,13 @@ def _tree(count: int) -> PyTreeDef:
     return jax.tree.structure([0] * count)
 
 
-def _without_new_axis(value: Value) -> tuple[Value, int | None]:
-    """`vmap` broadcasts a result that is the same for all, and JAX expects those unmapped."""
+def _as_the_rule_gave_it(value: Value) -> tuple[Value, int | None]:
+    """A result and its mapped axis as JAX's own rule gave them, before `vmap` put that first."""
     producer = value.producer
+    if producer and producer.name == "transpose":
+        mapped, *others = producer.params["permutation"]
+        if others == sorted(others):
+            return producer.operands[0], int(mapped)
     if producer and producer.name == "broadcast_in_dim":
         (source,) = producer.operands
         is_leading = producer.params["broadcast_dimensions"] == tuple(range(1, value.aval.ndim))
