@@ -11,7 +11,7 @@ def as_users_write():
 
 
 @pytest.fixture
-def plans(monkeypatch):
+def plans(monkeypatch, kernels):
     """Those of the loop kernels that were lowered. Without a GPU, the kernels run on the host."""
     yield emulation.install(monkeypatch)
     jax.clear_caches()  # They may hold an emulated kernel.
