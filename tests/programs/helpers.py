@@ -43,7 +43,8 @@ def in_float64(function, *arguments):
 def sites(function, *arguments, op=None):
     """What `accelerate` did with each."""
     rows = jaxops.explain(function, *arguments).rows
-    kinds = [op] if op else ["gather", "scatter-add", "scatter-sub", "reduce_sum", "scan"]
+    sums = ["gather", "scatter-add", "scatter-sub", "reduce_sum", "dot_general"]
+    kinds = [op] if op else [*sums, "scan"]
     return [f"{row.form}: {row.reason}" for row in rows if row.op in kinds]
 
 

@@ -18,9 +18,9 @@ from jaxops._src.core.primitive import PRIMITIVES
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.programs import calls, tags
 from jaxops._src.programs.associative import sites as associative_sites
-from jaxops._src.programs.placement import is_placed
+from jaxops._src.programs.placement import is_placed, why_pinned
 from jaxops._src.programs.rule import LeftAloneError
-from jaxops._src.programs.rules import bag, sparse_product
+from jaxops._src.programs.rules import sparse_product
 from jaxops._src.programs.tags import Decision
 
 # The equations from the program's top down to one, which is the last.
@@ -136,7 +136,9 @@ def site_rows(paths: Sequence[Path], decisions: Sequence[Decision]) -> dict[Site
         decision = decisions[site[-1]]
         equation = decision.site.traced
         form, reason = _outcome(decision, primitives.get(site) or of_parts[site])
-        is_bag = decision.site.name in bag.RULE.sites
+        if decision.site.name == "dot_general" and why_pinned(decision.site):
+            continue  # No rule was asked whether it is more than a matrix product.
+        is_bag = decision.site.name in ("reduce_sum", "convert_element_type")
         if is_bag and form == notes.LEFT:
             continue  # Its gather has a row.
         op = "reduce_sum" if is_bag else decision.site.name

@@ -59,7 +59,9 @@ def is_inlined(equation: core.JaxprEqn) -> bool:
 
     A user's own `jit` is not, since it may have shardings, donations and options.
     """
-    if not jaxprs.file_of(equation).startswith(f"{notes.JAX_FOLDER}_src/numpy/"):
+    file = jaxprs.file_of(equation)
+    is_one_hot = file.startswith(notes.JAX_FOLDER) and equation.params["name"] == "_one_hot"
+    if not (is_one_hot or file.startswith(f"{notes.JAX_FOLDER}_src/numpy/")):
         return False
     has_constants = jaxprs.constants_of(jaxprs.body_of(equation))
     return not (equation.effects or has_constants or is_placed(equation))

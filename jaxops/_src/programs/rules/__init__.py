@@ -9,7 +9,9 @@ from jaxops._src.programs.rules import (
     bag,
     cudnn_lstm,
     gather,
+    gathered_product,
     loop_kernel,
+    one_hot,
     scan,
     scatter_add,
     sparse_product,
@@ -20,6 +22,8 @@ from jaxops._src.programs.rules import (
 RULES: list[Rule[Any]] = [
     scatter_add.RULE,
     bag.RULE,
+    one_hot.RULE,
+    gathered_product.RULE,
     gather.RULE,
     sparse_product.RULE,
     wide_scan.RULE,

@@ -66,7 +66,7 @@ def find_chain(summed: Value, layout: Grouped | None = None) -> tuple[Chain, lis
         gather = path.rows.producer
         if gather is None or gather.name != "gather" or path.rows.aval.shape != summed.aval.shape:
             continue
-        access = _access_or_none(gather)
+        access = access_or_none(gather)
         if access and layout in (None, access.values) and _suits_kernels(path, access.values):
             return _chain(path, access, gather.operands, fill_of(gather))
     return None
@@ -168,7 +168,7 @@ def fill_of(gather: Equation) -> float:
     return float(np.asarray(fill, gather.results[0].aval.dtype))
 
 
-def _access_or_none(gather: Equation) -> Access | None:
+def access_or_none(gather: Equation) -> Access | None:
     if not all(isinstance(operand.aval.size, int) for operand in gather.operands):
         return None
     try:

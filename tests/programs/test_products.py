@@ -1,0 +1,242 @@
+"""Matrix products of gathered rows and of one-hot arrays."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen
+from jax import lax
+from jax.experimental import checkify
+
+import jaxops
+from jaxops._src.programs.sums import rates
+from tests.programs.helpers import in_float64, sites, with_gradients
+from tests.programs.sum_checks import MODES, check, draw_ids, everything, halves, nested, pick
+from tests.sharding.meshes import make_mesh
+from tests.tolerance import assert_equal
+
+pytestmark = pytest.mark.every_jax
+BF16 = jnp.bfloat16
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(rates, "_MARGIN", 0)
+
+
+def products(function, *arguments):
+    return sites(with_gradients(function), *arguments, op="dot_general")
+
+
+def stacked(arguments, in_axes):
+    return [
+        given if axis is None else jax.tree.map(lambda one: np.stack([one, np.flip(one)]), given)
+        for given, axis in zip(arguments, in_axes, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_generated_products_of_gathered_rows(seed, at_any_size):
+    rng = np.random.default_rng(seed)
+    dtype = pick(rng, [np.float32, BF16, np.float16])
+    table_dtype = pick(rng, [dtype, dtype, np.float32])
+    entries, heads = pick(rng, [(6,), (2, 3)]), pick(rng, [(), (), (2,)])
+    kinds = ["gathered", *(pick(rng, ["gathered", "plain"]) for _ in range(seed % 3))]
+    kinds, fill = rng.permutation(kinds), pick(rng, [None, 0, 1.5])
+    own = "h" * len(heads) * int(rng.integers(2))  # Heads may have weights of their own.
+    subscripts = f"...{'h' * len(heads)}k,{own}kn->...{'h' * len(heads)}n"
+    is_swapped = rng.integers(2)
+
+    def function(x, w, plain, ids):
+        parts = [
+            x.at[some].get(mode=MODES[seed % 4], fill_value=fill) if kind == "gathered" else plain
+            for kind, some in zip(kinds, ids, strict=True)
+        ]
+        rows = jnp.concatenate(parts, -1).astype(w.dtype)
+        if is_swapped and not own:
+            return lax.dot_general(w, rows, (((0,), (rows.ndim - 1,)), ((), ())))
+        return jnp.einsum(subscripts, rows, w)
+
+    arguments = [
+        halves(rng, (4, *heads, 3), table_dtype),
+        halves(rng, (*heads[: len(own)], 3 * len(kinds), 2), dtype),
+        halves(rng, (*entries, *heads, 3), table_dtype),
+        [draw_ids(rng, entries, 4) for _ in kinds],
+    ]
+    if in_axes := pick(rng, [None, None, (0, None, 0, 0), (0, 0, 0, None), (0, 0, 0, 0)]):
+        arguments, function = stacked(arguments, in_axes), jax.vmap(function, in_axes)
+    found = check(nested(function, rng), *arguments)
+    assert any("taken: as a product for each row" in site for site in found), found
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+@pytest.mark.parametrize("poisoned", ["table", "weights"])
+def test_a_row_that_no_id_names_reaches_nothing(dtype, poisoned, rng, at_any_size):
+    x, w, ids = halves(rng, (4, 3), dtype), halves(rng, (3, 2), dtype), np.int32([1, 2, 2, 1, 1])
+    if poisoned == "table":
+        x[0], x[3] = np.nan, np.inf
+    else:
+        w[0, 0] = np.nan
+    assert "for each row" in check(lambda x, w, ids: x[ids] @ w, x, w, ids)[0]
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(BF16, 256), (np.float16, 60_000)])
+def test_the_parts_of_a_half_precision_product_are_added_before_it_is_rounded(
+    dtype, large, at_any_size
+):
+    def function(x, w, s, r):
+        return jnp.concatenate([x[s], x[r]], -1) @ w
+
+    x, w = np.array([[large, 1], [large, 0]], dtype), np.array([[2], [1], [-2], [1]], dtype)
+    arguments = x, w, np.int32([0, 0, 1]), np.int32([1, 0, 1])
+    assert "for each row" in products(everything(function), *arguments)[0]
+    value, _ = with_gradients(everything(function))(*arguments)
+    assert value.ravel().tolist() == everything(function)(*arguments).ravel().tolist() == [1, 2, 0]
+
+
+def test_a_narrowing_cast_stays_and_the_table_keeps_its_wide_gradient(at_any_size):
+    dense, ids = linen.Dense(1, use_bias=False, dtype=BF16), np.zeros(257, np.int32)
+
+    def loss(x, kernel):
+        rows = dense.apply({"params": {"kernel": kernel}}, x[ids])
+        return rows.astype(np.float32).sum()
+
+    x, kernel = np.float32([[1 + 2**-10, -1], [0, 0]]), np.ones((2, 1), np.float32)
+    assert "for each row" in products(everything(loss), x, kernel)[0]
+    value, gradient = jax.value_and_grad(everything(loss))(x, kernel)
+    assert value == 0 and gradient.tolist() == [[257, 257], [0, 0]]
+
+
+ONE_HOTS = [
+    lambda ids, count, dtype: jax.nn.one_hot(ids, count, dtype=dtype),
+    lambda ids, count, dtype: jnp.moveaxis(jax.nn.one_hot(ids, count, dtype=dtype, axis=0), 0, -1),
+    lambda ids, count, dtype: jax.nn.one_hot(ids, count).astype(dtype),
+    lambda ids, count, dtype: (ids[..., None] == jnp.arange(count)).astype(dtype),
+    lambda ids, count, dtype: jnp.array(lax.iota(np.int32, count) == ids[..., None], dtype),
+]
+ONE_HOT_PRODUCTS = {
+    "blv,vd->bld": "as a lookup",
+    "blv,dv->dbl": "as a lookup",
+    "blv,v->bl": "as a lookup",
+    "blv,bvd->bld": "as a lookup",
+    "blv,bld->vd": "as a sum by ids",
+    "blv,dlb->dv": "as a sum by ids",
+    "blv,bld->bvd": "as a sum by ids",
+}
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_generated_products_of_one_hot_arrays(seed, at_any_size):
+    rng = np.random.default_rng(seed)
+    subscripts, outcome = list(ONE_HOT_PRODUCTS.items())[seed % len(ONE_HOT_PRODUCTS)]
+    sizes = {"b": 2, "l": 5, "v": 4, "d": 3}
+    shape = [sizes[name] for name in subscripts[4:].split("->")[0]]
+
+    def function(dense, ids):
+        return jnp.einsum(subscripts, ONE_HOTS[seed % len(ONE_HOTS)](ids, 4, dense.dtype), dense)
+
+    dtype, id_dtype = pick(rng, [np.float32, BF16]), pick(rng, ["int32", "int8", "uint8"])
+    arguments = halves(rng, shape, dtype), draw_ids(rng, (2, 5), 4, id_dtype)
+    if in_axes := pick(rng, [None, None, (0, 0), (0, None)]):
+        arguments, function = stacked(arguments, in_axes), jax.vmap(function, in_axes)
+    found = check(nested(function, rng), *arguments)
+    assert any(f"taken: {outcome}" in site for site in found), found
+
+
+def test_a_lookup_reads_only_the_rows_that_it_names(at_any_size):
+    table = np.float32([[np.nan, 1], [2, 3], [np.inf, 5]])
+    found = everything(lambda ids: jax.nn.one_hot(ids, 3) @ table)(np.int32([1, -1, 3, 2]))
+    assert found.tolist() == [[2, 3], [0, 0], [0, 0], [np.inf, 5]]
+
+
+NEAR_MISSES = {
+    "a plain product": lambda x, w, ids: x @ w,
+    "fewer ids than rows": lambda x, w, ids: x[ids[:3]] @ w,
+    "a contraction of the entries": lambda x, w, ids: x[ids].T @ w[ids, :1].repeat(2, 1),
+    "a join along the entries": lambda x, w, ids: jnp.concatenate([x[ids], x]) @ w,
+    "a function between": lambda x, w, ids: jnp.abs(x[ids]) @ w,
+    "windows": lambda x, w, ids: x[ids, :2] @ w[:2],
+    "a count from 1": lambda x, w, ids: (ids[:, None] == jnp.arange(4) + 1) @ x,
+    "an inequality": lambda x, w, ids: (ids[:, None] >= jnp.arange(4)) @ x,
+    "ids for each class": lambda x, w, ids: (ids[:4] == jnp.arange(4))[None].repeat(2, 0) @ x,
+    "smoothed labels": lambda x, w, ids: (jax.nn.one_hot(ids, 4, dtype=x.dtype) + 0.5) @ x,
+    "fractional ids": lambda x, w, ids: (ids[:, None] / 2 == jnp.arange(4)) @ x,
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_have_no_row(name, rng, at_any_size):
+    arguments = halves(rng, (4, 4)), halves(rng, (4, 2)), np.int32([0, 2, 2, 3, 1, 0])
+    accelerated = everything(NEAR_MISSES[name], platform="cpu")
+    assert products(accelerated, *arguments) == []
+    expected = in_float64(NEAR_MISSES[name], *arguments)
+    assert_equal(jax.jit(accelerated)(*arguments), expected)
+
+
+def edge_layer(x, w, ids):
+    return jnp.concatenate([x[ids], x[ids[::-1]]], -1) @ w
+
+
+def lookup(x, w, ids):
+    return jax.nn.one_hot(ids, len(x), dtype=x.dtype) @ x
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 1, 2, 2], [0, 1, 7, 2, 2], [0, -9, 1, 2, 2]])
+@pytest.mark.parametrize("function", [edge_layer, lookup])
+def test_checkify_finds_the_same_ids(function, ids, rng, at_any_size):
+    arguments = halves(rng, (3, 2)), halves(rng, (4, 2)), jnp.int32(np.array(ids))
+    errors = [
+        checkify.checkify(jax.jit(one), checkify.index_checks)(*arguments)[0].get() is None
+        for one in (everything(function), function)
+    ]
+    assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+def test_second_derivatives(dtype, rng, at_any_size):
+    arguments = halves(rng, (3, 2), dtype), halves(rng, (4, 2), dtype), np.int32([0, 5, 1, 1, -7])
+
+    def twice(function):
+        return with_gradients(lambda *given: with_gradients(function)(*given)[1])
+
+    actual = jax.jit(twice(everything(edge_layer)))(*arguments)
+    jax.tree.map(assert_equal, actual, in_float64(twice(edge_layer), *arguments))
+
+
+@pytest.mark.parametrize("kind", ["explicit", "auto", "shard_map"])
+def test_on_a_mesh(kind, rng, at_any_size):
+    data, whole = jax.P("data"), jax.P()
+
+    def function(x, w, ids):
+        return jax.vmap(lambda x, ids: edge_layer(x, w, ids) + lookup(x, w, ids))(x, ids)
+
+    if kind == "shard_map":
+        function = jax.shard_map(function, in_specs=(data, whole, data), out_specs=data)
+    with jax.set_mesh(make_mesh("auto" if kind == "auto" else "explicit")):
+        arguments = halves(rng, (8, 3, 2)), halves(rng, (4, 2)), draw_ids(rng, (8, 5), 3, "int32")
+        arguments = jax.device_put(arguments, (data, whole, data))
+        found = products(everything(function, platform="cuda"), *arguments)
+        assert len(found) == 2 and all(site.startswith("taken") for site in found), found
+        actual, expected = (
+            jax.jit(with_gradients(one))(*arguments) for one in (everything(function), function)
+        )
+    assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
+    jax.tree.map(assert_equal, actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "ids", "is_taken"),
+    [
+        (edge_layer, 40_000, 400_000, True),
+        (edge_layer, 380_000, 400_000, False),
+        (edge_layer, 10, 100, False),
+        (lookup, 50_000, 30_000, True),
+        (lookup, 16, 30_000, False),
+    ],
+)
+def test_the_default_choice(function, rows, ids, is_taken):
+    shapes = ((rows, 256), BF16), ((512, 256), BF16), ((ids,), np.int32)
+    arguments = [jax.ShapeDtypeStruct(*one) for one in shapes]
+    loss = jaxops.accelerate(lambda *given: function(*given).sum(), platform="cuda")
+    (found,) = sites(jax.grad(loss), *arguments, op="dot_general")
+    assert found.startswith("taken") == is_taken, found
