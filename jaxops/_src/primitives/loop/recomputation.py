@@ -5,57 +5,21 @@ rather save the carries and repeat the step, since it waits on latencies and not
 comes after differentiation, so it cannot change what a custom rule means.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jax import Array, lax
+from jax import Array
 
 from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, Value, bind, from_jaxpr
 from jaxops._src.primitives.loop.reading.axis_labels import term_count
+from jaxops._src.primitives.loop.scans import Scan, read_scan
 
 # The step is then in both kernels, and the second must still fit.
 _MOST_EQUATIONS = 1000
 # A product of so many terms has an exchange and a long sum on the step's critical path.
 _COSTLY_TERMS = 16
 _COSTLY = {"random_bits", "erf_inv"}
-
-
-class _Scan(NamedTuple):
-    equation: Equation
-    step: Graph
-    constant_count: int
-    carry_count: int
-
-    @property
-    def first_stack(self) -> int:
-        return self.constant_count + self.carry_count
-
-    def run(
-        self, step: Callable[[list[Array]], list[Array]], operands: Sequence[Array]
-    ) -> list[Array]:
-        """With another step, which has the same carries and may have more of all else."""
-        constants = operands[: self.constant_count]
-
-        def body(carries: list[Array], rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-            results = step([*constants, *carries, *rows])
-            return results[: self.carry_count], results[self.carry_count :]
-
-        params = self.equation.params
-        last, stacks = lax.scan(
-            body,
-            list(operands[self.constant_count : self.first_stack]),
-            operands[self.first_stack :],
-            length=params["length"],
-            reverse=params["reverse"],
-            unroll=params["unroll"],
-        )
-        return last + stacks
-
-
-def _read(scan: Equation) -> _Scan:
-    step = from_jaxpr(jaxprs.body_of(scan.traced), jaxprs.is_jit)
-    return _Scan(scan, step, *jaxprs.scan_counts(scan.traced))
 
 
 def _bytes(values: Iterable[Value]) -> int:
@@ -69,8 +33,8 @@ def _is_costly(equation: Equation) -> bool:
 
 
 class Recomputation(NamedTuple):
-    forward: _Scan
-    linear: _Scan
+    forward: Scan
+    linear: Scan
     residuals: dict[int, Value]  # by their places among the linear scan's operands
     repeated: Graph  # from the forward step's constants, saved values and slices to the residuals
     saved: list[Value]
@@ -115,7 +79,7 @@ class Recomputation(NamedTuple):
         return wider.run(step.run, operands)
 
 
-def _residuals(forward: _Scan, linear: _Scan, graph: Graph) -> dict[int, Value]:
+def _residuals(forward: Scan, linear: Scan, graph: Graph) -> dict[int, Value]:
     pairs = list(zip(forward.equation.results, forward.step.results, strict=True))
     rows = dict(pairs[forward.carry_count :])
     return {
@@ -127,7 +91,7 @@ def _residuals(forward: _Scan, linear: _Scan, graph: Graph) -> dict[int, Value]:
 
 def find_fusion(graph: Graph) -> Recomputation | None:
     """Transposing moves the repeated work to a scan without carries. This moves it back."""
-    scans = [_read(equation) for equation in graph.equations if equation.name == "scan"]
+    scans = [read_scan(equation) for equation in graph.equations if equation.name == "scan"]
     if len(scans) != 2 or scans[0].carry_count:
         return None
     mapping, linear = scans
@@ -143,7 +107,7 @@ def find_recomputation(graph: Graph, linear_values: set[Value]) -> Recomputation
     scans = [equation for equation in graph.equations if equation.name == "scan"]
     if [scan.results[0] in linear_values for scan in scans] != [False, True]:
         return None
-    forward, linear = map(_read, scans)
+    forward, linear = map(read_scan, scans)
     step = forward.step
     if any(scans[0].params[name] != scans[1].params[name] for name in ("length", "reverse")):
         return None

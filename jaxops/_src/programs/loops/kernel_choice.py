@@ -1,7 +1,7 @@
 """When a loop goes to a loop kernel."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array, lax
@@ -48,6 +48,25 @@ def held(function: Function, types: Sequence[AbstractValue]) -> HeldLoop:
     """One for equal functions, so that a model's equal layers are planned once."""
     jaxpr = traced(function, types)
     return first_of_its_kind(fingerprint_of(jaxpr), HeldLoop(jaxpr))
+
+
+class Candidate:
+    """A loop for a rule's plan. It is traced only when it is needed, which on a CPU is never."""
+
+    def __init__(self, function: Function, types: Sequence[AbstractValue]) -> None:
+        self._held: HeldLoop | Callable[[], HeldLoop] = functools.partial(held, function, types)
+
+    @property
+    def held(self) -> HeldLoop:
+        if not isinstance(self._held, HeldLoop):
+            self._held = self._held()  # A cached plan then keeps no part of the program alive.
+        return self._held
+
+    def __hash__(self) -> int:
+        return hash(self.held)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Candidate) and other.held is self.held
 
 
 def run(loop: HeldLoop, operands: Sequence[Array], settings: Settings) -> list[Array]:

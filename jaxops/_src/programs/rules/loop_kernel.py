@@ -6,7 +6,6 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxops._src.core.graph import Equation, Graph, bind
-from jaxops._src.primitives.loop import HeldLoop
 from jaxops._src.primitives.loop.reading.program import order_in_memory
 from jaxops._src.programs.loops import hoisting, kernel_choice
 from jaxops._src.programs.loops.orders import Order, from_memory, to_memory, type_in_memory
@@ -17,7 +16,7 @@ from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 
 class _Plan(NamedTuple):
     # It takes and gives each array with its axes as memory has them.
-    loop: HeldLoop
+    loop: kernel_choice.Candidate
     operand_orders: tuple[Order, ...]
     result_orders: tuple[Order, ...]
 
@@ -40,18 +39,18 @@ class _LoopKernelRule:
             return list(map(to_memory, results, result_orders))
 
         types = list(map(type_in_memory, site.operands, operand_orders))
-        plan = _Plan(kernel_choice.held(loop, types), operand_orders, result_orders)
+        plan = _Plan(kernel_choice.Candidate(loop, types), operand_orders, result_orders)
         return Match(plan, site.operands)
 
     def cost(self, plan: _Plan, settings: Settings) -> Gain:
         kernel_choice.check_platform(settings)
-        return Gain(kernel_choice.describe_kernel(plan.loop, settings))
+        return Gain(kernel_choice.describe_kernel(plan.loop.held, settings))
 
     def emit(
         self, plan: _Plan, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
         arrays = list(map(to_memory, operands, plan.operand_orders))
-        results = kernel_choice.run(plan.loop, arrays, settings)
+        results = kernel_choice.run(plan.loop.held, arrays, settings)
         return list(map(from_memory, results, plan.result_orders))
 
 

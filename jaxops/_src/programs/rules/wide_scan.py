@@ -13,7 +13,6 @@ from jax.extend.core import jaxpr_as_fun
 from jaxops._src.core import jaxprs
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.graph import Equation, Graph
-from jaxops._src.primitives.loop import HeldLoop
 from jaxops._src.primitives.loop.reading.program import order_in_memory
 from jaxops._src.programs.associative.neighbours import Use, read_neighbours
 from jaxops._src.programs.loops import kernel_choice
@@ -25,7 +24,7 @@ from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Sett
 
 
 class _Plan(NamedTuple):
-    loop: HeldLoop
+    loop: kernel_choice.Candidate
     result_orders: tuple[Order, ...]
 
 
@@ -67,20 +66,20 @@ class _WideScanRule:
 
         body = jaxpr_as_fun(jaxprs.closed_body_of(site.traced))
         operands = [*fixed, *(use.value for use in neighbours.leaves)]
-        loop = kernel_choice.held(with_terms, [value.aval for value in operands])
+        loop = kernel_choice.Candidate(with_terms, [value.aval for value in operands])
         return Match(_Plan(loop, orders), operands)
 
     def cost(self, plan: _Plan, settings: Settings) -> Gain:
         kernel_choice.check_platform(settings)
-        description = kernel_choice.describe_kernel(plan.loop, settings)
-        if not kernel_choice.takes_both_passes(plan.loop, settings):
+        description = kernel_choice.describe_kernel(plan.loop.held, settings)
+        if not kernel_choice.takes_both_passes(plan.loop.held, settings):
             raise LeftAloneError("its gradient would not fit a loop kernel")
         return Gain(description)
 
     def emit(
         self, plan: _Plan, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
-        results = kernel_choice.run(plan.loop, operands, settings)
+        results = kernel_choice.run(plan.loop.held, operands, settings)
         return list(map(from_memory, results, plan.result_orders))
 
 
