@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.scipy import special
 
 from jaxops._src.primitives.loop import forced_team
 from tests.programs.helpers import in_float64
@@ -31,6 +32,8 @@ SPECIAL = functions("lgamma digamma bessel_i0e bessel_i1e") | {
     "zeta": lambda x: lax.zeta(1 + x, x),
     "igamma": lambda x: lax.igamma(x, jnp.full_like(x, 3)),
     "igammac": lambda x: lax.igammac(jnp.full_like(x, 2.5), x),
+    "igamma_grad_a": lambda x: lax.igamma_grad_a(x, jnp.full_like(x, 3)),
+    "at 0": lambda x: lax.igamma_grad_a(x, jnp.zeros_like(x)),
     "betainc": lambda x: lax.betainc(x, jnp.full_like(x, 2.5), jnp.full_like(x, 0.5)),
 }
 BITWISE = functions(
@@ -86,6 +89,20 @@ def test_floats(dtype, plans):
         rounded = {name: wide(array).astype(actual[name].dtype) for name, array in expected.items()}
     finite = {n: np.where(np.isfinite(wide(rounded[n])), expected[n], rounded[n]) for n in rounded}
     assert_all_close(actual, finite, terms=16)
+
+
+@pytest.mark.every_jax
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX has no such primitives")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_functions_of_jax_0_12(dtype, plans):
+    values = [0, -0.0, 1e-9, 0.25, -0.5, 0.875, 1, -1, 1.5, -2.5, 3.125, 101, np.inf, np.nan]
+    unary = functions("sinpi cospi tanpi asinpi acospi atanpi exp2m1 log2p1")
+    unary |= {"sign of 0": lambda x: 1 / lax.sinpi(x), "ndtr": special.ndtr}
+    loop = in_loop(unary, functions("atan2pi") | {"fma": lambda x, y: lax.fma(x, y, y)})
+    arguments = pairs(values, dtype)
+    with jax.enable_x64(dtype == np.float64):
+        actual = on_kernel(plans, loop, *arguments)
+    assert_all_close(actual, in_float64(loop, *arguments)[0], terms=64)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -9,6 +9,7 @@ from jax import lax
 import jaxops
 from jaxops._src.core import native
 from jaxops._src.primitives.loop import plan
+from jaxops._src.programs.loops import kernel_choice
 from tests.loops.checks import STEPS, reason_of
 
 
@@ -51,7 +52,8 @@ def test_a_few_steps_are_left():
     assert "a kernel pays from 8 steps on" in reason_of(loop_of(jnp.sin, 7), jnp.ones(4))
 
 
-def test_a_cpu_leaves_every_loop(cpu_module):
+def test_a_cpu_leaves_every_loop_without_tracing_it_again(cpu_module, monkeypatch):
+    monkeypatch.setattr(kernel_choice, "traced", None)
     function = jaxops.accelerate(loop_of(jnp.sin), platform="cpu")
     (row,) = jaxops.explain(function, jnp.ones(4)).rows
     assert row.form == "left" and "loop kernels are for CUDA" in row.reason
@@ -66,11 +68,13 @@ def test_without_nvrtc_the_loop_is_left(cuda_module, monkeypatch):
 
 
 def test_a_gradient_that_does_not_fit_stays_xla_s_and_says_so():
-    loss = lambda h: loop_of(lambda h: lax.igamma(1 + h * h, 2.0))(h).sum()  # noqa: E731
+    filtered = jax.custom_vjp(lambda h: h)
+    filtered.defvjp(lambda h: (h, None), lambda _, cotangent: (jnp.fft.fft(cotangent).real,))
+    loss = lambda h: loop_of(filtered)(h).sum()  # noqa: E731
     gradient = jax.grad(jaxops.accelerate(loss, platform="cuda"))
     rows = jaxops.explain(gradient, jnp.ones(4)).rows
     assert [row.form for row in rows] == ["taken", "kernel", "XLA form"]
-    assert "lacks the operation igamma_grad_a" in rows[-1].reason
+    assert "lacks the operation fft" in rows[-1].reason
 
 
 def test_reproducible_leaves_a_step_with_a_sum_of_its_own():

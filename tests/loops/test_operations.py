@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from jax.scipy import linalg
 
+from jaxops._src.primitives.loop import forced_team
 from tests.loops.checks import (
     STEPS,
     TEAMS,
@@ -16,6 +17,7 @@ from tests.loops.checks import (
     normal,
     unchanged,
 )
+from tests.programs.loop_checks import for_cuda
 
 
 def moves(x, ids):
@@ -162,6 +164,32 @@ def test_complex_sums_and_solves(plans, rng):
     assert_exact_in_float64(
         plans, looped(solved), normal(rng, 2, STEPS, 2, 3, 3, dtype=float), team=16
     )
+
+
+@pytest.mark.every_jax
+def test_qr_has_lapack_s_signs(plans, rng):
+    def factored(x):
+        q, r = jnp.linalg.qr(lax.complex(x[:2, :2], x[2:, :2]))
+        others = jnp.linalg.qr(x.T), jnp.linalg.qr(x[:, :2], "complete"), jnp.linalg.qr(x[:3])
+        return q.real, q.imag, r.real, others
+
+    xs = normal(rng, 2, STEPS, 4, 3, dtype=float)
+    assert_exact_in_float64(plans, looped(factored), xs, under=unchanged, team=1)
+
+
+@pytest.mark.every_jax
+def test_searches_and_top_k_order_nan_and_ties_as_jax_does(plans, rng):
+    def loop(xs):
+        def step(last, x):
+            places = jnp.searchsorted(jnp.sort(last), x, side="right"), jnp.searchsorted(last, x)
+            return jnp.sort(x + jnp.isnan(last)), (places, lax.top_k(x, 4))
+
+        return lax.scan(step, jnp.ones(6), xs)
+
+    xs = rng.choice([-1, 0, 1, 2, -np.inf, np.nan], (STEPS * 2, 6)).astype(np.float32)
+    with forced_team(1):
+        jax.tree.map(np.testing.assert_array_equal, jax.jit(for_cuda(loop))(xs), loop(xs))
+    assert len(plans) == 1
 
 
 @pytest.mark.parametrize("team", [1, 32])

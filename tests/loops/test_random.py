@@ -1,5 +1,7 @@
 """Random numbers in a step have JAX's own bits."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,8 @@ import pytest
 from jax import lax, random
 
 from jaxops._src.primitives.loop import forced_team
-from tests.loops.checks import STEPS, reason_of
+from jaxops._src.primitives.loop.reading import random_numbers
+from tests.loops.checks import STEPS, assert_exact_in_float64, reason_of
 from tests.programs.loop_checks import for_cuda
 from tests.tolerance import assert_close, assert_equal
 
@@ -66,12 +69,62 @@ def test_distributions(plans):
             random.truncated_normal(second, -1, 2),
             random.exponential(first),
             random.categorical(second, jnp.arange(6) / 3),
-            # From jax 0.12 on, it is a primitive that we lack.
-            random.poisson(first, 3.0) if jax.__version_info__ < (0, 12) else None,
+            # Apart, since before jax 0.12 a small rate makes the others' draws hang on rounding.
+            random.poisson(first, jnp.array([0, 3, 9.5])),
+            random.poisson(second, jnp.array([10.0, 42])),
+            random.choice(second, 5, (3,), p=jnp.arange(5) / 10),
+            random.choice(first, 5, (3,), replace=False, p=jnp.arange(5) / 10),
+            random.orthogonal(second, 2),
         )
 
     keys = random.split(random.key(2), 4)
     compare(plans, jax.vmap(drawn(draws)), keys, 1, lambda a, b: assert_close(a, b, 256))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX has one stream only")
+@pytest.mark.parametrize("partitionable", [True, False])
+def test_several_streams(partitionable, plans, x64):
+    def draws(first, second):
+        kinds = itertools.product([np.uint8, np.uint32, np.uint64], [2, 4])
+        streams = [random.bits(first, (3,), dtype, num_streams=count) for dtype, count in kinds]
+        return streams, random.bits(second, (2,), np.uint32, order="unordered")
+
+    def check(actual, expected):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+    with jax.threefry_partitionable(partitionable):
+        compare(plans, jax.vmap(drawn(draws)), random.split(random.key(1), 3), 1, check)
+
+
+@pytest.mark.parametrize("partitionable", [True, False])
+def test_gamma_variates(partitionable, plans, x64):
+    shapes = np.array([[0.05, 0.7, 1], [2.5, 300, np.inf]])
+
+    def draws(first, second):
+        return random.gamma(first, shapes), random.loggamma(second, shapes[0])
+
+    with jax.threefry_partitionable(partitionable):
+        keys = random.split(random.key(4), 5)
+        compare(plans, jax.vmap(drawn(draws)), keys, 32, lambda a, b: assert_close(a, b, 2**16))
+
+
+def test_the_gradient_of_gamma_variates_keeps_the_examples_apart(plans, rng, x64):
+    def loop(shapes):
+        def step(h, key):
+            h = jnp.sqrt(random.gamma(key, h + shapes))
+            return h, h
+
+        return lax.scan(step, shapes, random.split(random.key(5), STEPS))
+
+    shapes = rng.uniform(0.1, 4, (5, 3))
+    assert_exact_in_float64(plans, loop, shapes, team=1)
+    assert [plan.kernel.example_count for plan in plans] == [shapes.size] * 2
+
+
+def test_a_later_jax_keeps_its_own_samplers(monkeypatch):
+    monkeypatch.setattr(random_numbers, "_NEWEST_KNOWN_JAX", (0, 9))
+    loop = drawn(lambda first, second: random.gamma(second, 1.25))
+    assert "may draw gamma variates in another way" in reason_of(loop, random.key(0))
 
 
 def test_one_key_for_a_whole_batch(plans):

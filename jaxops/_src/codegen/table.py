@@ -102,6 +102,7 @@ _ACCURATE = {
 # The table's entries heed these. Any other parameter must be None.
 _PARAMETERS = {
     "integer_pow": {"y"},
+    "polynomial": {"unroll"},
     "round": {"rounding_method"},
     "bitcast_convert_type": {"new_dtype"},
 }
@@ -110,7 +111,7 @@ _PARAMETERS = {
 _TYPED_FLOATS = _TABLE | {
     "mul": "f.Multiply({0}, {1})",
     "square": "f.Multiply({0}, {0})",
-    "fmuladd": "fma({0}, {1}, {2})",
+    **dict.fromkeys(["fma", "fmuladd"], "fma({0}, {1}, {2})"),
     "rsqrt": "rsqrt({0})",
     "is_finite": "isfinite({0})",
     "erf_inv": "erfinv({0})",

@@ -48,7 +48,8 @@ def launch(call: Call, arguments: Sequence[Array]) -> list[Array]:
 
 def _passed(pointer: Pointer, array: Array) -> Array:
     """XLA cancels the transposition with the one that gave the order."""
-    array = lax.transpose(jnp.asarray(array, pointer.type.dtype), pointer.order)
+    array = jnp.asarray(array, pointer.type.dtype).reshape(pointer.value.aval.shape)
+    array = lax.transpose(array, pointer.order)
     return jax.random.key_data(array) if is_key(array.dtype) else array
 
 

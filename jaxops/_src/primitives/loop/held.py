@@ -19,6 +19,12 @@ from jaxops._src.primitives.loop.plan import Plan, choose_plan, forced_team
 from jaxops._src.primitives.loop.reading.program import LOOPS, read_program
 from jaxops._src.primitives.loop.refusal import NoKernelError
 
+_RANDOM_OPTIONS = (
+    "jax_threefry_partitionable",
+    "jax_legacy_random_uniform",
+    "jax_random_normal_mode",
+)
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class HeldLoop:
@@ -48,7 +54,7 @@ class HeldLoop:
     @property
     def plans(self) -> dict[Equation, Plan | NoKernelError]:
         # JAX, too, chooses its random bits only when it lowers.
-        key = forced_team.value, jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+        key = forced_team.value, *map(jax.config.values.get, _RANDOM_OPTIONS)
         if key not in self._plans:
             self._plans[key] = {loop: self._plan_or_refusal(loop) for loop in self.loops}
         return self._plans[key]

@@ -189,7 +189,7 @@ _PARAMETERS = {
     *("dimension_numbers", "mode", "fill_value", "indices_are_sorted", "unique_indices"),
     *("update_jaxpr", "update_consts", "precision", "preferred_element_type", "impl"),
     *("dtype", "new_dtype", "input_dtype", "out_dtype", "weak_type", "sharding", "out_sharding"),
-    *("y", "rounding_method", "accuracy"),
+    *("y", "rounding_method", "accuracy", "unroll"),
 }
 
 

@@ -10,14 +10,13 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
 
 from jaxops._src.core.graph import Equation, Value
 from jaxops._src.primitives.loop.reading.axis_labels import labels_of
-from jaxops._src.primitives.loop.reading.flattening import Repeat
+from jaxops._src.primitives.loop.reading.flattening import Link, Repeat
 from jaxops._src.primitives.loop.reading.program import Program
 
 # The shares of all results may take this much, or as much as the loop's stacks do.
@@ -80,20 +79,6 @@ class Examples:
 _Axis = tuple[Value, int]
 
 
-class _Link(NamedTuple):
-    """A loop hands `source` on as `target`. A stack's own axis of time comes first."""
-
-    source: Value
-    target: Value
-
-
-def _links(loop: Repeat) -> Iterator[_Link]:
-    yield from map(_Link, loop.operands, loop.body.arguments)
-    yield from map(_Link, loop.body.results, loop.carries)
-    yield from map(_Link, loop.carries, loop.results)
-    yield from map(_Link, loop.body.results[loop.carry_count :], loop.results[loop.carry_count :])
-
-
 class _Ties:
     """A union-find over the axes of more than one element."""
 
@@ -128,7 +113,7 @@ class _Ties:
         axes = self.add(operands + results, equation)
         self.summed[equation] = [axis for label, axis in axes.items() if label not in labels.result]
 
-    def add_link(self, link: _Link) -> None:
+    def add_link(self, link: Link) -> None:
         rank = min(value.aval.ndim for value in link)
         self.add([(value, [*[None] * (value.aval.ndim - rank), *range(rank)]) for value in link])
 
@@ -136,12 +121,12 @@ class _Ties:
 class _Analysis:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.links = list[_Link]()
+        self.links = list[Link]()
         self.equations = list[Equation]()
         ties = _Ties()
         for equation in program.equations:
             if isinstance(equation, Repeat):
-                self.links += _links(equation)
+                self.links += equation.links
             else:
                 ties.add_equation(equation)
                 self.equations.append(equation)

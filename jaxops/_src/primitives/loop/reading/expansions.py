@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._src.primitives.loop.reading import linear_algebra, random_numbers
+from jaxops._src.primitives.loop.reading import functions, linear_algebra, random_numbers, samplers
 from jaxops._src.primitives.loop.refusal import NoKernelError
 
 
@@ -83,27 +83,16 @@ def _sort(*arrays: Array, dimension: int, is_stable: bool, num_keys: int) -> lis
     return [jnp.moveaxis(array, -1, dimension) for array in taken]
 
 
-def _reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
-    info = jnp.finfo(x.dtype)
-    if exponent_bits >= info.nexp and mantissa_bits >= info.nmant:
-        return x
-    if (exponent_bits, mantissa_bits) == (8, 7):
-        return x.astype(jnp.bfloat16).astype(x.dtype)
-    raise NoKernelError("it reduces precision to a format other than bfloat16")
-
-
-def _next_after(x: Array, toward: Array) -> Array:
-    """Neighbouring floats of one sign have neighbouring bits."""
-    x, toward = jnp.broadcast_arrays(x, toward)
-    word = np.dtype(f"int{8 * x.dtype.itemsize}")
-    bits = lax.bitcast_convert_type(x, word)
-    moved = jnp.where((x < toward) == (x > 0), bits + 1, bits - 1)
-    least = jnp.where(toward > 0, word.type(1), word.type(np.iinfo(word).min + 1))
-    following = lax.bitcast_convert_type(jnp.where(x == 0, least, moved), x.dtype)
-    return jnp.where(x == toward, toward, jnp.where(x == x, following, x) + 0 * jnp.sign(toward))
+def _top_k(x: Array, *, k: int, axis: int, is_stable: bool = True) -> list[Array]:
+    """Of equal elements, the first comes first."""
+    numbers = lax.broadcasted_iota(np.int32, x.shape, axis)
+    falling = ~functions.in_total_order(x)
+    _, *ranked = _sort(falling, x, numbers, dimension=axis, is_stable=True, num_keys=1)
+    return [lax.slice_in_dim(array, 0, k, axis=axis) for array in ranked]
 
 
 EXPANSIONS: dict[str, Callable[..., Array | Sequence[Array]]] = {
+    **functions.EXPANSIONS,
     "split": _split,
     "unstack": _unstack,
     "stack": _stack,
@@ -118,14 +107,16 @@ EXPANSIONS: dict[str, Callable[..., Array | Sequence[Array]]] = {
     "argmax": functools.partial(_first_extreme, jnp.max),
     "argmin": functools.partial(_first_extreme, jnp.min),
     "sort": _sort,
-    "reduce_precision": _reduce_precision,
-    "nextafter": _next_after,
+    "top_k": _top_k,
     "cholesky": linear_algebra.cholesky,
     "lu": linear_algebra.lu,
+    "qr": linear_algebra.qr,
     "triangular_solve": linear_algebra.triangular_solve,
     "random_seed": random_numbers.seed,
     "random_split": random_numbers.split,
     "random_fold_in": random_numbers.fold_in,
     "random_bits": random_numbers.bits,
+    "random_gamma": samplers.gamma,
+    "random_poisson": samplers.poisson,
     "iota_2x32_shape": random_numbers.counters,
 }

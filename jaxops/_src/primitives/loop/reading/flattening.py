@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr
 from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.primitives.loop.reading.expansions import EXPANSIONS
+from jaxops._src.primitives.loop.reading.maps import is_elementwise_map, run_side_by_side
 from jaxops._src.primitives.loop.refusal import NoKernelError
 
 # An inner scan of up to so many steps is written out, which makes its indices constants.
@@ -34,6 +36,13 @@ _OF_EQUINOX = {
 PLACEMENTS = frozenset({"sharding", "out_sharding"})
 
 
+class Link(NamedTuple):
+    """A loop hands `source` on as `target`. A stack's own axis of time comes first."""
+
+    source: Value
+    target: Value
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Repeat(Equation):
     """A loop. Its operands are the first carries, the stacks, and what else its body reads.
@@ -50,6 +59,14 @@ class Repeat(Equation):
     @property
     def carries(self) -> list[Value]:
         return self.body.arguments[: self.carry_count]
+
+    @property
+    def links(self) -> Iterator[Link]:
+        count = self.carry_count
+        yield from map(Link, self.operands, self.body.arguments)
+        yield from map(Link, self.body.results, self.carries)
+        yield from map(Link, self.carries, self.results)
+        yield from map(Link, self.body.results[count:], self.results[count:])
 
 
 def read_from_outside(graph: Graph) -> list[Value]:
@@ -158,6 +175,8 @@ class Flattener:
                 return self._add_branches(equation, operands)
             case "while":
                 return self.add_while(equation, *graphs_of_while(equation, operands))
+            case "scan" if is_elementwise_map(equation):
+                return self.add_call(functools.partial(run_side_by_side, equation), *operands)
             case "scan":
                 return self._add_scan(equation, operands)
             case "custom_linear_solve":
@@ -167,6 +186,13 @@ class Flattener:
                     equation.traced.primitive.impl, **equation.params
                 )
                 return self.add_call(implementation, *operands)
+            case _ if jaxprs.is_high(equation.traced):  # as `searchsorted` is from jax 0.12 on
+                for value in (*operands, *equation.results):
+                    check_dtype(value, equation)
+                definition = functools.partial(
+                    equation.traced.primitive.to_lojax, **equation.params
+                )
+                return self.add_call(definition, *operands)
             # With these, an empty array loses all its readers.
             case "dot_general" | "reduce_sum" if operands[0].aval.size == 0:
                 aval = equation.results[0].aval

@@ -68,6 +68,28 @@ def _swapped(matrix: Array, is_first: Array, is_second: Array, first: int) -> Ar
     return jnp.where(is_first, second, jnp.where(is_second, _row(matrix, first), matrix))
 
 
+def qr(a: Array, *, pivoting: bool, full_matrices: bool, use_magma: object) -> list[Array]:
+    """By Householder's reflections I - t v v^H, with LAPACK's signs."""
+    if pivoting:
+        raise NoKernelError("its QR factorization pivots")
+    rows, columns = _numbers(a)
+    height, rank = a.shape[-2], min(a.shape[-2:])
+    adjoint = jnp.broadcast_to(rows == rows.T, (*a.shape[:-1], height)).astype(a.dtype)  # of Q
+    for j in range(rank):
+        column = jnp.where(rows >= j, _column(a, j), 0)
+        top = _row(column, j)
+        is_done = ((rows == j) | (column == 0)).all(-2, keepdims=True) & (top.imag == 0)
+        largest = abs(column).max(-2, keepdims=True)  # so that no square overflows
+        length = largest * jnp.linalg.norm(column / largest, axis=-2, keepdims=True)
+        diagonal = jnp.where(is_done, top, -jnp.copysign(length, top.real))
+        v = jnp.where(rows == j, 1, column / jnp.where(is_done, 1, top - diagonal))
+        t = jnp.where(is_done, 0, (diagonal - top) / diagonal).conj()
+        a, adjoint = (m - t * v * (v.conj() * m).sum(-2, keepdims=True) for m in (a, adjoint))
+    kept = height if full_matrices else rank
+    adjoint, r = adjoint[..., :kept, :], jnp.where(rows <= columns, a, 0)[..., :kept, :]
+    return [adjoint.conj().mT, r]
+
+
 def triangular_solve(
     a: Array,
     b: Array,

@@ -14,6 +14,7 @@ from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, Value, from_jaxpr
 from jaxops._src.primitives.loop.reading import flattening
 from jaxops._src.primitives.loop.reading.flattening import Flattener, Repeat
+from jaxops._src.primitives.loop.reading.raveling import unravel
 from jaxops._src.primitives.loop.refusal import NoKernelError
 
 LOOPS = frozenset({"scan", "while"})
@@ -96,6 +97,7 @@ def read_program(loop: Equation, outer: Graph) -> Program:
             if (order := order_in_memory(value, outer))
         },
     )
+    unravel(program.equations, results)
     _check_values(program)
     return program
 

@@ -20,7 +20,7 @@ Function = Callable[..., Scalar]
 
 _SIMPLE = (
     "add add_any sub mul neg abs square fmuladd max min eq ne lt le gt ge and or xor not is_finite "
-    "real imag conj complex shift_left shift_right_logical shift_right_arithmetic"
+    "fma real imag conj complex shift_left shift_right_logical shift_right_arithmetic"
 )
 # Of CUDA's float32 functions, roughly.
 _COSTS = {
