@@ -85,9 +85,10 @@ def test_taken_means_that_a_kernel_runs(has_gradient):
 
 
 def test_a_replacement_without_a_kernel_is_called_an_xla_form():
-    with jax.set_mesh(make_mesh("auto")):
-        (site,) = sites(for_gpu(total), HALF, IDS)
-    assert site == "XLA form: XLA cannot divide a kernel over Auto mesh axes"
+    partly_manual = jax.shard_map(total, in_specs=jax.P(), out_specs=jax.P(), axis_names={"data"})
+    with jax.set_mesh(make_mesh("auto", data=2, model=2)):
+        (site,) = sites(for_gpu(partly_manual), HALF, IDS)
+    assert site == "XLA form: XLA cannot divide this kernel over the mesh's Auto axes"
 
 
 def test_equal_sites_are_counted_and_the_unwrapped_rest_is_audited():

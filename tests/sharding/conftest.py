@@ -17,9 +17,6 @@ def kind(request):
 
 
 @pytest.fixture
-def best(kind, request):
+def best(cpu_module):
     """The implementation. Only "native" keeps the kernels for calls as small as these."""
-    if kind == "auto":
-        return None
-    request.getfixturevalue("cpu_module")
     return "native"

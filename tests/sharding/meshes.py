@@ -49,5 +49,8 @@ class Program:
         """The instructions that make a whole table of this shape, axes of size 1 aside."""
         return re.findall(rf"(?m)^.*= \w+\[(?:1,)*{rows},(?:1,)*{width}\].{{0,99}}", self.text)
 
+    def kernels(self):
+        return set(re.findall(r'custom_call_target="(jaxops_\w+)"', self.text))
+
     def is_native(self):
-        return 'custom_call_target="jaxops_' in self.text
+        return bool(self.kernels())

@@ -9,6 +9,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jaxops import embedding_bag, pack_bags, sparse
 from tests import oracles
 from tests.recurrent.problems import Problem, with_gradients
+from tests.sharding.meshes import Program
 from tests.sparse import oracle
 from tests.tolerance import assert_close
 
@@ -46,15 +47,18 @@ def differentiate_an_lstm(rng):
     problem, by_batch = Problem("lstm", batch=8), jax.P(None, "data")
     (x, params, state), lengths, cotangents = arguments = problem.draw(rng)
     inputs = place(x, by_batch), place(params, jax.P()), place(state, by_batch)
-    both = jax.jit(with_gradients(problem.op("native")))
-    results = both(inputs, place(lengths, jax.P("data")), place(cotangents, by_batch))
-    problem.assert_close(process_allgather(results, tiled=True), problem.expected(*arguments))
+    placed = inputs, place(lengths, jax.P("data")), place(cotangents, by_batch)
+    program = Program.of(with_gradients(problem.op("native")), *placed)
+    assert program.is_native() and 0 < len(program.all_reduces()) <= len(jax.tree.leaves(params))
+    results = process_allgather(program.result, tiled=True)
+    problem.assert_close(results, problem.expected(*arguments))
 
 
 if __name__ == "__main__":
     address = f"127.0.0.1:{sys.argv[1]}"
     jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))):
-        train_a_sharded_table(np.random.default_rng(0))
-        differentiate_an_lstm(np.random.default_rng(1))
+    for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+        with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+            train_a_sharded_table(np.random.default_rng(0))
+            differentiate_an_lstm(np.random.default_rng(1))
     print(f"process {jax.process_index()} of {jax.process_count()} agrees")

@@ -77,6 +77,12 @@ CASES = [
         [],
         plain=lambda _, x, y: x * y,
     ),
+    Case(
+        "attention",
+        lambda o, x, b, s, t: o.gather_attention(x, x, x, s, t, bias=b),
+        [(4, 4, 2), (8, 4)],
+        [ids(0, 4, 8), ids(-1, 5, 8)],
+    ),
     Case("scan", lambda o, a, b: o.linear_scan(a / 2, b, axis=1), [(6, 1), (2, 6, 4)], []),
     Case("scan_constant", lambda o, a, *b: o.linear_scan(a / 2, *b), [(4,), (6, 2, 4), (2, 4)], []),
 ]
@@ -109,11 +115,11 @@ def check(case, rng, place, wrap=jax.jit, implementation=None):
     assert_all_close(actual, [out, *case.oracle_gradient(floats, integers, np.cos(out))], 64)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("kind", "seed"), [("explicit", 0), ("explicit", 1), ("auto", 2)])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_random_layouts(case, seed, cpu_module):
+def test_random_layouts(case, kind, seed, cpu_module):
     rng = np.random.default_rng([seed, CASES.index(case)])
-    with jax.set_mesh(make_mesh("explicit", a=2, b=2)):
+    with jax.set_mesh(make_mesh(kind, a=2, b=2)):
         check(case, rng, lambda a: jax.device_put(a, random_spec(rng, a.shape)), jax.jit, "native")
 
 

@@ -164,7 +164,7 @@ def test_row_ops(call, kind, best, rng):
     )
     assert_close(program.result[0], expected)
     assert_all_close(program.result[1], case.oracle_gradient(floats, integers, cotangent))
-    assert program.is_native() == (kind != "auto")
+    assert program.is_native()
     sizes = program.all_reduces()
     assert call.all_reduces in (None, sizes)
 
@@ -212,7 +212,7 @@ def test_arithmetic(name, kind, best, rng):
     assert_all_close(
         program.result[1], oracles.gradient(lambda *p: np.sum(oracle(*p) * cotangent), [x, y])
     )
-    assert (program.all_reduces(), program.is_native()) == ([3], kind != "auto")
+    assert (program.all_reduces(), program.is_native()) == ([3], True)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_recurrent_layers(problem, kind, best, rng):
         op = jax.shard_map(op, in_specs=(*specs, DATA), out_specs=by_batch)
     program = Program.of(with_gradients(op), *jax.device_put(arguments, (specs, DATA, by_batch)))
     problem.assert_close(program.result, problem.expected(*arguments))
-    assert program.is_native() == (kind != "auto")
+    assert program.is_native()
     assert 0 < len(program.all_reduces()) <= len(jax.tree.leaves(params))
 
 

@@ -30,7 +30,7 @@ def test_shared_floats_get_one_all_reduce_each(case, kind, best, rng):
     assert_close(out, expected)
     parts = [case.oracle_gradient(floats, *pair) for pair in zip(examples, cotangent, strict=True)]
     assert_all_close(gradients, [sum(part) for part in zip(*parts, strict=True)])
-    assert program.is_native() == (kind != "auto")
+    assert program.is_native()
     sizes = program.all_reduces()
     # A float that reaches the result by several routes may be summed once on each.
     more = {"renorm": 1, "bag_by_frequency": 2, "index_grouped": 1, "attention": 2}

@@ -77,7 +77,7 @@ def test_a_sharded_batch(name, library, kind, best, rng):
     program = Program.of(functools.partial(both, function), params, jax.device_put(inputs, DATA))
     assert_all_close(program.result, expected, 64)
     assert 0 < len(program.all_reduces()) <= len(jax.tree.leaves(params))
-    assert program.is_native() == (kind != "auto")
+    assert program.is_native()
 
 
 @pytest.mark.parametrize("form", ["array", "list"])

@@ -93,7 +93,7 @@ def test_values_and_dense_gradients(case, layout, kind, best, rng):
     assert_all_close(gradients, case.oracle_gradient(floats, integers, cotangent))
     assert gradients[0].sharding.is_equivalent_to(arguments[0][0].sharding, 2)
     assert not program.holds(ROWS, WIDTH)
-    assert program.is_native() == (kind == "explicit")
+    assert program.is_native()
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from jax.interpreters import ad
 
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.primitive import Caller, Primitive, aval_of, push_forward
-from jaxops._src.core.sharding import Split, local_shape, on_each_shard, summed_axes
+from jaxops._src.core.sharding import OnShards, Split, summed_axes
 
 Residuals = TypeVar("Residuals")
 Linear = TypeVar("Linear")
@@ -221,14 +221,14 @@ class Backward(LinearPrimitive[Residuals, Cotangents], Generic[Residuals, Inputs
         *,
         wanted: Inputs,
         **params: Any,
-    ) -> list[Array]:
+    ) -> OnShards:
         """A shard's part of a sum stays wide, so that the whole is rounded once."""
         operand_specs, gradient_specs = self.specs(operands, split, wanted=wanted, **params)
 
         def part_of(whole: ShapeDtypeStruct, spec: jax.P) -> ShapeDtypeStruct:
             is_summed = bool(summed_axes(operand_specs, spec))
             dtype = accumulation_dtype(whole.dtype) if is_summed else whole.dtype
-            return ShapeDtypeStruct(local_shape(whole.shape, spec), dtype)
+            return ShapeDtypeStruct(split.local_shape(whole.shape, spec), dtype)
 
         def whole_from(part: Array, whole: ShapeDtypeStruct, spec: jax.P) -> Array:
             return lax.psum(part, summed_axes(operand_specs, spec)).astype(whole.dtype)
@@ -238,4 +238,4 @@ class Backward(LinearPrimitive[Residuals, Cotangents], Generic[Residuals, Inputs
             return list(map(whole_from, parts, jax.tree.leaves(wanted), result_specs))
 
         result_specs = jax.tree.leaves(gradient_specs)
-        return on_each_shard(on_one_shard, operands, operand_specs, result_specs)
+        return OnShards(on_one_shard, operand_specs, result_specs)

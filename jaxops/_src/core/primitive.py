@@ -13,15 +13,15 @@ from typing import Any
 import jax
 import jax.extend.core
 import numpy as np
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from jaxops._src.core import custom_call, native
+from jaxops._src.core import auto_axes, custom_call, native
 from jaxops._src.core.dtypes import has_x64
 from jaxops._src.core.native import Implementation
-from jaxops._src.core.sharding import Split
+from jaxops._src.core.sharding import NO_MESH, OnShards, Split, on_each_shard
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +89,14 @@ class Primitive:
     # Whether `transpose` gets None for a cotangent that is known to be zero, or else zeros.
     takes_symbolic_zeros = False
     # Without the next two, a call on a mesh is left to XLA as `compute` has it.
-    # (operands, split=), on explicit axes: a `shard_map` that binds the primitive on each shard.
-    on_shards: Callable[..., list[Array]] | None = None
-    # (operands), on automatic axes: the XLA form, rearranged so that XLA can divide it.
+    # (operands, split): how to bind the primitive on each shard. It reads only the operands' types.
+    on_shards: Callable[..., OnShards] | None = None
+    # (operands), where that cannot be done: the XLA form, rearranged so that XLA can divide it.
     compute_partitioned: Callable[..., list[Array]] | None = None
+    # Whether the XLA form gathers its entries too, as a sort must.
+    always_gathers = False
+    # Whether the XLA form is made of other primitives, whose kernels may divide in more ways.
+    binds_primitives = False
 
     def dtype(self, operands: Any) -> np.dtype | None:
         """The dtype that decides whether there is a native kernel."""
@@ -154,24 +158,25 @@ class Primitive:
         caller: Caller,
         **params: Any,
     ) -> Any:
-        split, is_partitioned = caller.split, _is_partitioned(ctx)
+        is_partitioned = _is_partitioned(ctx)
+        target = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
+        types = tree.unflatten(ctx.avals_in)
         compute: Callable[..., list[Array]]
-        if is_partitioned and self.on_shards and self.runs_on_shards(caller):
-            whole = dataclasses.replace(caller, split=None)
-            compute = functools.partial(self.on_shards, split=split, caller=whole)
-        elif not self.why_xla(
-            platform or "/".join(ctx.platforms or ctx.module_context.platforms),
-            tree.unflatten(ctx.avals_in),
-            caller,
-            params,
-            is_partitioned=is_partitioned,
-            for_export=ctx.module_context.lowering_parameters.for_export,
-        ):
-            compute = functools.partial(self.compute, native=True)
-        elif is_partitioned and self.compute_partitioned:
-            compute = self.compute_partitioned
+        if is_partitioned and self.runs_on_shards(caller):
+            compute = functools.partial(self._on_explicit_axes, caller=caller)
         else:
-            compute = functools.partial(self.compute, native=False)
+            for_export = ctx.module_context.lowering_parameters.for_export
+            reason = self.why_xla(
+                target, types, caller, params, is_partitioned=is_partitioned, for_export=for_export
+            )
+            compute = functools.partial(self.compute, native=not reason)
+            if is_partitioned and (reason or self.binds_primitives):
+                compute = self.compute_partitioned or functools.partial(self.compute, native=False)
+            if is_partitioned and (named := auto_axes.with_devices(ctx)):
+                ctx = named
+                devices = ctx.module_context.axis_context.device_assignment
+                if self._may_gain_on_auto_axes(target, types, caller, params, len(devices)):
+                    compute = functools.partial(self._on_auto_axes, compute, devices, caller=caller)
         lower = mlir.lower_fun(
             lambda *leaves: compute(self.settled(tree.unflatten(leaves)), **params),
             multiple_results=True,
@@ -187,6 +192,68 @@ class Primitive:
 
     def runs_on_shards(self, caller: Caller) -> bool:
         return bool(self.on_shards and caller.split and caller.split.is_complete())
+
+    def _divisible(self, operands: Any, caller: Caller, params: dict[str, Any]) -> auto_axes.Call:
+        """`operands` are arrays or their types."""
+        assert self.on_shards is not None
+        types = jax.tree.map(lambda array: ShapeDtypeStruct(array.shape, array.dtype), operands)
+        whole = dataclasses.replace(caller, split=None)
+        on_shards = functools.partial(self.on_shards, types, caller=whole, **params)
+        return auto_axes.Call(types, self.results(types, **params), on_shards, self.always_gathers)
+
+    def _on_explicit_axes(self, operands: Any, *, caller: Caller, **params: Any) -> list[Array]:
+        assert caller.split is not None
+        plan = self._divisible(operands, caller, params).on_shards(caller.split)
+        return on_each_shard(plan, operands, caller.split)
+
+    def _on_auto_axes(
+        self,
+        fallback: Callable[..., list[Array]],
+        devices: Sequence[jax.Device],
+        operands: Any,
+        *,
+        caller: Caller,
+        **params: Any,
+    ) -> list[Array]:
+        call = self._divisible(operands, caller, params)
+        return auto_axes.run(call, operands, fallback(operands, **params), devices)
+
+    def _may_gain_on_auto_axes(
+        self, platform: str, operands: Any, caller: Caller, params: dict[str, Any], devices: int
+    ) -> bool:
+        """Whether a kernel would run on the largest shard that there can be, or on the smallest."""
+        if not self.on_shards or self.why_plain:
+            return False
+        if any(array.size == 0 for array in self._divisible(operands, caller, params).arrays):
+            return False  # XLA may crash on dividing one.
+        return not (
+            self.why_xla(platform, operands, caller, params)
+            and self.why_xla_on_shards(platform, operands, caller, params, devices)
+        )
+
+    def why_xla_on_shards(
+        self, platform: str, operands: Any, caller: Caller, params: dict[str, Any], devices: int
+    ) -> str | None:
+        """None if a shard runs a kernel. On Auto axes, it takes the batch to be divided by all."""
+        call = self._divisible(operands, caller, params)
+        split = caller.split if self.runs_on_shards(caller) else call.assumed_split(devices)
+        assert split is not None
+        plan = call.on_shards(split)
+        shard = jax.tree.map(
+            lambda whole, spec: whole.update(shape=split.local_shape(whole.shape, spec)),
+            call.operands,
+            plan.specs,
+        )
+        with jax.sharding.use_abstract_mesh(NO_MESH):
+            traced = jax.make_jaxpr(plan.function, axis_env=list(split.mesh.shape.items()))(shard)
+        reasons = [
+            PRIMITIVES[equation.primitive].why_xla(platform, *arguments_of(equation))
+            for equation in traced.eqns
+            if equation.primitive in PRIMITIVES
+        ]
+        if None in reasons:
+            return None
+        return next(iter(reasons), "its entries are divided, and XLA combines them without a sort")
 
     def why_xla(
         self,
@@ -221,7 +288,7 @@ class Primitive:
                 native.warn_of_fallback(platform, reason)
             return reason
         if is_partitioned:
-            return "XLA cannot divide a kernel over Auto mesh axes"
+            return "XLA cannot divide this kernel over the mesh's Auto axes"
         if for_export and (platform == "cpu" or self.needs_clusters(**params)):
             return "an export runs on every GPU, and on a CPU without jaxops"
         return self.why_slower(operands, platform, **params)
@@ -269,6 +336,13 @@ class Primitive:
         pairs = self.transpose(tree.unflatten(leaves), *cotangents, **params)
         found = {id(leaf): cotangent for leaf, cotangent in pairs}
         return [found.get(id(leaf)) for leaf in leaves]
+
+
+def arguments_of(equation: JaxprEqn) -> tuple[Any, Caller, dict[str, Any]]:
+    """The operands' types, the caller and the keywords of one of our primitives."""
+    params = dict(equation.params)
+    operands = params.pop("tree").unflatten([operand.aval for operand in equation.invars])
+    return operands, params.pop("caller"), params
 
 
 def register_dce_rule(

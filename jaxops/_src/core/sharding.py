@@ -1,21 +1,24 @@
-"""How an op's work is divided on a mesh with explicit axes.
+"""How an op's work is divided on a mesh.
 
-An op reads its arguments' types and notes them in a `Split`. Its body then runs with the mesh's
-axes made automatic, so XLA partitions all but the primitives. Those lower to a `shard_map` that
-follows the `Split`. No result depends on it: a poor one only costs communication.
+On explicit axes, an op reads its arguments' types and notes them in a `Split`. Its body then runs
+with the mesh's axes made automatic, so XLA partitions all but the primitives. Those lower to a
+`shard_map` that follows the `Split`. No result depends on it: a poor one only costs communication.
+On Auto axes, auto_axes.py finds the `Split`.
 """
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 Axes = tuple[str, ...]  # of the mesh, that divide one axis of an array
+
+NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def mesh_of(tree: Any) -> jax.sharding.AbstractMesh:
@@ -25,23 +28,29 @@ def mesh_of(tree: Any) -> jax.sharding.AbstractMesh:
     return next((mesh for mesh in (current, *meshes) if not mesh.empty), current)
 
 
-def is_divided(avals: Iterable[Any]) -> bool:
-    """Whether XLA may split a call on these among devices."""
+def device_count(avals: Iterable[Any]) -> int:
+    """Among how many devices XLA may split a call on these."""
     current, meshes = jax.sharding.get_abstract_mesh(), [aval.sharding.mesh for aval in avals]
-    return any(
-        size > 1 and axis not in mesh.manual_axes
+    counts = (
+        math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
         for mesh in (meshes if current.empty else [current])
-        for axis, size in mesh.shape.items()
     )
+    return max(counts, default=1)
+
+
+def is_divided(avals: Iterable[Any]) -> bool:
+    return device_count(avals) > 1
 
 
 def axes_of(array: Any) -> list[Axes]:
     """The explicit ones, for each axis of `array`."""
-    return _listed(jax.typeof(array).sharding.spec)
+    return listed(jax.typeof(array).sharding.spec)
 
 
-def _listed(spec: jax.P) -> list[Axes]:
-    return [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in spec.partitions]
+def listed(spec: jax.P, rank: int = 0) -> list[Axes]:
+    """For at least `rank` axes."""
+    given = [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in spec.partitions]
+    return given + [()] * (rank - len(given))
 
 
 def merged(axes: Iterable[Axes]) -> Axes:
@@ -96,44 +105,57 @@ class Split:
         by_array_axis = axes[len(axes) - len(shape) :]
         return spec_of(*map(self.dividing, by_array_axis, shape))
 
+    def local_shape(self, shape: Sequence[int], spec: jax.P) -> tuple[int, ...]:
+        pairs = zip(shape, listed(spec, len(shape)), strict=True)
+        return tuple(size // self.devices(axes) for size, axes in pairs)
+
+
+class OnShards(NamedTuple):
+    """A call as each device runs it."""
+
+    function: Callable[[Any], list[Array]]  # of one shard's operands; it may use collectives
+    specs: Any  # a pytree like the operands
+    results: Sequence[jax.P]
+
+    def operand_specs(self, operands: Any) -> list[jax.P]:
+        """One for each leaf."""
+        structure: Any = jax.tree.structure(operands)
+        return structure.flatten_up_to(self.specs)
+
 
 def summed_axes(operands: Any, result: jax.P) -> Axes:
     """Those that divide the operands' specs and not the result: each shard has a part of it."""
-    used = dict.fromkeys(merged(merged(_listed(spec)) for spec in jax.tree.leaves(operands)))
-    return tuple(axis for axis in used if axis not in merged(_listed(result)))
+    used = dict.fromkeys(merged(merged(listed(spec)) for spec in jax.tree.leaves(operands)))
+    return tuple(axis for axis in used if axis not in merged(listed(result)))
 
 
 def first_index(axes: Axes, size: int, dtype: Any) -> Array:
-    """Inside `on_each_shard`: where this shard's `size` elements start."""
+    """On a shard: where this shard's `size` elements start."""
     return lax.axis_index(axes).astype(dtype) * size
 
 
-def local_shape(shape: Sequence[int], spec: jax.P) -> tuple[int, ...]:
-    sizes = jax.sharding.get_abstract_mesh().shape
-    pairs = itertools.zip_longest(shape, _listed(spec))
-    return tuple(
-        size // math.prod(sizes[axis] for axis in mesh_axes or ()) for size, mesh_axes in pairs
-    )
-
-
-def on_each_shard(
-    function: Callable[[Any], list[Array]], operands: Any, specs: Any, results: Sequence[jax.P]
-) -> list[Array]:
+def on_each_shard(plan: OnShards, operands: Any, split: Split) -> list[Array]:
     tree: Any
     leaves, tree = jax.tree.flatten(operands)
-    specs = tree.flatten_up_to(specs)
+    specs = plan.operand_specs(operands)
     # An empty operand is made on each shard: XLA may crash on dividing one.
     passed = [leaf if leaf.size != 0 else None for leaf in leaves]
 
     def on_one_shard(*parts: Array | None) -> list[Array]:
         each = zip(parts, leaves, specs, strict=True)
-        return function(
+        return plan.function(
             tree.unflatten(
-                jnp.zeros(local_shape(whole.shape, spec), whole.dtype) if part is None else part
+                jnp.zeros(split.local_shape(whole.shape, spec), whole.dtype)
+                if part is None
+                else part
                 for part, whole, spec in each
             )
         )
 
     automatic = frozenset(jax.sharding.get_abstract_mesh().auto_axes)
-    options: Any = {"in_specs": tuple(specs), "out_specs": list(results), "axis_names": automatic}
+    options: Any = {
+        "in_specs": tuple(specs),
+        "out_specs": list(plan.results),
+        "axis_names": automatic,
+    }
     return jax.shard_map(on_one_shard, check_vma=False, **options)(*passed)

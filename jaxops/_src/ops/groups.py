@@ -16,7 +16,7 @@ from jaxops._src.core.dtypes import check_countable
 from jaxops._src.core.groups import Groups, offsets_on_host, order_on_host
 from jaxops._src.core.native import Implementation
 from jaxops._src.core.primitive import Caller
-from jaxops._src.core.sharding import axes_of, spec_of
+from jaxops._src.core.sharding import NO_MESH, axes_of, spec_of
 from jaxops._src.core.validate import Checkable, Input
 from jaxops._src.core.value_checks import check_promise
 from jaxops._src.ops.jit import jitted
@@ -28,7 +28,6 @@ Ids = Input | Groups
 
 # For as long as a traced program holds them, so that all its ops share one copy.
 _constant_orders = weakref.WeakValueDictionary[Any, Array]()
-_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def group(
@@ -91,7 +90,7 @@ def _with_constant_order(side: Side, row_count: int) -> Side:
 
     def shared(find: Any) -> Array:
         if (found := _constant_orders.get(key := (find, digest, ids.dtype, row_count))) is None:
-            with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(_NO_MESH):
+            with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(NO_MESH):
                 found = _constant_orders[key] = jax.device_put(find(ids, row_count))
         return found
 

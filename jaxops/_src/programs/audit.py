@@ -5,17 +5,18 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from jaxops._src.core import jaxprs, native, notes
+from jaxops._src.core import auto_axes, jaxprs, native, notes
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.graph import from_jaxpr
 from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.core.notes import Row
-from jaxops._src.core.primitive import PRIMITIVES
-from jaxops._src.core.sharding import is_divided
+from jaxops._src.core.primitive import PRIMITIVES, arguments_of
+from jaxops._src.core.sharding import device_count
 from jaxops._src.programs import calls, tags
 from jaxops._src.programs.associative import sites as associative_sites
 from jaxops._src.programs.placement import is_placed, why_pinned
@@ -75,24 +76,26 @@ def _shapes_of(equation: core.JaxprEqn) -> str:
 
 class _Form(NamedTuple):
     why_xla: str | None
-    is_on_shards: bool
+    where: str = ""  # on a mesh, what the kernel runs on
 
 
 def _form_of(equation: core.JaxprEqn, platform: str) -> _Form:
     """Asks one of our primitives the question that its lowering would."""
     primitive = PRIMITIVES[equation.primitive]
-    params = dict(equation.params)
-    avals = [operand.aval for operand in equation.invars]
-    operands = params.pop("tree").unflatten(avals)
-    caller = params.pop("caller")
+    operands, caller, params = arguments_of(equation)
     if platform == "cuda" and native.default_platform() != "cuda":
         caller = dataclasses.replace(caller, assumes_gpu=True)
     with equation.ctx.manager:  # In `shard_map`, the mesh's axes are manual.
-        is_on_mesh = is_divided(avals)
-    is_on_shards = is_on_mesh and primitive.runs_on_shards(caller)
-    is_partitioned = is_on_mesh and not is_on_shards
-    reason = primitive.why_xla(platform, operands, caller, params, is_partitioned=is_partitioned)
-    return _Form(reason or primitive.why_plain, is_on_shards)
+        devices = device_count(operand.aval for operand in equation.invars)
+        is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    is_explicit = primitive.runs_on_shards(caller)
+    is_auto = primitive.on_shards and auto_axes.has_shardy() and not is_in_shard_map
+    if devices == 1 or not (is_explicit or is_auto):
+        reason = primitive.why_xla(platform, operands, caller, params, is_partitioned=devices > 1)
+        return _Form(reason or primitive.why_plain)
+    reason = primitive.why_xla_on_shards(platform, operands, caller, params, devices)
+    where = "on each shard" if is_explicit else "on each shard, if the mesh divides its batch"
+    return _Form(reason or primitive.why_plain, where)
 
 
 def op_rows(paths: Sequence[Path], platform: str) -> Iterator[Row]:
@@ -101,13 +104,13 @@ def op_rows(paths: Sequence[Path], platform: str) -> Iterator[Row]:
     for path in paths:
         if path[-1].primitive not in PRIMITIVES:
             continue
-        why_xla, is_on_shards = _form_of(path[-1], platform)
+        why_xla, where = _form_of(path[-1], platform)
         # Our outermost call has the user's shapes. What is in it has the lines of its first caller.
         depth = next((i for i, equation in enumerate(path) if calls.is_ours(equation)), len(path))
         outer = path[: depth + 1]
         op = _named(path[-1].params["caller"].op, path)
         form = notes.XLA if why_xla else notes.KERNEL
-        reason = why_xla or ("on each shard" if is_on_shards else "")
+        reason = why_xla or where
         row = _row(outer, op, _shapes_of(outer[-1]), form, reason)
         if (key := (row, *map(id, outer))) not in seen:
             seen.add(key)

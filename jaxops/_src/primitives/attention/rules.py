@@ -24,9 +24,11 @@ from jaxops._src.core.derivatives import (
 )
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.primitive import Caller, Primitive, aval_of, push_forward
+from jaxops._src.core.sharding import OnShards, Split
 from jaxops._src.primitives.attention import composed, ffi
 from jaxops._src.primitives.attention.composed import Inputs
 from jaxops._src.primitives.rows import Entries
+from jaxops._src.primitives.rows.meshes.division import Division
 
 
 def attend(inputs: Inputs, entries: Entries, scale: float, caller: Caller) -> Array:
@@ -64,8 +66,26 @@ def _composed(
     return composed.attend(inputs, entries, scale, dtype, inner)
 
 
+def _node_specs(arrays: _Tree, split: Split) -> _Tree:
+    return jax.tree.map(lambda array: split.spec(array.shape, (), split.heads, ()), arrays)
+
+
+def _input_specs(inputs: Inputs, split: Split) -> Inputs:
+    nodes = _node_specs(dataclasses.replace(inputs, bias=None), split)
+    bias = jax.tree.map(lambda array: split.spec(array.shape, (), split.heads), inputs.bias)
+    return dataclasses.replace(nodes, bias=bias)
+
+
+def _specs(inputs: Inputs, entries: Entries, split: Split) -> _Operands:
+    """The fused kernels need whole graphs, so only examples and heads are divided."""
+    graphs = Split(split.mesh, heads=split.heads, batch=split.batch)
+    division = Division(graphs, entries, inputs.value.shape, inputs.out_shape)
+    return _Operands(_input_specs(inputs, split), division.specs())
+
+
 class _Forward(Primitive):
     name = "jaxops_attention"
+    binds_primitives = True
 
     def dtype(self, operands: _Operands) -> np.dtype:
         return operands.inputs.value.dtype
@@ -85,6 +105,10 @@ class _Forward(Primitive):
             return ffi.forward(inputs, entries, scale, dtype)
         out = composed.attend(inputs, entries, scale, dtype, inner)
         return [out, composed.normalizers(inputs, entries, scale, inner)]
+
+    def on_shards(self, operands: _Operands, split: Split, **params: Any) -> OnShards:
+        results = _node_specs(self.results(operands, **params), split)
+        return OnShards(functools.partial(self, **params), _specs(*operands, split), results)
 
     def batch(self, operands: _Operands, size: int, **params: Any) -> list[Array]:
         return self(_for_each_example(operands, size), **params)
@@ -129,6 +153,7 @@ class _Tangent(Tangent[_Residuals, Inputs]):
 
 class _Backward(Backward[_Residuals, Inputs]):
     name = "jaxops_attention_backward"
+    binds_primitives = True
 
     def dtype(self, operands: _BackwardOperands) -> np.dtype:
         return operands.residuals.inputs.value.dtype
@@ -144,6 +169,13 @@ class _Backward(Backward[_Residuals, Inputs]):
             return self.plain(operands, **params)
         arrays = ffi.backward(inputs, entries, saved, cotangent, params["scale"], params["inner"])
         return only_wanted(jax.tree.unflatten(jax.tree.structure(inputs), arrays), params["wanted"])
+
+    def specs(
+        self, operands: _BackwardOperands, split: Split, *, wanted: Inputs, **params: Any
+    ) -> tuple[_BackwardOperands, Inputs]:
+        (inputs, entries, saved), cotangents = operands
+        residuals = _Residuals(*_specs(inputs, entries, split), _node_specs(saved, split))
+        return Linearized(residuals, _node_specs(cotangents, split)), _input_specs(wanted, split)
 
     def batch(self, operands: _BackwardOperands, /, size: int, **params: Any) -> list[Array]:
         return super().batch(_for_each_example(operands, size), size, **params)

@@ -31,7 +31,7 @@ from jaxops._src.core.primitive import (
     push_forward,
     register_dce_rule,
 )
-from jaxops._src.core.sharding import Split, on_each_shard
+from jaxops._src.core.sharding import OnShards, Split
 from jaxops._src.primitives.batching import join_axis, leading_shape, over_leading_axes, split_axis
 from jaxops._src.primitives.cells import choice, derivative, native_form, sequence_axes, xla_form
 from jaxops._src.primitives.cells.derivative import Live, Moving
@@ -170,11 +170,11 @@ class _Forward(_CellPrimitive):
 
     def on_shards(
         self, operands: CellOperands, split: Split, *, caller: Caller, **params: Any
-    ) -> list[Array]:
+    ) -> OnShards:
         specs = sequence_axes.Specs(split, operands, params["options"])
         result_specs = jax.tree.leaves(specs.of(_result_shapes(operands, **params)))
         bind = functools.partial(self, caller=caller, **params)
-        return on_each_shard(bind, operands, specs.of(operands), result_specs)
+        return OnShards(bind, specs.of(operands), result_specs)
 
     def batch(
         self, operands: CellOperands, /, size: int, *, caller: Caller, **params: Any

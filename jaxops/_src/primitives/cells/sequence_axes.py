@@ -33,7 +33,7 @@ def map_arrays(
 
 
 class Specs:
-    """On an explicit mesh, only the sequences and the axes of `vmap` are divided."""
+    """On a mesh, only the sequences and the axes of `vmap` are divided."""
 
     def __init__(self, split: Split, operands: CellOperands, options: CellOptions) -> None:
         self._split = split

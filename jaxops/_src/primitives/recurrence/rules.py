@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn
 from jaxops._src.core import notes
 from jaxops._src.core.derivatives import Backward, Cotangents, Linearized, Tangent, only_wanted
 from jaxops._src.core.primitive import Caller, Primitive, push_forward, register_dce_rule
-from jaxops._src.core.sharding import Split, on_each_shard
+from jaxops._src.core.sharding import OnShards, Split
 from jaxops._src.primitives.batching import (
     join_axis,
     leading_shape,
@@ -130,12 +130,12 @@ class _Forward(_Recurrence):
 
         return _for_each_example(forward, layer)
 
-    def on_shards(self, layer: Layer, split: Split, **params: Any) -> list[Array]:
+    def on_shards(self, layer: Layer, split: Split, **params: Any) -> OnShards:
         specs = Specs(split, layer, params["options"])
         results = self.results(layer, options=params["options"], save=params["save"])
         result_specs = specs.outputs(results, len(layer.state))
         bind = functools.partial(self, **params)
-        return on_each_shard(bind, layer, specs.layer(layer), result_specs)
+        return OnShards(bind, specs.layer(layer), result_specs)
 
     def batch(self, layer: Layer, /, size: int, **params: Any) -> list[Array]:
         """Examples that share all weights become one batch, so their gradients are never apart."""

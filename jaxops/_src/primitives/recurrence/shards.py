@@ -1,5 +1,4 @@
-"""The specs of the recurrence's arrays on an explicit mesh: only sequences and `vmap`'s axes are
-divided."""
+"""The specs of the recurrence's arrays on a mesh: only sequences and `vmap`'s axes are divided."""
 
 from typing import Any
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array, lax
 
 from jaxops._src.core.dtypes import INT32_MAX, index_dtype
 from jaxops._src.core.primitive import Caller, Primitive
-from jaxops._src.core.sharding import Split, on_each_shard
+from jaxops._src.core.sharding import Axes, OnShards, Split, first_index
 from jaxops._src.primitives.batching import over_leading_axes
 from jaxops._src.primitives.rows import ffi, ordering, xla_form
 from jaxops._src.primitives.rows.entries import BY_POSITION, Addressing, Entries, Side
@@ -54,21 +55,28 @@ def _result_shape(entries: Entries) -> Shape:
     return broadcast_batch(entries.source.index[0].ndim, entries)
 
 
-def _by_row(entries: Entries, *, rows: Shape, dtype: np.dtype) -> list[Array]:
-    """For one example, through an array with a number for each row. XLA can divide its entries."""
+def _by_row(entries: Entries, *, rows: Shape, dtype: np.dtype, axes: Axes = ()) -> list[Array]:
+    """For one example, through an array with a number for each row. XLA can divide its entries.
+
+    `axes` divide them, if this is one shard.
+    """
     (count,), side = _result_shape(entries), entries.source
     ids = rows_of_entries(side.with_index(*map(signed, side.index)), rows, count)
     ids = ids if entries.keep is None else jnp.where(entries.keep, ids, -1)
     options: dict[str, Any] = {"wrap_negative_indices": False}
-    numbers = jnp.arange(count, dtype=index_dtype(count))
+    numbers = jnp.arange(count, dtype=index_dtype(count * lax.axis_size(axes)))
+    if axes:
+        numbers += first_index(axes, count, numbers.dtype)
     by_row = jnp.zeros(math.prod(rows), numbers.dtype).at[ids]
     found = by_row.max(numbers, **options) if dtype == np.bool_ else by_row.add(1, **options)
+    found = (lax.pmax if dtype == np.bool_ else lax.psum)(found, axes)
     by_entry = found.at[ids].get(mode="fill", fill_value=-1, **options)
     return [by_entry == numbers if dtype == np.bool_ else jnp.maximum(by_entry, 0).astype(dtype)]
 
 
 class _Duplicates(Primitive):
     name = "jaxops_duplicate_rows"
+    always_gathers = True
 
     def results(self, entries: Entries, *, dtype: np.dtype, **_: Any) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(_result_shape(entries), dtype)]
@@ -91,14 +99,21 @@ class _Duplicates(Primitive):
 
     def on_shards(
         self, entries: Entries, split: Split, *, caller: Caller, **params: Any
-    ) -> list[Array]:
-        """Only examples can be sorted apart."""
+    ) -> OnShards:
+        """Only examples can be sorted apart. Divided entries meet in an array of the rows."""
         shape = _result_shape(entries)
-        if split.dividing(split.entries, shape[-1]) and not split.rows and 0 not in params["rows"]:
-            return over_leading_axes(functools.partial(_by_row, **params), entries, len(shape) - 1)
-        specs = jax.tree.map(lambda array: split.spec(array.shape, ()), entries)
-        run = functools.partial(self, caller=caller, **params)
-        return on_each_shard(run, entries, specs, [split.spec(shape, ())])
+        axes = split.dividing(split.entries, shape[-1])
+        run: Callable[[Entries], list[Array]]
+        rows = math.prod(params["rows"])
+        is_sorted = rows == 0 or (split.rows and are_few(shape[-1], rows))
+        if axes and not (is_sorted or entries.source.is_grouped):
+            one_example = functools.partial(_by_row, axes=axes, **params)
+            run = functools.partial(over_leading_axes, one_example, count=len(shape) - 1)
+        else:
+            axes = ()
+            run = functools.partial(self, caller=caller, **params)
+        specs = jax.tree.map(lambda array: split.spec(array.shape, axes), entries)
+        return OnShards(run, specs, [split.spec(shape, axes)])
 
     def compute_partitioned(self, entries: Entries, **params: Any) -> list[Array]:
         shape, rows = _result_shape(entries), math.prod(params["rows"])

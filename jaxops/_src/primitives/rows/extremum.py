@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxops._src.core.dtypes import INT32_MAX
 from jaxops._src.core.primitive import Caller, register_dce_rule
-from jaxops._src.core.sharding import Split
+from jaxops._src.core.sharding import OnShards, Split
 from jaxops._src.primitives.rows.entries import Entries, MapOperands, Operation
 from jaxops._src.primitives.rows.flatten import Shape, count_entries
 from jaxops._src.primitives.rows.map_and_dot import map_rows, sum_rows
@@ -44,7 +44,7 @@ class _Extremum(RowMap):
 
     def on_shards(
         self, operands: MapOperands, split: Split, *, caller: Caller, **params: Any
-    ) -> list[Array]:
+    ) -> OnShards:
         def run(operands: MapOperands, **params: Any) -> list[Array]:
             primitive = map_rows if params["operation"] is Operation.SUM else self
             return primitive(operands, caller=caller, **params)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxops._src.core.dtypes import index_dtype
 from jaxops._src.core.primitive import Caller, Primitive
-from jaxops._src.core.sharding import Split, on_each_shard
+from jaxops._src.core.sharding import OnShards, Split
 from jaxops._src.primitives.batching import over_leading_axes
 from jaxops._src.primitives.rows import ffi
 from jaxops._src.primitives.rows.flatten import signed, widened
@@ -57,6 +57,7 @@ def _batch_in_kernels(ids: Array, rows: int, is_sorted: bool) -> list[Array]:
 
 class _Group(Primitive):
     name = "jaxops_group"
+    always_gathers = True
 
     def results(self, ids: Array, *, rows: int, is_sorted: bool) -> list[jax.ShapeDtypeStruct]:
         shapes = [(*ids.shape[:-1], rows + 1), *[ids.shape] * (not is_sorted)]
@@ -73,10 +74,10 @@ class _Group(Primitive):
         pairs = zip(found, self.results(ids, **params), strict=True)
         return [array.reshape(like.shape).astype(like.dtype) for array, like in pairs]
 
-    def on_shards(self, ids: Array, split: Split, **params: Any) -> list[Array]:
+    def on_shards(self, ids: Array, split: Split, **params: Any) -> OnShards:
         """Only examples can be sorted apart."""
         spec, count = split.spec(ids.shape, ()), 2 - params["is_sorted"]
-        return on_each_shard(functools.partial(self, **params), ids, spec, [spec] * count)
+        return OnShards(functools.partial(self, **params), spec, [spec] * count)
 
     def batch(self, ids: Array, size: int, **params: Any) -> list[Array]:
         return self(ids, **params)

@@ -20,7 +20,7 @@ from jax.interpreters import ad
 
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.primitive import Caller, Primitive, aval_of, shape_of
-from jaxops._src.core.sharding import Split
+from jaxops._src.core.sharding import OnShards, Split
 from jaxops._src.primitives.batching import over_leading_axes
 from jaxops._src.primitives.rows import ffi, xla_form
 from jaxops._src.primitives.rows.entries import (
@@ -152,7 +152,7 @@ class _Dot(Primitive):
         products = form.dot_rows(x.reshape(flat.source.shape), y.reshape(flat.target.shape), flat)
         return [batch.unflatten_weights(products, flat.example_entries)]
 
-    def on_shards(self, operands: DotOperands, split: Split, *, caller: Caller) -> list[Array]:
+    def on_shards(self, operands: DotOperands, split: Split, *, caller: Caller) -> OnShards:
         run = functools.partial(self, caller=caller)
         return explicit.dot_on_shards(run, operands, split, self.results(operands)[0].shape)
 

@@ -15,7 +15,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype, index_dtype
 from jaxops._src.core.primitive import Caller, Primitive, push_forward
-from jaxops._src.core.sharding import Axes, Split, first_index, on_each_shard, spec_of
+from jaxops._src.core.sharding import Axes, OnShards, Split, first_index, spec_of
 from jaxops._src.primitives.rows import ffi
 from jaxops._src.primitives.rows.entries import BY_POSITION, Addressing, Entries, Side
 from jaxops._src.primitives.rows.map_and_dot import overwrite_rows, sum_rows
@@ -166,6 +166,7 @@ def _composed(
 
 class _Step(Primitive):
     name = "jaxops_step_rows"
+    always_gathers = True
 
     def results(self, operands: _Operands, *, rule: Rule) -> list[ShapeDtypeStruct]:
         if rule is Rule.SQUARE_NORM:
@@ -189,7 +190,7 @@ class _Step(Primitive):
 
     def on_shards(
         self, operands: _Operands, split: Split, *, caller: Caller, rule: Rule
-    ) -> list[Array]:
+    ) -> OnShards:
         """Each device gets all entries, for its own columns, and keeps those of its own rows."""
         total, width = operands.arrays.table.shape[0], operands.term.values.shape[1]
         row_axes, width_axes = split.dividing(split.rows, total), split.dividing(split.width, width)
@@ -214,7 +215,7 @@ class _Step(Primitive):
             return lax.psum(results, row_axes + width_axes) if rule is Rule.SQUARE_NORM else results
 
         results = [jax.P()] if rule is Rule.SQUARE_NORM else jax.tree.leaves(arrays)
-        return on_each_shard(compute, operands, specs, results)
+        return OnShards(compute, specs, results)
 
     def batch(self, operands: _Operands, size: int, **params: Any) -> list[Array]:
         axes = jax.tree.map(lambda array: 0 if array.shape[0] == size else None, operands)

@@ -4,6 +4,7 @@ The plain forms of the last two, in derivatives.py, are scans again. So the JVPs
 every order runs on the kernels.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,7 +28,7 @@ from jaxops._src.core.derivatives import (
 )
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.primitive import Caller, Primitive
-from jaxops._src.core.sharding import Split, on_each_shard
+from jaxops._src.core.sharding import OnShards, Split
 from jaxops._src.primitives.scan import derivatives, ffi, xla_form
 from jaxops._src.primitives.scan.operands import Point, Terms, Time
 
@@ -57,6 +58,12 @@ def _for_each_example(operands: _Tree, size: int) -> _Tree:
         return jnp.broadcast_to(node, (size, *node.shape[1:]))
 
     return jax.tree.map(broadcast, operands, is_leaf=lambda node: isinstance(node, Terms | Point))
+
+
+def _with_whole_time(split: Split, time: Time) -> Split:
+    batch = [()] * -time.axis + list(split.batch)
+    batch[time.axis] = ()
+    return dataclasses.replace(split, batch=tuple(batch))
 
 
 def _pull_back(point: Point, terms: Terms, *cotangents: Array, **params: Any) -> Transposed:
@@ -101,10 +108,11 @@ class _GivesSteps(_Scan):
     def batch(self, operands: Terms | Linearized, /, size: int, **params: Any) -> list[Array]:
         return self(_for_each_example(operands, size), **params)
 
-    def on_shards(self, operands: Terms | Linearized, split: Split, **params: Any) -> list[Array]:
+    def on_shards(self, operands: Terms | Linearized, split: Split, **params: Any) -> OnShards:
+        split = _with_whole_time(split, params["time"])
         specs = jax.tree.map(lambda array: split.spec(array.shape), operands)
         results = [split.spec(like.shape) for like in self.results(operands, time=params["time"])]
-        return on_each_shard(functools.partial(self, **params), operands, specs, results)
+        return OnShards(functools.partial(self, **params), specs, results)
 
 
 class _Forward(_GivesSteps):
@@ -180,6 +188,9 @@ class _Backward(_Derivative[Cotangents], Backward[Point, Terms]):
 
     def batch(self, operands: _BackwardOperands, /, size: int, **params: Any) -> list[Array]:
         return super().batch(_for_each_example(operands, size), size, **params)
+
+    def on_shards(self, operands: _BackwardOperands, split: Split, **params: Any) -> OnShards:
+        return super().on_shards(operands, _with_whole_time(split, params["time"]), **params)
 
 
 _forward = _Forward()

@@ -1,4 +1,4 @@
-"""How a row primitive's operands are divided on an explicit mesh, and what one shard makes of them.
+"""How a row primitive's operands are divided on a mesh, and what one shard makes of them.
 
 Entries may be divided, and so may the rows of a table. A device drops the entries whose rows
 another holds, so a table is never gathered.

@@ -1,4 +1,4 @@
-"""The row primitives on an explicit mesh: each device runs its own part, and then they combine."""
+"""The row primitives on shards: each device runs its own part, and then they combine."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,10 +18,9 @@ from jaxops._src.core.dtypes import (
 )
 from jaxops._src.core.sharding import (
     Axes,
+    OnShards,
     Split,
     first_index,
-    local_shape,
-    on_each_shard,
     summed_axes,
 )
 from jaxops._src.primitives.rows.entries import (
@@ -88,13 +87,13 @@ def map_on_shards(
     operation: Operation,
     strict: bool,
     keep_winners: bool = False,
-) -> list[Array]:
+) -> OnShards:
     division = Division(split, operands.entries, operands.x.shape, shape)
     result = division.target.array_spec()
     fill_spec = jax.tree.map(lambda fill: split.spec(fill.shape), operands.fill)
     base_spec = None if operands.base is None else result
     specs = MapOperands(division.source.array_spec(), division.specs(), base_spec, fill_spec)  # type: ignore[arg-type]
-    summed, shape = summed_axes(specs, result), local_shape(shape, result)
+    summed, shape = summed_axes(specs, result), split.local_shape(shape, result)
     dtype, wide = operands.x.dtype, accumulation_dtype(operands.x.dtype)
     is_extremum, is_min = operation >= Operation.MAX, operation is Operation.MIN
 
@@ -141,12 +140,12 @@ def map_on_shards(
             out = jnp.where(jnp.isnan(counts), invalid_value(dtype), out) if strict else out
         return [out, *winners]
 
-    return on_each_shard(compute, operands, specs, [result] * (1 + keep_winners))
+    return OnShards(compute, specs, [result] * (1 + keep_winners))
 
 
 def dot_on_shards(
     run: Callable[[DotOperands], list[Array]], operands: DotOperands, split: Split, shape: Shape
-) -> list[Array]:
+) -> OnShards:
     division = Division(split, operands.entries, operands.x.shape, operands.y.shape)
     specs: Any = (division.source.array_spec(), division.target.array_spec(), division.specs())
     result = division.weight_spec(shape)
@@ -155,4 +154,4 @@ def dot_on_shards(
         part = run(operands._replace(entries=division.localised(operands.entries)))
         return lax.psum(part, summed_axes(specs, result))
 
-    return on_each_shard(compute, operands, DotOperands(*specs), [result])
+    return OnShards(compute, DotOperands(*specs), [result])
