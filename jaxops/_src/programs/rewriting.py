@@ -4,6 +4,7 @@ A site is swapped for one `jit` whose results have exactly the site's types, so 
 has to change.
 """
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -17,13 +18,13 @@ from jax.core import ShapedArray
 
 from jaxops._src.core import graph as graphs
 from jaxops._src.core import jaxprs, notes
-from jaxops._src.core.graph import Equation, Graph
+from jaxops._src.core.graph import Equation, Graph, Value
 from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.core.picking import pick
-from jaxops._src.programs import bodies, calls, reproducibility, splicing, tags
+from jaxops._src.programs import bodies, calls, inlining, reproducibility, splicing, tags
 from jaxops._src.programs.associative.sites import site_at
 from jaxops._src.programs.placement import why_pinned
-from jaxops._src.programs.rule import Gain, LeftAloneError, Rule, Settings
+from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rule, Settings
 from jaxops._src.programs.rules import RULES
 from jaxops._src.programs.splicing import Splice
 
@@ -59,7 +60,7 @@ def rewrite(jaxpr: Jaxpr, settings: Settings) -> Jaxpr:
 
 def _rewritten(jaxpr: Jaxpr, settings: Settings, tangent_count: int = 0) -> Jaxpr | None:
     """The last arguments may be the tangents of a custom JVP rule."""
-    graph = graphs.from_jaxpr(jaxprs.opened(jaxpr), calls.is_inlined).pruned()
+    graph = inlining.graph_of(jaxprs.opened(jaxpr), functools.partial(_operands_taken, settings))
     tangents = graph.reached_from(graph.arguments[-tangent_count:]) if tangent_count else set()
     on_tangents = dataclasses.replace(settings, on_tangents=True)
 
@@ -80,6 +81,15 @@ def _rewritten(jaxpr: Jaxpr, settings: Settings, tangent_count: int = 0) -> Jaxp
     if not has_changed:
         return None
     return cast(Jaxpr, graphs.to_jaxpr(splicing.assemble(graph, splices[::-1]), jaxpr))
+
+
+def _operands_taken(settings: Settings, site: Equation, graph: Graph) -> Sequence[Value] | None:
+    """Those of the first rule that would take the site."""
+    for rule in RULES:
+        with contextlib.suppress(LeftAloneError), site.traced.ctx.manager:
+            if site.name in rule.sites and (judged := _judged(rule, site, graph, settings)):
+                return judged[0].operands
+    return None
 
 
 def _changed(equation: Equation, graph: Graph, settings: Settings) -> Splice | None:
@@ -131,9 +141,9 @@ def _by_first_rule(
     return None, next(iter(refusals.values()), None)
 
 
-def _by_rule(
+def _judged(
     rule: Rule[Any], site: Equation, graph: Graph, settings: Settings
-) -> tuple[Splice, Gain] | None:
+) -> tuple[Match[Any], Gain] | None:
     if reason := why_pinned(site):
         raise LeftAloneError(reason)
     if settings.on_tangents and site.name in calls.LOOPS:
@@ -142,7 +152,15 @@ def _by_rule(
         return None
     if reason := settings.problem():
         raise LeftAloneError(reason)
-    gain = rule.cost(match.plan, settings)
+    return match, rule.cost(match.plan, settings)
+
+
+def _by_rule(
+    rule: Rule[Any], site: Equation, graph: Graph, settings: Settings
+) -> tuple[Splice, Gain] | None:
+    if (judged := _judged(rule, site, graph, settings)) is None:
+        return None
+    match, gain = judged
     types = tuple(result.aval for result in site.results)
     replacement = _replacement(rule, match.plan, settings, types)
     splice = splicing.replaced(site, replacement, match.operands)
