@@ -17,8 +17,10 @@ add_library(jaxops_cuda_kernels STATIC
   src/broadcast/cuda/kernels.cu
   src/broadcast/cuda/layout.cc
   src/broadcast/cuda/plan.cc
+  src/cuda/branch.cc
   src/cuda/compiled.cc
   src/cuda/device_check.cu
+  src/cuda/occupier.cu
   src/cuda/sort.cu
   src/loop/cuda/engine.cc
   src/recurrence/cuda/capacity.cc

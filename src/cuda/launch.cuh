@@ -6,6 +6,7 @@
 
 #include "core/status.h"
 #include "cuda/check.h"
+#include "cuda/room.h"
 #include "cuda/thread.cuh"
 
 namespace jaxops::cuda {
@@ -23,17 +24,22 @@ struct Grid {
   bool is_cooperative = false;  // all blocks run at once, so they may wait for each other
 };
 
-// The most blocks that a cooperative launch of `kernel` can have.
+inline Status CountMultiprocessors(int& count) {
+  int device;
+  JAXOPS_TRY(Check(cudaGetDevice(&device)));
+  return Check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+}
+
+// The most blocks that a cooperative launch of `kernel` should have.
 template <typename Kernel>
 Status CountResidentBlocks(Kernel* kernel, const Grid& grid, int64_t& blocks) {
   int device, can_cooperate, multiprocessors, on_each;
   JAXOPS_TRY(Check(cudaGetDevice(&device)));
   JAXOPS_TRY(Check(cudaDeviceGetAttribute(&can_cooperate, cudaDevAttrCooperativeLaunch, device)));
-  JAXOPS_TRY(
-      Check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)));
+  JAXOPS_TRY(CountMultiprocessors(multiprocessors));
   JAXOPS_TRY(Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&on_each, kernel, grid.block_size,
                                                                  grid.shared_bytes)));
-  blocks = can_cooperate ? multiprocessors * on_each : 0;
+  blocks = can_cooperate ? LeavingRoom(multiprocessors) * on_each : 0;
   return Status::Ok();
 }
 

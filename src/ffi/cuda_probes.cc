@@ -8,6 +8,7 @@
 
 #include "cuda/alignment.h"
 #include "cuda/check.h"
+#include "cuda/occupier.h"
 #include "ffi/target.h"
 #include "recurrence/cuda/capacity.h"
 #include "recurrence/cuda/engine.h"
@@ -171,12 +172,19 @@ void AddProbes(nb::module_ probes, nb::dict targets) {
       .def_ro("parts", &Plan::parts)
       .def_ro("groups", &Plan::groups)
       .def_ro("resident_groups", &Plan::resident_groups)
+      .def_ro("roomy_groups", &Plan::roomy_groups)
       .def_ro("shared_bytes", &Plan::shared_bytes);
   nb::class_<Sweep>(probes, "Sweep");
   probes.def("sweep", SweepOf);
   probes.def("recurrence_plan", PlanFor);
   probes.def("user_plan", UserPlanFor);
   probes.def("withhold_shared_memory", WithholdSharedMemory);
+  probes.def("occupy", [](int multiprocessors) { ThrowIfFailed(cuda::Occupy(multiprocessors)); });
+  probes.def("release", [] {
+    bool were_held;
+    ThrowIfFailed(cuda::Release(were_held));
+    return were_held;
+  });
   for (const Target& target :
        {MakeTarget<OnAStream, IsRecorded>("is_recorded"),
         MakeTarget<OnAStream, Misalignment>("misalignment"), Target{"shift_result", ShiftResult}}) {

@@ -57,6 +57,9 @@ def test_every_plan_fits_the_gpu_and_covers_the_layer(name, precision):
             assert plan.blocks <= min(2 * max(device["cluster_groups"]), 16), where
         else:  # Its blocks wait for each other, so one too many would hang.
             assert plan.resident_groups * plan.blocks <= device["multiprocessors"], where
+            # Blocks of the fewest units, 16, would leave room for a collective. So these must too.
+            if hidden / 16 <= 0.75 * device["multiprocessors"]:
+                assert plan.roomy_groups > 0, where
             message = hidden * np.dtype(dtype).itemsize * (GATES[cell] if backward else 1)
             assert together * plan.splits * plan.chunks * CHUNK_BYTES >= message, where
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cuda/alignment.h"
+#include "cuda/branch.h"
 #include "cuda/check.h"
 #include "cuda/compiled.h"
 #include "recurrence/cuda/capacity.h"
@@ -34,9 +35,31 @@ Status LaunchGroups(Sweep sweep, Plan plan, int64_t groups, int argument, cudaSt
   return cuda::Check(cudaLaunchKernelExC(&config, plan.kernel, arguments));
 }
 
-int64_t SumBoxBytes(const Sweep& sweep, const Plan& plan) {
-  const int64_t sequences = Min(plan.resident_groups, plan.groups) * plan.sequences;
+int64_t SumBoxBytes(const Sweep& sweep, const Plan& plan, int64_t groups) {
+  const int64_t sequences = groups * plan.sequences;
   return sequences * CeilDiv(sweep.hidden, kWarpUnits) * kGridSumsWords * sizeof(uint64_t);
+}
+
+// Groups do not wait for each other, so those that fill the GPU go in two launches. Both run at
+// once on an idle GPU, and in turn beside a collective.
+Status LaunchWave(Sweep sweep, const Plan& plan, int64_t first, int64_t groups,
+                  cudaStream_t stream) {
+  if (sweep.sum_boxes) {
+    const int64_t bytes = SumBoxBytes(sweep, plan, groups);
+    JAXOPS_TRY(cuda::Check(cudaMemsetAsync(sweep.sum_boxes, 0, bytes, stream)));
+  }
+  if (groups <= Max<int64_t>(plan.roomy_groups, 1)) {
+    return LaunchGroups(sweep, plan, groups, first, stream);
+  }
+  const int64_t half = groups / 2;
+  cudaStream_t branch;
+  JAXOPS_TRY(cuda::Fork(stream, branch));
+  JAXOPS_TRY(LaunchGroups(sweep, plan, half, first, stream));
+  if (sweep.sum_boxes) {
+    sweep.sum_boxes = static_cast<char*>(sweep.sum_boxes) + SumBoxBytes(sweep, plan, half);
+  }
+  JAXOPS_TRY(LaunchGroups(sweep, plan, groups - half, first + half, branch));
+  return cuda::Join(stream);
 }
 
 Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cudaStream_t stream) {
@@ -50,10 +73,7 @@ Status Launch(const Sweep& sweep, const Kernels& kernels, const Plan& plan, cuda
                                            rows * sweep.hidden * kernels.message_bytes, stream)));
     for (int64_t first = 0; first < plan.groups; first += plan.resident_groups) {
       const int64_t groups = Min(plan.resident_groups, plan.groups - first);
-      if (sweep.sum_boxes)
-        JAXOPS_TRY(
-            cuda::Check(cudaMemsetAsync(sweep.sum_boxes, 0, SumBoxBytes(sweep, plan), stream)));
-      JAXOPS_TRY(LaunchGroups(sweep, plan, groups, first, stream));
+      JAXOPS_TRY(LaunchWave(sweep, plan, first, groups, stream));
     }
     return Status::Ok();
   }
@@ -132,7 +152,8 @@ Status Run(const UserSource& cell, Sweep sweep, Workspace workspace, cudaStream_
   JAXOPS_TRY(Compile(cell, sweep, AreVectorsAligned(sweep), sizes, plan));
   if (cell.has_sums && plan.path == Path::kGrid) {
     char* boxes;
-    JAXOPS_TRY(workspace.Take(SumBoxBytes(sweep, plan), boxes));
+    const int64_t groups = Min(plan.resident_groups, plan.groups);
+    JAXOPS_TRY(workspace.Take(SumBoxBytes(sweep, plan, groups), boxes));
     sweep.sum_boxes = boxes;
   }
   return Launch(sweep, sizes, plan, stream);

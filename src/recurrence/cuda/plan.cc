@@ -1,10 +1,11 @@
 #include "recurrence/cuda/plan.h"
 
 #include <algorithm>
-#include <limits>
+#include <utility>
 #include <vector>
 
 #include "core/status.h"
+#include "cuda/room.h"
 
 namespace jaxops::recurrence {
 namespace {
@@ -67,6 +68,7 @@ void AddGridPlans(const Sweep& sweep, const Kernels& kernels, const Capacity& ca
       plan.blocks = RoundUp(CeilDiv(sweep.hidden, plan.units), together);
       plan.resident_groups = capacity.cooperative_blocks[is_paired] / plan.blocks;
       if (plan.resident_groups == 0) continue;
+      plan.roomy_groups = cuda::LeavingRoom(capacity.cooperative_blocks[is_paired]) / plan.blocks;
       plan.splits = splits;
       plan.chunks = CeilDiv(all_chunks, splits * together);
       plan.shared_chunks = RoundUp(Max(plan.chunks - shape.register_chunks, 0), shape.burst);
@@ -126,10 +128,11 @@ double EstimateGrid(const Sweep& sweep, const Kernels& kernels, const Plan& plan
   return Waves(plan) * (wait + plan.tiles * turn);
 }
 
-// The step path is the last resort.
-double Estimate(const Sweep& sweep, const Kernels& kernels, const Plan& plan) {
-  if (plan.path == Path::kStep) return std::numeric_limits<double>::infinity();
-  return (plan.path == Path::kCluster ? EstimateCluster : EstimateGrid)(sweep, kernels, plan);
+// The step path is the last resort, and a group that needs the whole GPU the one before it.
+std::pair<int, double> Rank(const Sweep& sweep, const Kernels& kernels, const Plan& plan) {
+  if (plan.path == Path::kStep) return {2, 0};
+  if (plan.path == Path::kCluster) return {0, EstimateCluster(sweep, kernels, plan)};
+  return {plan.roomy_groups == 0, EstimateGrid(sweep, kernels, plan)};
 }
 
 }  // namespace
@@ -144,8 +147,8 @@ Status ChoosePlan(const Sweep& sweep, const Kernels& kernels, const Capacity& ca
     std::erase_if(plans, [&](const Plan& other) { return other.path != sweep.path; });
   }
   if (plans.empty()) return Status::Error("the forced path cannot run this layer on this GPU");
-  plan = *std::ranges::min_element(
-      plans, {}, [&](const Plan& other) { return Estimate(sweep, kernels, other); });
+  plan = *std::ranges::min_element(plans, {},
+                                   [&](const Plan& other) { return Rank(sweep, kernels, other); });
   return Status::Ok();
 }
 

@@ -108,6 +108,7 @@ struct Plan {
   int parts;             // groups that share the batch
   int64_t groups;
   int64_t resident_groups;  // that the device runs at once
+  int64_t roomy_groups;     // on the grid path: that it runs at once beside a collective
 
   int shared_bytes;
   // The grid path's offsets in shared memory, which starts with the first buffer of partial sums.

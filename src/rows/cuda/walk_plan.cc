@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "cuda/room.h"
 #include "rows/cuda/grouping.h"
 
 namespace jaxops::rows {
@@ -36,11 +37,11 @@ Status PlanWalk(const Side& target, int64_t entries, int64_t columns, int least_
                 int partial_bytes, Workspace workspace, Walk& walk) {
   // A call that fits an H100 in one round of blocks, with teams to spare, lasts as long as its
   // longest row. Narrow teams give that the most helpers.
-  constexpr int kSmallBlock = 256, kBlocksInRound = 396;
+  constexpr int kSmallBlock = 256, kBlocksInRound = 3 * cuda::LeavingRoom(132);
   const bool is_small = IsSmall(entries, target.rows, columns);
   const int narrow = Max(least_lanes, kLeastTeamLanes);
   const bool deals_teams =
-      is_small && target.rows * RoundUp(columns, narrow) <= kBlocksInRound * kSmallBlock * 5 / 8;
+      is_small && target.rows * RoundUp(columns, narrow) <= kBlocksInRound * kSmallBlock * 3 / 4;
   const int lanes = deals_teams
                         ? narrow
                         : std::bit_ceil<uint64_t>(Clamp(columns, kLeastTeamLanes, kMostTeamLanes));
