@@ -27,6 +27,7 @@ from benchmarks import (
     repeat,
     report,
     sparse,
+    sums,
     training,
 )
 from benchmarks.measure import describe_machine, measure_all
@@ -62,6 +63,7 @@ def main() -> None:
         cells,
         programs,
         public_shapes,
+        sums,
         loops,
     )
     everything = [row for suite in suites for row in suite.workloads()]

@@ -22,6 +22,7 @@ _TOGETHER = {
     "cells": 16,
     "programs": 11,
     "public shapes": 8,
+    "sums": 7,
     "loops": 11,
     "scans": 5,
     "training": 1,

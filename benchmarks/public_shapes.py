@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 import jaxops
 from benchmarks.recurrences import dense_cells, large_states, linear, small_states, stock_cells
@@ -26,6 +27,7 @@ class Row(NamedTuple):
     has_thresholds: bool = False
     # XLA rounds each part of a bfloat16 sigmoid, which puts its gradient 3% off that in float32.
     is_checked_in_float32: bool = False
+    reference: Callable[..., Program] | None = None  # the same function, where XLA runs it exactly
 
 
 ROWS = {
@@ -217,13 +219,16 @@ def at_highest_precision(loss: Function) -> Function:
 
 
 def _in_float32(step: Function) -> Function:
-    return lambda *arguments: step(*jax.tree.map(lambda x: x.astype("float32"), arguments))
+    def widened(array: jax.Array) -> jax.Array:
+        return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+    return lambda *arguments: step(*jax.tree.map(widened, arguments))
 
 
 def training(row: Row) -> Call:
     loss, arguments = row.program(*row.sizes)
     accelerated = jaxops.accelerate(loss)
-    reference = at_highest_precision(loss)
+    reference = at_highest_precision(row.reference(*row.sizes).loss if row.reference else loss)
     return Call(
         arguments,
         ours=jax.value_and_grad(accelerated),
@@ -236,7 +241,7 @@ def training(row: Row) -> Call:
     )
 
 
-def workloads() -> list[Workload]:
+def workloads_of(rows: dict[str, Row], section: str) -> list[Workload]:
     return [
         Workload(
             name,
@@ -244,7 +249,11 @@ def workloads() -> list[Workload]:
             partial(training, row),
             row.must,
             row.goal,
-            section="public shapes",
+            section=section,
         )
-        for name, row in ROWS.items()
+        for name, row in rows.items()
     ]
+
+
+def workloads() -> list[Workload]:
+    return workloads_of(ROWS, "public shapes")

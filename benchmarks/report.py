@@ -157,7 +157,7 @@ def tables(section: str, results: dict[str, Any]) -> str:
         header = f"Row | Program | `accelerate` | As it stands | {verdict} XLA"
         rows = table(header, lambda *line: _xla_line(*line)[:-1], "ratio", "deterministic")
         return f"{machine}\n\n{rows}"
-    if section == "public shapes":
+    if section in ("public shapes", "sums"):
         header = f"Row | Program | `accelerate` | As it stands | {verdict} XLA | Without gradient"
         return f"{machine}\n\n{table(header, _public_shape_line, 'ratio')}"
     if section == "loops":
