@@ -27,6 +27,7 @@ add_library(jaxops_cuda_kernels STATIC
   src/recurrence/cuda/engine.cc
   src/recurrence/cuda/plan.cc
   src/recurrence/cuda/user_kernels.cc
+  src/rows/cuda/atomic_sum.cu
   src/rows/cuda/attention.cu
   src/rows/cuda/dot.cu
   src/rows/cuda/duplicates.cu

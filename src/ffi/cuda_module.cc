@@ -6,6 +6,7 @@
 #include "cuda/check.h"
 #include "cuda/compiled.h"
 #include "cuda/device_check.h"
+#include "ffi/atomic_sum.h"
 #include "ffi/cuda_probes.h"
 #include "ffi/loop.h"
 #include "ffi/module.h"
@@ -72,9 +73,10 @@ nb::tuple VersionOf(int number) { return nb::make_tuple(number / 1000, number % 
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  std::vector<Target> generated = recurrence::UserTargets<CudaBackend>();
-  generated.push_back(loop::LoopTarget<CudaBackend>());
-  Describe<CudaBackend>(module, generated);
+  std::vector<Target> cuda_only = recurrence::UserTargets<CudaBackend>();
+  cuda_only.push_back(loop::LoopTarget<CudaBackend>());
+  cuda_only.push_back(rows::AtomicSumTarget<CudaBackend>());
+  Describe<CudaBackend>(module, cuda_only);
   AddProbes(module.def_submodule("probes"), module.attr("targets"));
   module.def("device_error", [](int device) { return cuda::CheckDevice(device).message(); });
   module.def("set_compiler", [](nb::callable function) {

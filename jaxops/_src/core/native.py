@@ -37,7 +37,12 @@ SHARED_TARGETS = (
     "jaxops_scan_backward",
     "jaxops_broadcast_gradients",
 )
-_CUDA_TARGETS = ("jaxops_cell_forward", "jaxops_cell_backward", "jaxops_loop_kernel")
+_CUDA_TARGETS = (
+    "jaxops_cell_forward",
+    "jaxops_cell_backward",
+    "jaxops_loop_kernel",
+    "jaxops_rows_atomic_sum",
+)
 TARGETS = (*SHARED_TARGETS, *_CUDA_TARGETS)
 SIMD_LEVELS = ("portable", "AVX2", "AVX-512")  # as in src/cpu/level.h
 _LEAST_CAPABILITY = 8.0

@@ -11,6 +11,7 @@
 namespace jaxops::rows {
 
 Status Run(const MapArgs& args, Workspace workspace, cudaStream_t stream);
+Status Run(const AtomicSumArgs& args, cudaStream_t stream);
 Status Run(const DotArgs& args, cudaStream_t stream);
 Status Run(const SortArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const StartsArgs& args, cudaStream_t stream);

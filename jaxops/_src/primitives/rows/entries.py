@@ -34,6 +34,14 @@ class Operation(enum.IntEnum):
     MIN = 4
 
 
+class Route(enum.Enum):
+    """How a GPU adds up the entries that have the same id. Only a sort repeats bit for bit."""
+
+    SORT = enum.auto()
+    ATOMICS = enum.auto()
+    CHECKED = enum.auto()  # as sorted ids if they turn out to be so, and else with atomics
+
+
 _STATIC = {"static": True}
 
 
@@ -59,6 +67,7 @@ class Side:
     starts: Array | None = None  # [*batch, rows + 1]: each row's first place
     # As in XLA's promise_in_bounds: a read takes the nearest row, and a write is absent.
     clamps: bool = dataclasses.field(default=False, metadata=_STATIC)
+    route: Route = dataclasses.field(default=Route.SORT, metadata=_STATIC)  # of sums into this side
 
     @property
     def has_ids(self) -> bool:
@@ -80,7 +89,7 @@ class Side:
         if not self.clamps:
             return self
         pairs = zip(self.index, array.shape[-2 - self.row_axes : -2], strict=True)
-        index = tuple(ids.clip(0, size - 1) for ids, size in pairs)
+        index = tuple(ids.clip(-size if self.wrap else 0, size - 1) for ids, size in pairs)
         return dataclasses.replace(self, index=index, clamps=False)
 
     def with_index(self, *index: Array) -> "Side":

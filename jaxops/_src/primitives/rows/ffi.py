@@ -163,6 +163,22 @@ def map_rows(
     return out.reshape(shape), winners
 
 
+def sum_atomically(
+    x: Array, entries: FlatEntries, base: Array, is_done: Array | None = None
+) -> Array:
+    """Adds to `base`, which has the accumulation dtype, unless the scalar `is_done` is true."""
+    source, target = entries.source.side, entries.target.side
+    weights = None if entries.weights is None else entries.weights.astype(base.dtype)
+    return custom_call.ffi_call(
+        "jaxops_rows_atomic_sum",
+        [x, _index(source), _index(target), base, weights, is_done],
+        [ShapeDtypeStruct(base.shape, base.dtype)],
+        {3: 0},
+        source=_attributes(source),
+        target=_attributes(target),
+    )[0]
+
+
 def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
     source, target = entries.source.side, entries.target.side
     _, outer, _, heads, _ = x.shape

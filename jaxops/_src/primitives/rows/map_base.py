@@ -13,7 +13,7 @@ from jax import Array
 from jaxops._src.core.dtypes import invalid_value
 from jaxops._src.core.primitive import Caller, Primitive
 from jaxops._src.core.sharding import Split
-from jaxops._src.primitives.rows import choice, ffi, ordering, xla_form
+from jaxops._src.primitives.rows import atomics, choice, ffi, ordering, xla_form
 from jaxops._src.primitives.rows.entries import Addressing, MapOperands, Operation, Side
 from jaxops._src.primitives.rows.flatten import Batch, Shape, count_entries, flatten
 from jaxops._src.primitives.rows.meshes import auto, explicit
@@ -90,13 +90,17 @@ class RowMap(Primitive):
             scan=scan,
             for_order=for_order,
         )
+        x = x.reshape(flat.source.shape)
+        base = None if base is None else base.reshape(flat.target.shape)
+        if native and atomics.can_sum(flat, operation, strict):
+            return [atomics.sum_rows(x, flat, base, operation).reshape(shape)]
         if for_order:
             has_bags = entries.source.addressing is Addressing.OFFSETS
             flat = ordering.for_reduction(flat, x.dtype, operation, keep_winners, has_bags)
         results = (ffi if native else xla_form).map_rows(
-            x.reshape(flat.source.shape),
+            x,
             flat,
-            None if base is None else base.reshape(flat.target.shape),
+            base,
             operation=operation,
             strict=strict,
             keep_winners=keep_winners,

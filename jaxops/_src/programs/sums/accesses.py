@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops._src.core.dtypes import INT32_MAX
 from jaxops._src.core.graph import Equation
-from jaxops._src.primitives.rows import Addressing, Side
+from jaxops._src.primitives.rows import Addressing, Route, Side
 from jaxops._src.programs.rule import LeftAloneError, refuse_unknown_parameters
 
 Mode = lax.GatherScatterMode
@@ -59,6 +59,14 @@ class Access(NamedTuple):
     id_order: Axes  # the ids' axes: examples, entries, coordinates
     id_axes: Axes  # the table's axis that each coordinate of an id names
     mode: Mode
+    wraps: bool = False  # a negative id counts from the end, before the mode applies
+    route: Route = Route.SORT  # of the sums into the table
+
+    @property
+    def id_shape(self) -> Shape:
+        sizes = [self.values.shape[axis] for axis in self.values.examples + self.values.rows]
+        in_order = [*sizes, len(self.id_axes)]
+        return tuple(in_order[place] for place in np.argsort(self.id_order))
 
     @property
     def entries(self) -> int:
@@ -98,7 +106,7 @@ class Access(NamedTuple):
 
     def side(self, ids: Array) -> Side:
         """A promise of sorted ids is not passed on, since XLA forgives a false one."""
-        ids = ids.transpose(self.id_order)
+        ids = ids.reshape(self.id_shape).transpose(self.id_order)
         ids = ids.reshape(*self.batch(shared=True), self.entries, len(self.id_axes))
         if ids.dtype.itemsize < 4:
             ids = ids.astype(np.int32)
@@ -107,13 +115,18 @@ class Access(NamedTuple):
         index = tuple(lax.index_in_dim(ids, place, -1, keepdims=False) for place in places)
         if self.mode is Mode.CLIP:
             pairs = zip(index, self.row_sizes, strict=True)
-            index = tuple(jnp.clip(coordinate, 0, size - 1) for coordinate, size in pairs)
-        return Side(Addressing.INDICES, index, clamps=self.mode is Mode.PROMISE_IN_BOUNDS)
+            index = tuple(jnp.clip(ids, self._least_id(size), size - 1) for ids, size in pairs)
+        clamps = self.mode is Mode.PROMISE_IN_BOUNDS
+        return Side(Addressing.INDICES, index, self.wraps, clamps=clamps, route=self.route)
+
+    def _least_id(self, size: int) -> int:
+        return -size if self.wraps else 0
 
     def is_out_of_range(self, side: Side) -> Array:
         """[*batch, entries]"""
         pairs = zip(side.index, self.row_sizes, strict=True)
-        return jnp.stack([(ids < 0) | (ids >= size) for ids, size in pairs]).any(0)
+        outside = [(ids < self._least_id(size)) | (ids >= size) for ids, size in pairs]
+        return jnp.stack(outside).any(0)
 
 
 class _Dimensions(NamedTuple):

@@ -48,12 +48,14 @@ def shown_to_checkify(access: Access, ids: Array) -> Array:
 
     A choice that is always false reads the gather. So JAX keeps it, and XLA removes it.
     """
+    ids = ids.reshape(access.id_shape)
     shape = access.table.shape
     whole_axes = set(access.id_axes) - set(access.table.rows)
     window = [size if axis in whole_axes else 1 for axis, size in enumerate(shape)]
     offset_axes = tuple(range(ids.ndim - 1, ids.ndim - 1 + len(shape)))
     numbers = lax.GatherDimensionNumbers(offset_axes, (), access.id_axes)
-    zeros = lax.gather(jnp.zeros(shape, ids.dtype), ids, numbers, window, mode="clip")
+    wrapped = jnp.where(ids < 0, ids + access.row_sizes[0], ids) if access.wraps else ids
+    zeros = lax.gather(jnp.zeros(shape, ids.dtype), wrapped, numbers, window, mode="clip")
     return jnp.where(False, zeros.ravel()[0], ids)
 
 
