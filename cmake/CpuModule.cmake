@@ -29,7 +29,7 @@ endif()
 foreach(level ${levels})
   add_library(cpu_${level} OBJECT src/broadcast/cpu/engine.cc src/recurrence/cpu/engine.cc
     src/rows/cpu/attention.cc src/rows/cpu/dot.cc src/rows/cpu/map.cc src/rows/cpu/optimizer.cc
-    src/scan/cpu/engine.cc)
+    src/rows/cpu/ties.cc src/scan/cpu/engine.cc)
   target_compile_definitions(cpu_${level} PRIVATE JAXOPS_LEVEL=${level})
   target_compile_options(cpu_${level} PRIVATE ${options} ${flags_${level}})
   target_link_libraries(_cpu PRIVATE $<TARGET_OBJECTS:cpu_${level}>)

@@ -36,6 +36,7 @@ add_library(jaxops_cuda_kernels STATIC
   src/rows/cuda/offsets.cu
   src/rows/cuda/optimizer.cu
   src/rows/cuda/plan.cu
+  src/rows/cuda/ties.cu
   src/rows/cuda/tiles.cu
   src/rows/cuda/walk_plan.cc
   src/scan/cuda/engine.cc

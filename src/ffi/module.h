@@ -8,6 +8,7 @@
 #include "ffi/recurrence.h"
 #include "ffi/rows.h"
 #include "ffi/scan.h"
+#include "ffi/ties.h"
 
 namespace jaxops {
 
@@ -15,8 +16,9 @@ template <typename Backend>
 void Describe(nanobind::module_& module, const std::vector<Target>& platform_targets = {}) {
   nanobind::dict targets;
   for (const auto& engine :
-       {rows::Targets<Backend>(), rows::AttentionTargets<Backend>(), recurrence::Targets<Backend>(),
-        scan::Targets<Backend>(), broadcast::Targets<Backend>(), platform_targets}) {
+       {rows::Targets<Backend>(), rows::AttentionTargets<Backend>(), rows::TiesTargets<Backend>(),
+        recurrence::Targets<Backend>(), scan::Targets<Backend>(), broadcast::Targets<Backend>(),
+        platform_targets}) {
     for (const auto [name, handler] : engine) {
       targets[name] = nanobind::capsule(reinterpret_cast<void*>(handler));
     }

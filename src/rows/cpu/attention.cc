@@ -3,8 +3,8 @@
 #include <cmath>
 #include <vector>
 
+#include "rows/cpu/passes.h"
 #include "rows/cpu/products.h"
-#include "rows/cpu/slices.h"
 
 namespace jaxops::rows {
 
@@ -179,21 +179,8 @@ class Backward {
 
 template <template <typename> typename Pass, typename Args>
 Status Attend(const Args& args, Workspace workspace, const cpu::Threads& threads) {
-  Grouping grouping;
-  JAXOPS_TRY(GroupByTarget(args.entries, args.source, args.target, args.order, workspace, threads,
-                           grouping));
-  const int64_t row_bytes =
-      args.heads * (args.key_width + args.value_width) * ByteWidth(args.dtype);
-  const int64_t size = CeilDiv(cpu::kTaskBytes, row_bytes + 32);
-  return DispatchFloat(args.dtype, [&]<typename T>(T) {
-    threads.ForEach(CeilDiv(args.entries + grouping.rows, size), [&](int64_t task) {
-      Pass<T> pass(args, grouping);
-      ForEachRun(grouping, grouping.RowAtStep(task * size, true),
-                 grouping.RowAtStep((task + 1) * size, true), true,
-                 [&](int64_t row, int64_t begin, int64_t end) { pass.Run(row, begin, end); });
-    });
-    return Status::Ok();
-  });
+  const int64_t row_size = args.heads * (args.key_width + args.value_width);
+  return PassOverTargets<Pass>(args, row_size, workspace, threads);
 }
 
 }  // namespace

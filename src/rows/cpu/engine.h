@@ -7,6 +7,7 @@
 #include "cpu/threads.h"
 #include "rows/attention.h"
 #include "rows/contract.h"
+#include "rows/ties.h"
 
 namespace jaxops::rows {
 
@@ -20,6 +21,10 @@ template <cpu::Level kLevel>
 Status RunAt(const AttentionArgs& args, Workspace workspace, const cpu::Threads& threads);
 template <cpu::Level kLevel>
 Status RunAt(const AttentionGradientArgs& args, Workspace workspace, const cpu::Threads& threads);
+template <cpu::Level kLevel>
+Status RunAt(const CountedExtremumArgs& args, Workspace workspace, const cpu::Threads& threads);
+template <cpu::Level kLevel>
+Status RunAt(const TiedSumArgs& args, Workspace workspace, const cpu::Threads& threads);
 
 // These have no use for vectors.
 Status Run(const SortArgs& args, Workspace workspace, const cpu::Threads& threads);

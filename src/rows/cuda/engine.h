@@ -7,6 +7,7 @@
 #include "core/workspace.h"
 #include "rows/attention.h"
 #include "rows/contract.h"
+#include "rows/ties.h"
 
 namespace jaxops::rows {
 
@@ -17,6 +18,8 @@ Status Run(const SortArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const StartsArgs& args, cudaStream_t stream);
 Status Run(const AttentionArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const AttentionGradientArgs& args, Workspace workspace, cudaStream_t stream);
+Status Run(const CountedExtremumArgs& args, Workspace workspace, cudaStream_t stream);
+Status Run(const TiedSumArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const DuplicatesArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const StepArgs& args, Workspace workspace, cudaStream_t stream);
 Status Run(const OffsetsArgs& args, Workspace workspace, cudaStream_t stream);

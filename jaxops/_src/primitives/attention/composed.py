@@ -5,11 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.core.primitive import Caller
 from jaxops._src.primitives import rows
-from jaxops._src.primitives.rows import Entries, softmax
+from jaxops._src.primitives.rows import BY_POSITION, Entries, Side, softmax
 from jaxops._src.primitives.rows.flatten import is_in_range
 
 
@@ -23,6 +23,8 @@ class Inputs:
     value: Array
     bias: Array | None  # [*batch, entries, heads], in the accumulation dtype
     targets: int = dataclasses.field(metadata={"static": True})
+    # For a target that has entries, all with a logit of -inf: NaN as in plain JAX, and else 0.
+    masked_is_nan: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -44,8 +46,15 @@ def _logits(inputs: Inputs, entries: Entries, scale: float, caller: Caller) -> A
     query, key, _, _ = inputs.with_keys()
     logits = scale * rows.dot_rows(key, query, entries, caller)
     logits = logits if inputs.bias is None else logits + inputs.bias
-    is_present = is_in_range(entries.source, key.shape[-3])
-    return jnp.where(is_present[..., None], logits, -np.inf)[..., None]
+    is_present = is_in_range(entries.source.reading(key), key.shape[-3])
+    logits = jnp.where(is_present[..., None], logits, -np.inf)[..., None]
+    if not inputs.masked_is_nan:
+        return logits
+    by_target = Entries(BY_POSITION, entries.target)
+    shape = (*logits.shape[:-3], inputs.targets, *logits.shape[-2:])
+    largest = rows.extremum_rows(lax.stop_gradient(logits), by_target, shape, caller, is_min=False)
+    is_masked = softmax.spread(largest, entries.target, caller) == -np.inf
+    return logits + jnp.where(is_masked, np.array(np.nan, logits.dtype), 0)
 
 
 def attend(
@@ -62,3 +71,13 @@ def normalizers(inputs: Inputs, entries: Entries, scale: float, caller: Caller) 
     logits = _logits(inputs, entries, scale, caller)
     shifts, _, totals = softmax.normalizers(logits, entries.target, inputs.targets, caller)
     return jnp.concatenate([shifts, totals], axis=-1)
+
+
+def with_nan_where_masked(
+    out: Array, normalizers: Array, target: Side, caller: Caller
+) -> list[Array]:
+    """From the kernel's results. A total of NaN makes the backward pass give NaN too."""
+    ones = jnp.ones((*target.index[0].shape, 1, 1), np.int32)
+    counts = rows.sum_rows(ones, Entries(BY_POSITION, target), (*out.shape[:-2], 1, 1), caller)
+    is_masked = (normalizers[..., 1:] == 0) & (counts > 0)
+    return [jnp.where(is_masked, np.array(np.nan, one.dtype), one) for one in (out, normalizers)]

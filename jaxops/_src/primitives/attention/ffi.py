@@ -14,7 +14,6 @@ from jaxops._src.core.primitive import Caller
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.attention.composed import Inputs
 from jaxops._src.primitives.rows import Entries, ffi, ordering
-from jaxops._src.primitives.rows.flatten import Batch, flatten
 
 # On a GPU, a warp holds a head of so many bytes, and a row's elements are counted in 32 bits.
 _WIDEST_HEAD, _MOST_HEADS = 512, 2**23 - 1
@@ -46,9 +45,7 @@ def _call(
     scale: float,
 ) -> list[Any]:
     query, key, value, bias = inputs.with_keys()
-    shapes = value.shape, inputs.out_shape
-    flat = flatten(entries, *shapes, Batch(entries, *shapes), for_order=True)
-    flat = ordering.in_order(flat, by_offsets=True)
+    flat = ordering.for_walk(entries, value, inputs.out_shape)
     # A piece of the entries leaves a partial row. Lanes pad a head to less than twice its width.
     heads, width = value.shape[-2], max(key.shape[-1], value.shape[-1])
     partial_bytes = heads * 4 * (width + 4) * accumulation_dtype(value.dtype).itemsize

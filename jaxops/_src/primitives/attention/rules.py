@@ -102,7 +102,10 @@ class _Forward(Primitive):
     ) -> list[Array]:
         inputs, entries = operands
         if native and ffi.fits(inputs, entries):
-            return ffi.forward(inputs, entries, scale, dtype)
+            out, normalizers = ffi.forward(inputs, entries, scale, dtype)
+            if inputs.masked_is_nan:
+                return composed.with_nan_where_masked(out, normalizers, entries.target, inner)
+            return [out, normalizers]
         out = composed.attend(inputs, entries, scale, dtype, inner)
         return [out, composed.normalizers(inputs, entries, scale, inner)]
 

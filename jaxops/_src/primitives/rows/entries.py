@@ -109,6 +109,11 @@ class Entries(NamedTuple):
     def transposed(self) -> "Entries":
         return self._replace(source=self.target, target=self.source)
 
+    def reading(self, x: Array) -> "Entries":
+        """As they lead from the rows of `x` to those of a result."""
+        target = dataclasses.replace(self.target, clamps=False)
+        return self._replace(source=self.source.reading(x), target=target)
+
 
 class MapOperands(NamedTuple):
     x: Array

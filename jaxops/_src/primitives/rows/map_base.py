@@ -1,6 +1,5 @@
 """What sums and extrema share: both map the rows of `x` to a new array of `shape`."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -43,11 +42,7 @@ class RowMap(Primitive):
         return choice.why_slower(operands, platform, params["shape"], params["operation"])
 
     def settled(self, operands: MapOperands) -> MapOperands:
-        x, entries = operands[:2]
-        target = dataclasses.replace(entries.target, clamps=False)
-        return operands._replace(
-            entries=entries._replace(source=entries.source.reading(x), target=target)
-        )
+        return operands._replace(entries=operands.entries.reading(operands.x))
 
     def on_shards(
         self, operands: MapOperands, split: Split, *, caller: Caller, **params: Any

@@ -14,8 +14,16 @@ from jax import Array
 
 from jaxops._src.core import custom_call
 from jaxops._src.primitives.rows import ffi
-from jaxops._src.primitives.rows.entries import Addressing, Operation, Side
-from jaxops._src.primitives.rows.flatten import SKIPPED, FlatEntries, FlatSide, rows_of_entries
+from jaxops._src.primitives.rows.entries import Addressing, Entries, Operation, Side
+from jaxops._src.primitives.rows.flatten import (
+    SKIPPED,
+    Batch,
+    FlatEntries,
+    FlatSide,
+    Shape,
+    flatten,
+    rows_of_entries,
+)
 
 # As in src/rows/cuda/walk_plan.cc: calls of so many 16-byte loads take one launch, given offsets.
 _SMALL_CALL, _LEAST_LANES = 2**21, 8
@@ -65,6 +73,25 @@ def in_order(entries: FlatEntries, *, by_offsets: bool) -> FlatEntries:
         addressing, (index,), wraps, divisors=side.divisors, winners=side.winners, order=order
     )
     return dataclasses.replace(entries, target=dataclasses.replace(target, side=side))
+
+
+def for_walk(entries: Entries, x: Array, shape: Shape) -> FlatEntries:
+    """For kernels that take targets by offsets, and in which neither side wraps."""
+    entries = entries.reading(x)
+    flat = flatten(entries, x.shape, shape, Batch(entries, x.shape, shape), for_order=True)
+    flat = in_order(flat, by_offsets=True)
+    source, target = flat.source.side, flat.target.side
+    if source.wrap:
+        rows = rows_of_entries(source, (flat.source.rows,), flat.count)
+        source = dataclasses.replace(source, index=(rows,), wrap=False)
+    if target.wrap and target.order is not None:
+        order = jnp.where(target.order < 0, target.order + flat.count, target.order)
+        target = dataclasses.replace(target, order=order, wrap=False)
+    return dataclasses.replace(
+        flat,
+        source=dataclasses.replace(flat.source, side=source),
+        target=dataclasses.replace(flat.target, side=target),
+    )
 
 
 def _listed(entries: FlatEntries) -> FlatEntries:

@@ -208,6 +208,13 @@ def map_rows(
     return _by_example(resolved.invalidated(out) if strict else out, entries.target), winners
 
 
+def scatter_rows(method: str, base: Array, x: Array, entries: FlatEntries) -> Array:
+    """One scatter of XLA's, as plain JAX would write it."""
+    resolved = _Resolved(entries)
+    out = scatter(method, _by_row(base), resolved.targets, resolved.values(x))
+    return _by_example(out, entries.target)
+
+
 def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
     resolved, dtype = _Resolved(entries), accumulation_dtype(x.dtype)
     values = resolved.values(x).astype(dtype)
