@@ -41,8 +41,8 @@ def hidden(x, ids):
     ("function", "op", "words"),
     [
         (lambda x, ids: x.at[:].add(1), "scatter-add", "a slice"),
-        (lambda x, ids: jax.ops.segment_max(x, ids, 4), "scatter-max", "jaxops.segment_max"),
-        (lambda x, ids: x.at[ids].min(x), "scatter-min", "jaxops.segment_min"),
+        (lambda x, ids: jax.ops.segment_max(x, ids, 4), "scatter-max", "XLA"),
+        (lambda x, ids: x.at[ids].min(x), "scatter-min", "XLA"),
         (lambda x, ids: x.at[ids].multiply(x), "scatter-mul", "no kernel multiplies"),
         (lambda x, ids: x.at[ids].set(x), "scatter", "jaxops.index_update"),
         (lambda x, ids: lax.fori_loop(0, ids[0], lambda _, x: jnp.fft.fft(x).real, x), "while", ""),

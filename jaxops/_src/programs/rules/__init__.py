@@ -6,21 +6,27 @@ from jaxops._src.programs.rule import Rule
 from jaxops._src.programs.rules import (
     advice,
     associative_scan,
+    attention,
     bag,
     cudnn_lstm,
+    extremum,
     gather,
     gathered_product,
     loop_kernel,
     one_hot,
     scan,
     scatter_add,
+    softmax_shift,
     sparse_product,
     wide_scan,
 )
 
 # The first that takes a site has it. If none does, their refusals give the reason.
 RULES: list[Rule[Any]] = [
+    attention.RULE,
     scatter_add.RULE,
+    extremum.RULE,
+    softmax_shift.RULE,
     bag.RULE,
     one_hot.RULE,
     gathered_product.RULE,

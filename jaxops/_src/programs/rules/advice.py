@@ -11,8 +11,6 @@ from jaxops._src.programs.rule import LeftAloneError, Rewrite, Settings
 from jaxops._src.programs.sums.accesses import why_nothing_collides
 
 _FOR_SCATTERS = {
-    "scatter-max": "no rule takes a maximum; jaxops.segment_max has a kernel",
-    "scatter-min": "no rule takes a minimum; jaxops.segment_min has a kernel",
     "scatter-mul": "no kernel multiplies rows that have the same id",
     "scatter": "it overwrites, and adds up nothing; in jaxops.index_update the last equal id wins",
 }

@@ -1,0 +1,155 @@
+"""Reads a softmax over segments, from its weights back to its logits.
+
+Every array here has a number for each entry and head, or for each row and head, in one order. So
+reshapes do not matter.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.core.graph import Value, number_in
+from jaxops._src.programs.placement import why_pinned
+from jaxops._src.programs.sums.accesses import FLOATS, Grouped
+from jaxops._src.programs.sums.lookups import before_widening, gather_behind, have_same_entries
+from jaxops._src.programs.sums.namings import Naming, naming_of, row_access_of
+
+# Gives what an optional operation was applied to, or None if the value is not its result.
+_Undo = Callable[[Value], Value | None]
+_KNOWN_PARAMETERS = {
+    *("accuracy", "out_dtype", "out_sharding", "y", "axes"),
+    *("dimension_numbers", "precision", "preferred_element_type"),
+}
+
+
+class Softmax(NamedTuple):
+    logits: Value
+    maxima: Value
+    # For a segment whose logits are all -inf. Without guards, its weights are NaN.
+    gives_zeros: bool
+
+
+def operands_of(value: Value, name: str) -> list[Value]:
+    """Of the operation `name` that makes `value`. None, if another does or if it narrows them."""
+    value = before_widening(value)
+    equation = value.producer
+    if equation is None or equation.name != name or why_pinned(equation):
+        return []
+    dtype = value.aval.dtype
+    floats = [one.aval.dtype for one in equation.operands if one.aval.dtype in FLOATS]
+    narrows = dtype in FLOATS and any(one.itemsize > dtype.itemsize for one in floats)
+    return [] if narrows or not _KNOWN_PARAMETERS.issuperset(equation.params) else equation.operands
+
+
+def both_orders(operands: Sequence[Value]) -> list[Sequence[Value]]:
+    return [operands, operands[::-1]] if operands else []
+
+
+def _before_stop(value: Value) -> Value | None:
+    return next(iter(operands_of(value, "stop_gradient")), None)
+
+
+def _before_reciprocal(value: Value) -> Value | None:
+    if (quotient := operands_of(value, "div")) and number_in(quotient[0]) == 1:
+        return quotient[1]
+    power = before_widening(value).producer
+    if power and operands_of(value, "integer_pow") and power.params["y"] == -1:
+        return power.operands[0]
+    return None
+
+
+def _before_floor(value: Value) -> Value | None:
+    """`total + epsilon` or `maximum(total, epsilon)`, if that changes no total of 1 or more."""
+    limits = jnp.finfo(accumulation_dtype(value.aval.dtype))
+    for name, most in (("add", limits.eps / 2), ("max", 1)):
+        for total, floor in both_orders(operands_of(value, name)):
+            number = number_in(floor)
+            if isinstance(number, float) and jnp.finfo(floor.aval.dtype).tiny <= number < most:
+                return total
+    return None
+
+
+def _before_guard(value: Value) -> Value | None:
+    """`where(isfinite(m), m, 0)` or `where(m == -inf, 0, m)`, with any finite number."""
+    choice = operands_of(value, "select_n")
+    if len(choice) != 3:
+        return None
+    test, if_false, if_true = choice
+    compared = operands_of(test, "eq")
+    if operands_of(test, "is_finite") == [if_true]:
+        kept, replacement = if_true, number_in(if_false)
+    elif compared and compared[0] is if_false and number_in(compared[1]) == -math.inf:
+        kept, replacement = if_false, number_in(if_true)
+    else:
+        return None
+    return kept if isinstance(replacement, float) and math.isfinite(replacement) else None
+
+
+class SoftmaxReader(NamedTuple):
+    """For weights in a sum with this `naming`, whose values have this `layout`."""
+
+    naming: Naming
+    layout: Grouped
+
+    def read(self, weights: Value) -> Softmax | None:
+        for powers, totals, has_floor in self._quotients(weights):
+            if self._scattered(totals, "scatter-add", 0) is not before_widening(powers):
+                continue
+            exponent = operands_of(powers, "exp")
+            shifted = exponent and operands_of(exponent[0], "sub")
+            if not shifted or any(one.aval.size != weights.aval.size for one in shifted):
+                continue
+            logits, shifts = shifted
+            maxima, undone = self._table_of(shifts, [_before_stop, _before_guard, _before_stop])
+            compared = maxima and self._scattered(maxima, "scatter-max", -math.inf)
+            if maxima is None or compared is None:
+                continue
+            unstopped = before_widening(_before_stop(compared) or compared)
+            if before_widening(logits) in (compared, unstopped):
+                return Softmax(logits, maxima, gives_zeros=has_floor and _before_guard in undone)
+        return None
+
+    def _quotients(self, weights: Value) -> Iterator[tuple[Value, Value, bool]]:
+        """Each way to read them as `powers / totals[ids]`, and whether the totals have a floor."""
+        readings = both_orders(operands_of(weights, "mul")) or [operands_of(weights, "div")]
+        is_product = len(readings) == 2
+        for reading in filter(None, readings):
+            powers, scale = reading
+            if powers.aval.size == scale.aval.size == weights.aval.size:
+                totals, undone = self._table_of(scale, [_before_reciprocal, _before_floor])
+                if totals and (_before_reciprocal in undone) == is_product:
+                    yield powers, totals, _before_floor in undone
+
+    def _table_of(self, value: Value, undos: Sequence[_Undo]) -> tuple[Value | None, set[_Undo]]:
+        """What `value` gathers, and which of some operations it has, before or after the gather."""
+        is_gathered = False
+        undone = set()
+        for undo in (*undos, None):
+            if not is_gathered and (table := self._gathered(value)):
+                value = table
+                is_gathered = True
+            if undo and (earlier := undo(value)) and earlier.aval.size == value.aval.size:
+                value = earlier
+                undone.add(undo)
+        return before_widening(value) if is_gathered else None, undone
+
+    def _gathered(self, value: Value) -> Value | None:
+        if (found := gather_behind(value, self.layout)) is None:
+            return None
+        gather, access = found
+        reads_own_row = naming_of(gather, access).reads_rows_of(self.naming)
+        return gather.operands[0] if reads_own_row and not access.table.is_transposed else None
+
+    def _scattered(self, table: Value, name: str, base: float) -> Value | None:
+        scatter = table.producer
+        if scatter is None or scatter.name != name or number_in(scatter.operands[0]) != base:
+            return None
+        access = row_access_of(scatter)
+        if access is None or access.table.is_transposed:
+            return None
+        is_alike = have_same_entries(access.values, self.layout)
+        is_alike &= naming_of(scatter, access).keeps_as(self.naming)
+        return before_widening(scatter.operands[2]) if is_alike else None
