@@ -10,17 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
+from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.graph import Equation, Graph
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import is_divided
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import Addressing, Side
-from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
-from jaxops._src.programs.sums import costs, entries, fusion
-from jaxops._src.programs.sums.accesses import FLOATS, Access, Axes, Grouped
-from jaxops._src.programs.sums.chains import Chain, find_chain
+from jaxops._src.programs.sums import chains, costs, entries, factors, fusion
+from jaxops._src.programs.sums.accesses import Grouped
+from jaxops._src.programs.sums.chains import Chain
+from jaxops._src.programs.sums.factors import Product, Reduction
 
 # In shorter rows, the weights and the bags' bounds are as much to read as the rows themselves.
 _LEAST_WIDTH = 16
@@ -30,36 +31,22 @@ class Bag(NamedTuple):
     """Its operands are the chain's, whose entries are in the order of their bags."""
 
     chain: Chain
-    bags: Grouped  # the result's axes
+    bags: Grouped  # the values' axes, with size 1 where they are summed
+    divisor: float  # of a mean
     result: ShapedArray
     is_on_mesh: bool
 
 
 class BagRule:
-    # `jnp.sum` of half precision widens, sums and rounds. Then the site is the rounding.
-    sites = frozenset({"reduce_sum", "convert_element_type"})
+    sites = frozenset({"reduce_sum", "convert_element_type", "dot_general"})
 
     def match(self, site: Equation, graph: Graph) -> Match[Bag] | None:
-        total = site if site.name == "reduce_sum" else site.operands[0].producer
-        result = site.results[0].aval
-        if total is None or total.name != "reduce_sum" or result.dtype not in FLOATS:
+        if (reduction := factors.reduction_of_gathered(site, graph)) is None:
             return None
-        if why_pinned(total) or not {"axes", "out_sharding"}.issuperset(total.params):
-            return None
-        if (found := find_chain(total.operands[0])) is None:
-            return None
-        chain, operands = found
-        axes = tuple(total.params["axes"])
-        if not axes or not set(axes) <= set(chain.access.values.rows):
-            return None
-        if site is not total and (chain.table.dtype != result.dtype or result.dtype.itemsize != 2):
-            return None
-        if not costs.is_worth_fusing(chain, result.dtype):
-            return None
-        chain = chain._replace(access=_with_entries_last(chain.access, axes))
-        is_on_mesh = is_divided(operand.aval for operand in operands)
-        plan = Bag(chain, _without_axes(chain.access.values, axes), result, is_on_mesh)
-        return Match(plan, operands)
+        for product in factors.products_of(reduction, graph):
+            if found := _match(reduction, product):
+                return found
+        return None
 
     def cost(self, plan: Bag, settings: Settings) -> Gain:
         """The gradient decides: a sum of the bags' cotangents, each read as a chain's row is."""
@@ -81,25 +68,26 @@ class BagRule:
         return [_sum_bags(list(operands), plan=plan, caller=caller)]
 
 
-def _with_entries_last(access: Access, summed: Axes) -> Access:
-    """With the entries ordered so that those of a bag are neighbours."""
-    values = access.values
-    examples = len(values.examples)
-    in_ids = dict(zip(values.rows, access.id_order[examples:-1], strict=True))
-    order = tuple(sorted(values.rows, key=lambda axis: axis in summed))
-    id_order = (*access.id_order[:examples], *map(in_ids.__getitem__, order), access.id_order[-1])
-    return access._replace(values=values._replace(rows=order), id_order=id_order)
-
-
-def _without_axes(values: Grouped, summed: Axes) -> Grouped:
-    kept = [axis for axis in range(len(values.shape)) if axis not in summed]
-
-    def renumbered(axes: Axes) -> Axes:
-        return tuple(kept.index(axis) for axis in axes if axis in kept)
-
-    shape = tuple(values.shape[axis] for axis in kept)
-    groups = values.examples, values.outer, values.rows, values.width
-    return Grouped(shape, *map(renumbered, groups))
+def _match(reduction: Reduction, product: Product) -> Match[Bag] | None:
+    summed = product.axes_of(reduction.summed)
+    access = chains.gathered(product.rows, product.shape)
+    if access is None or not summed or not set(summed) <= set(access.values.rows):
+        return None
+    # The entries of a bag must be neighbours.
+    order = sorted(access.values.rows, key=lambda axis: axis in summed)
+    layout = access.values._replace(rows=tuple(order))
+    access = chains.in_layout(access, layout)
+    if access is None or (found := chains.chain_of(product, access)) is None:
+        return None
+    chain, operands = found
+    result = reduction.result
+    if reduction.is_rounded and chain.table.dtype != result.dtype:
+        return None
+    if not costs.is_worth_fusing(chain, result.dtype):
+        return None
+    is_on_mesh = is_divided(operand.aval for operand in operands)
+    bags = factors.summed_along(layout, summed)
+    return Match(Bag(chain, bags, reduction.divisor, result, is_on_mesh), operands)
 
 
 def _layout(operands: list[Array], *, plan: Bag, caller: Caller) -> Layout:
@@ -113,12 +101,17 @@ def _sum_bags(operands: list[Array], *, plan: Bag, caller: Caller) -> Array:
     count = plan.bags.size(plan.bags.rows)
     length = chain.access.entries // count
     offsets = jnp.arange(count + 1, dtype=jnp.int32) * length
-    target = Side(Addressing.OFFSETS, (offsets.reshape(*[1] * len(batch), -1),), run=length)
+    offsets = offsets.reshape(*[1] * len(batch), -1)
+    divisors = None
+    if plan.divisor != 1:
+        wide = accumulation_dtype(plan.result.dtype)
+        divisors = jnp.full((*offsets.shape[:-1], count), plan.divisor, wide)
+    target = Side(Addressing.OFFSETS, (offsets,), run=length, divisors=divisors)
     table, terms = entries.read_chain(chain, operands, target, plan.result.dtype)
     total = rows.sum_rows(table, terms, (*batch, count, *table.shape[-2:]), caller)
     if chain.fill != 0:
         total += entries.sum_of_fills(chain, terms, total, caller)
-    return plan.bags.restored(total)
+    return plan.bags.restored(total).reshape(plan.result.shape)
 
 
 RULE = BagRule()

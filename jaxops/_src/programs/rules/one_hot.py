@@ -145,10 +145,7 @@ def _match(
     if not dots.is_plain(site):
         return None
     result = site.results[0].aval
-    size_of = dict(
-        zip(hot.labels + dense.labels, hot.value.aval.shape + dense.value.aval.shape, strict=True)
-    )
-    sizes = tuple(size_of[label] for label in range(len(size_of)))
+    sizes = dots.sizes_of(site)
     assert comparison.value.producer is not None
     sides = [
         dots.Operand(value, comparison.labels[: value.aval.ndim])

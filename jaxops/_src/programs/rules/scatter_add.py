@@ -40,7 +40,8 @@ class ScatterAddRule:
         target = summing_access_of(site)
         base, ids, values = site.operands
         subtracts = site.name == "scatter-sub"
-        is_ready = fusion.is_in_memory(values) and not (subtracts or target.values.is_transposed)
+        is_in_memory = fusion.is_in_memory(values) or fusion.is_written_out(values, graph)
+        is_ready = is_in_memory and not (subtracts or target.values.is_transposed)
         work = costs.Work(
             target,
             base.aval.dtype,
@@ -51,7 +52,7 @@ class ScatterAddRule:
         )
 
         sources = [values]
-        found = find_chain(values, target.values)
+        found = find_chain(values, target.values, graph)
         if not found and work.adds_values and work.values_bytes > fusion.MOST_ADDED_BYTES:
             found = find_repeated_rows(values, target.values)
         if found and costs.is_worth_fusing(found[0], work.dtype, is_negated=subtracts):

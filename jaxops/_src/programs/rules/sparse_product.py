@@ -2,21 +2,34 @@
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core
 
-from jaxops._src.core import notes
+from jaxops._src.core import graph as graphs
+from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph
-from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
+from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Rule, Settings
+from jaxops._src.programs.rules import bag, gather_dot, scatter_add
+from jaxops._src.programs.sums import respelling
 from jaxops._src.programs.sums.accesses import FLOATS
+
+# These lower to their definitions. The products of the COO and CSR classes call cuSPARSE.
+_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general", "bcoo_dot_general_sampled")
+_RULES_FOR_SUMS: list[Rule[Any]] = [scatter_add.RULE, bag.RULE, gather_dot.RULE]
 
 
 class SparseProduct(NamedTuple):
     definition: Callable[..., object]
     params: tuple[tuple[str, object], ...]
+    operands: tuple[ShapedArray, ...]
+    is_product: bool
+
+    def compute(self, *operands: Array) -> list[Array]:
+        return jax.tree.leaves(self.definition(*operands, **dict(self.params)))
 
 
 class SparseProductRule:
@@ -39,26 +52,33 @@ class SparseProductRule:
         module = importlib.import_module(f"jax.experimental.sparse.{site.name.split('_')[0]}")
         if (definition := getattr(module, f"_{site.name}_impl", None)) is None:
             raise LeftAloneError("this version of JAX does not show its definition")
-        plan = SparseProduct(definition, tuple(site.params.items()))
+        avals = tuple(operand.aval for operand in site.operands)
+        plan = SparseProduct(definition, tuple(site.params.items()), avals, site.name in _PRODUCTS)
         return Match(plan, site.operands)
 
     def cost(self, plan: SparseProduct, settings: Settings) -> Gain:
-        if not settings.reproducible:
-            raise LeftAloneError(
-                "a sparse product is taken only with reproducible=True; "
-                "jaxops.gather_reduce multiplies a sparse matrix by a dense one"
-            )
-        return Gain("reproducible is set", otherwise="it adds up nothing in this program")
+        if settings.reproducible:
+            return Gain("reproducible is set", otherwise="it adds up nothing in this program")
+        if not plan.is_product:
+            raise LeftAloneError("it is taken only with reproducible=True")
+        if settings.platform == "cuda" and jax.config.values["jax_bcoo_cusparse_lowering"]:
+            raise LeftAloneError("jax_bcoo_cusparse_lowering is set")
+        return _gain_of_sum(jax.make_jaxpr(plan.compute)(*plan.operands), settings)
 
     def emit(
         self, plan: SparseProduct, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
-        def definition(*operands: Array) -> list[Array]:
-            return jax.tree.leaves(plan.definition(*operands, **dict(plan.params)))
+        return respelling.rewritten(plan.compute, operands, rewrite)(*operands)
 
-        with notes.paused():  # Its gathers and scatters are no sites of the user's.
-            expanded = rewrite(jax.make_jaxpr(definition)(*operands))
-        return core.jaxpr_as_fun(expanded)(*operands)
+
+def _gain_of_sum(definition: core.ClosedJaxpr, settings: Settings) -> Gain:
+    """Of the last sum in a product's definition, which gives its result."""
+    graph = graphs.from_jaxpr(jaxprs.opened(definition)).pruned()
+    for equation in reversed(graph.equations):
+        for rule in _RULES_FOR_SUMS:
+            if equation.name in rule.sites and (match := rule.match(equation, graph)):
+                return rule.cost(match.plan, settings)
+    raise LeftAloneError("it adds up no gathered rows")
 
 
 RULE = SparseProductRule()

@@ -56,6 +56,16 @@ def operands_of(dot: Equation) -> tuple[Operand, Operand]:
     return operands[0], operands[1]
 
 
+def sizes_of(dot: Equation) -> tuple[int, ...]:
+    """Of each label."""
+    sizes = {
+        label: size
+        for value, labels in operands_of(dot)
+        for label, size in zip(labels, value.aval.shape, strict=True)
+    }
+    return tuple(sizes[label] for label in range(len(sizes)))
+
+
 def both_orders(dot: Equation) -> list[tuple[Operand, Operand]]:
     left, right = operands_of(dot)
     return [(left, right), (right, left)]

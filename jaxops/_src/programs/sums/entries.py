@@ -1,8 +1,9 @@
 """Turns an access or a chain into the row engine's operands, and sums them."""
 
 import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -59,30 +60,43 @@ def shown_to_checkify(access: Access, ids: Array) -> Array:
     return jnp.where(False, zeros.ravel()[0], ids)
 
 
+def spread(array: Array, axes: Axes, shape: Sequence[int]) -> Array:
+    """To `shape`, from an array that runs over those of its `axes`, in their order."""
+    array = array.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes).tolist())
+    return lax.broadcast_in_dim(array, shape, sorted(axes))
+
+
 def _by_entry(array: Array, axes: Axes, access: Access, heads: int) -> Array:
-    """[*batch, entries, heads], from an array whose axes become `axes` of the values."""
+    """[*batch, entries, heads], from an array that runs over `axes` of the values."""
     values = access.values
-    sizes = dict(zip(axes, array.shape, strict=True))
-    is_shared = all(sizes.get(axis, 1) == 1 for axis in values.outer)
+    is_shared = set(axes).isdisjoint(values.outer)
     kept = {*values.examples, *values.rows, *(() if is_shared else values.outer)}
     for count, axis in enumerate(values.width, 1):
         if values.size(values.width[:count]) <= heads:
             kept.add(axis)
     shape = [size if axis in kept else 1 for axis, size in enumerate(values.shape)]
-    spread = lax.broadcast_in_dim(array, shape, axes).transpose(values.order)
-    return spread.reshape(*access.batch(shared=is_shared), access.entries, heads)
+    grouped = spread(array, axes, shape).transpose(values.order)
+    return grouped.reshape(*access.batch(shared=is_shared), access.entries, heads)
+
+
+def product_of(factors: Sequence[Array], divisors: Collection[int]) -> Array:
+    """Those at the places `divisors` divide."""
+    multipliers = [factor for place, factor in enumerate(factors) if place not in divisors]
+    product = functools.reduce(operator.mul, multipliers or [jnp.ones_like(factors[0])])
+    return functools.reduce(operator.truediv, (factors[place] for place in divisors), product)
 
 
 def _joined_weights(chain: Chain, weights: Sequence[Array], dtype: np.dtype) -> Array | None:
     if not weights:
         return None
     # The engine reads a weight for each feature in any dtype. A converted one would be a copy.
-    is_read_in_place = len(weights) == 1 and 1 < chain.heads == chain.access.width
-    if not is_read_in_place:
+    is_whole = weights[0].size == math.prod(chain.access.values.shape)
+    is_alone = len(weights) == 1 and not chain.divisors
+    if not (is_whole and is_alone and 1 < chain.heads == chain.access.width):
         weights = [weight.astype(accumulation_dtype(dtype)) for weight in weights]
     pairs = zip(weights, chain.weights, strict=True)
     parts = [_by_entry(weight, axes, chain.access, chain.heads) for weight, axes in pairs]
-    return functools.reduce(operator.mul, parts)
+    return product_of(parts, chain.divisors)
 
 
 def _joined_masks(chain: Chain, masks: Sequence[Array]) -> Array | None:
@@ -99,20 +113,27 @@ def _positions(values: Grouped) -> Array:
     return jnp.stack(list(jnp.indices(shape, np.int32)[len(values.examples) :]), axis=-1)
 
 
+def read_rows(chain: Chain, operands: Sequence[Array], dtype: np.dtype) -> tuple[Array, Side]:
+    """The table in `dtype`, and how the entries meet it."""
+    access = chain.access
+    if chain.has_ids:
+        table = operands[0]
+        ids = shown_to_checkify(access, operands[1].reshape(access.id_shape))
+    else:
+        table = operands[0].reshape(access.table.shape)
+        ids = _positions(access.values)
+    return access.as_table(table.astype(dtype), chain.heads), access.side(ids)
+
+
 def read_chain(
     chain: Chain, operands: Sequence[Array], target: Side, dtype: np.dtype
 ) -> tuple[Array, Entries]:
     """The table in `dtype`, and the entries that lead from it to `target`."""
-    table, *factors = operands
-    if chain.has_ids:
-        ids = shown_to_checkify(chain.access, factors.pop(0))
-    else:
-        table = table.reshape(chain.access.table.shape)
-        ids = _positions(chain.access.values)
+    table, source = read_rows(chain, operands, dtype)
+    factors = operands[1 + chain.has_ids :]
     weights = _joined_weights(chain, factors[: len(chain.weights)], dtype)
     keep = _joined_masks(chain, factors[len(chain.weights) :])
-    entries = Entries(chain.access.side(ids), target, weights, keep)
-    return chain.access.as_table(table.astype(dtype), chain.heads), entries
+    return table, Entries(source, target, weights, keep)
 
 
 def sum_of_fills(chain: Chain, entries: Entries, like: Array, caller: Caller) -> Array:

@@ -37,6 +37,12 @@ def is_in_memory(value: Value) -> bool:
     return value.producer is None or _is_unfused(value.producer)
 
 
+def is_written_out(value: Value, graph: Graph, besides: Equation | None = None) -> bool:
+    """Whether the program gives it as a result, or to an equation that XLA runs apart."""
+    users = (user for user in graph.users[value] if user is not besides)
+    return value in graph.results or any(map(_is_unfused, users))
+
+
 def comes_from_temporary(value: Value) -> bool:
     """Whether it is made, element by element, of a temporary array whose place it can take."""
     pending = [value]

@@ -1,0 +1,162 @@
+"""`(x[s] * y[t]).sum(-1)`: a dot product for each pair of ids, and for each head.
+
+As two lone gathers, its gradient would need both arrays of rows, and those of their cotangents.
+One side may also be a broadcast, as a user's row is against each of several items.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+
+from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.core.graph import Equation, Graph
+from jaxops._src.core.primitive import Caller
+from jaxops._src.core.sharding import is_divided
+from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.primitives import rows
+from jaxops._src.primitives.rows import Entries, Side
+from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
+from jaxops._src.programs.sums import chains, costs, entries, factors
+from jaxops._src.programs.sums.accesses import Axes, Grouped
+from jaxops._src.programs.sums.chains import Chain, Found
+from jaxops._src.programs.sums.factors import Product, Reduction
+
+# In shorter rows, the ids and the products are as much to read and write as the rows themselves.
+_LEAST_WIDTH = 16
+
+
+class GatherDot(NamedTuple):
+    """Its operands are those of the two sides, and then the weights."""
+
+    sides: tuple[Chain, Chain]  # which have heads, but no weights
+    dtype: np.dtype  # in which the kernel reads them
+    products: Grouped  # the values' axes, with size 1 where they are summed
+    weights: tuple[Axes, ...]  # which multiply whole products
+    divisors: tuple[int, ...]
+    result: ShapedArray
+    is_on_mesh: bool
+
+
+class GatherDotRule:
+    sites = frozenset({"reduce_sum", "dot_general"})
+
+    def match(self, site: Equation, graph: Graph) -> Match[GatherDot] | None:
+        if (reduction := factors.reduction_of_gathered(site, graph)) is None:
+            return None
+        for product in factors.products_of(reduction, graph):
+            if found := _match(reduction, product):
+                return found
+        return None
+
+    def cost(self, plan: GatherDot, settings: Settings) -> Gain:
+        """The gradient decides: a sum of one side's rows, weighted, into the other's table."""
+        first, second = plan.sides
+        if plan.is_on_mesh:
+            raise LeftAloneError("on a mesh, only its gathers are taken")
+        if first.access.width < _LEAST_WIDTH:
+            raise LeftAloneError("for rows this short, only its gathers are taken")
+        weighted = second._replace(weights=(first.access.values.rows,), fill=0)
+        gradient = costs.Work(first.access, plan.dtype, False, plan.is_on_mesh, weighted)
+        reason = f"as gather_dot, for its gradient: {costs.gain_of(gradient, settings).reason}"
+        added = sum(_copied_bytes(side, plan.dtype) for side in plan.sides)
+        return costs.within_memory(Gain(reason, added), settings)
+
+    def emit(
+        self, plan: GatherDot, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
+    ) -> list[Array]:
+        return [_dot(list(operands), plan=plan, caller=entries.caller_for("gather_dot", settings))]
+
+
+def _match(reduction: Reduction, product: Product) -> Match[GatherDot] | None:
+    summed = product.axes_of(reduction.summed)
+    partners = [weight for weight in product.weights if not set(weight.axes).isdisjoint(summed)]
+    if len(partners) != 1 or partners[0].is_inverted or product.masks:
+        return None
+    if (access := chains.gathered(product.rows, product.shape)) is None:
+        return None
+    layout = access.values
+    if set(layout.width[-len(summed) :]) != set(summed):
+        return None
+    first = chains.chain_of(product._replace(weights=()), access)
+    second = _side(product._replace(rows=partners[0], weights=()), layout)
+    if first is None or second is None:
+        return None
+
+    heads = layout.size(layout.width[: -len(summed)])
+    sides = first[0]._replace(heads=heads), second[0]._replace(heads=heads)
+    dtype = jnp.promote_types(sides[0].table.dtype, sides[1].table.dtype)
+    if accumulation_dtype(dtype).itemsize < reduction.result.dtype.itemsize:
+        dtype = reduction.result.dtype
+    if not all(_suits_kernel(side, dtype) for side in sides):
+        return None
+    weights = [weight for weight in product.weights if weight is not partners[0]]
+    operands = [*first[1], *second[1], *(weight.value for weight in weights)]
+    plan = GatherDot(
+        sides,
+        dtype,
+        factors.summed_along(layout, summed),
+        weights=tuple(weight.axes for weight in weights),
+        divisors=factors.places_of_divisors(weights),
+        result=reduction.result,
+        is_on_mesh=is_divided(operand.aval for operand in operands),
+    )
+    return Match(plan, operands)
+
+
+def _side(product: Product, layout: Grouped) -> Found | None:
+    """Rows that are gathered, or repeated along some of the entries' axes but not all."""
+    partner = product.rows
+    if gathered := chains.gathered(partner, product.shape):
+        access = chains.in_layout(gathered, layout)
+        return access and chains.chain_of(product, access)
+    access = None if set(partner.axes).isdisjoint(layout.rows) else chains.repeated(partner, layout)
+    return access and chains.chain_of(product, access, has_ids=False)
+
+
+def _copied_bytes(side: Chain, dtype: np.dtype) -> int:
+    return side.table.size * dtype.itemsize if side.fill != 0 else costs.copied_bytes(side, dtype)
+
+
+def _suits_kernel(side: Chain, dtype: np.dtype) -> bool:
+    """A copy of the table must be small beside the gathered rows."""
+    values = side.access.values
+    can_fill = side.fill == 0 or len(side.access.id_axes) == 1
+    return can_fill and _copied_bytes(side, dtype) <= values.size(values.order) * dtype.itemsize
+
+
+def _read(side: Chain, operands: Sequence[Array], dtype: np.dtype) -> tuple[Array, Side]:
+    """A fill becomes a last row of the table, so that it also reaches the other's gradient."""
+    table, source = entries.read_rows(side, operands, dtype)
+    if side.fill == 0:
+        return table, source
+    count = table.shape[-3]
+    fill = jnp.full((*table.shape[:-3], 1, *table.shape[-2:]), side.fill, dtype)
+    ids = jnp.where(side.access.is_out_of_range(source), count, source.index[0])
+    return jnp.concatenate([table, fill], -3), dataclasses.replace(source, index=(ids,))
+
+
+def _layout(operands: list[Array], *, plan: GatherDot, caller: Caller) -> Layout:
+    return plan.result.sharding.spec, {}
+
+
+@jitted(_layout)
+def _dot(operands: list[Array], *, plan: GatherDot, caller: Caller) -> Array:
+    first, second = plan.sides
+    x, source = _read(first, operands, plan.dtype)
+    y, target = _read(second, operands[2:], plan.dtype)
+    products = plan.products.restored(rows.dot_rows(x, y, Entries(source, target), caller))
+    pairs = zip(operands[3 + second.has_ids :], plan.weights, strict=True)
+    weights = [
+        entries.spread(weight.astype(products.dtype), axes, products.shape)
+        for weight, axes in pairs
+    ]
+    weighted = entries.product_of([*weights, products], plan.divisors)
+    return weighted.astype(plan.result.dtype).reshape(plan.result.shape)
+
+
+RULE = GatherDotRule()
