@@ -52,7 +52,7 @@ def hidden(x, ids):
         (
             lambda x, ids: sparse.BCOO((x[:, 0], jnp.stack([ids, ids], 1)), shape=(4, 4)) @ x,
             "bcoo_dot_general",
-            "",
+            "XLA",
         ),
     ],
 )

@@ -207,7 +207,8 @@ SPARSE_PRODUCTS = {
     "x @ BCOO": lambda w, x, ends: x.T @ bcoo(w, ends, (len(x), len(x))),
     "BCSR @ x": lambda w, x, ends: (
         sparse.BCSR(
-            (w, ends[:, 1], jnp.arange(len(x) + 1) * (len(w) // len(x))), shape=(len(x), len(x))
+            (w, ends[:, 1], jnp.arange(len(x) + 1, dtype=np.int32) * (len(w) // len(x))),
+            shape=(len(x), len(x)),
         )
         @ x
     ),

@@ -26,7 +26,7 @@ class SparseProduct(NamedTuple):
     definition: Callable[..., object]
     params: tuple[tuple[str, object], ...]
     operands: tuple[ShapedArray, ...]
-    is_product: bool
+    name: str
 
     def compute(self, *operands: Array) -> list[Array]:
         return jax.tree.leaves(self.definition(*operands, **dict(self.params)))
@@ -53,16 +53,19 @@ class SparseProductRule:
         if (definition := getattr(module, f"_{site.name}_impl", None)) is None:
             raise LeftAloneError("this version of JAX does not show its definition")
         avals = tuple(operand.aval for operand in site.operands)
-        plan = SparseProduct(definition, tuple(site.params.items()), avals, site.name in _PRODUCTS)
+        plan = SparseProduct(definition, tuple(site.params.items()), avals, site.name)
         return Match(plan, site.operands)
 
     def cost(self, plan: SparseProduct, settings: Settings) -> Gain:
         if settings.reproducible:
             return Gain("reproducible is set", otherwise="it adds up nothing in this program")
-        if not plan.is_product:
+        if plan.name not in _PRODUCTS:
             raise LeftAloneError("it is taken only with reproducible=True")
         if settings.platform == "cuda" and jax.config.values["jax_bcoo_cusparse_lowering"]:
             raise LeftAloneError("jax_bcoo_cusparse_lowering is set")
+        is_half = any(aval.dtype in FLOATS and aval.dtype.itemsize == 2 for aval in plan.operands)
+        if (settings.platform, plan.name) == ("cpu", "bcsr_dot_general") and not is_half:
+            raise LeftAloneError("on a CPU, JAX has a kernel of its own for it")
         return _gain_of_sum(jax.make_jaxpr(plan.compute)(*plan.operands), settings)
 
     def emit(

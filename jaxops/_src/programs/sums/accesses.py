@@ -69,12 +69,6 @@ class Access(NamedTuple):
         return tuple(in_order[place] for place in np.argsort(self.id_order))
 
     @property
-    def id_shape(self) -> Shape:
-        sizes = [self.values.shape[axis] for axis in self.values.examples + self.values.rows]
-        in_order = [*sizes, len(self.id_axes)]
-        return tuple(in_order[place] for place in np.argsort(self.id_order))
-
-    @property
     def entries(self) -> int:
         """Of each example."""
         return self.values.size(self.values.rows)

@@ -118,7 +118,7 @@ def read_rows(chain: Chain, operands: Sequence[Array], dtype: np.dtype) -> tuple
     access = chain.access
     if chain.has_ids:
         table = operands[0]
-        ids = shown_to_checkify(access, operands[1].reshape(access.id_shape))
+        ids = shown_to_checkify(access, operands[1])
     else:
         table = operands[0].reshape(access.table.shape)
         ids = _positions(access.values)

@@ -214,9 +214,10 @@ def _through_factor(link: Equation, path: _Path) -> Iterator[_Path]:
                 if number_in(cases[not keeps].value) == 0:
                     factor = views.source_of(mask), not keeps
                     yield _Path(cases[keeps], masks=(*path.masks, factor))
-    elif all(operand.aval.dtype == path.rows.value.aval.dtype for operand in link.operands):
-        if link.name != "dot_general" or dots.is_plain(link):
-            yield from _through_product(link, view, path.weights, path.masks)
+        return
+    dtypes = {value.aval.dtype for value in (*link.operands, *link.results)}
+    if len(dtypes) == 1 and (link.name != "dot_general" or dots.is_plain(link)):
+        yield from _through_product(link, view, path.weights, path.masks)
 
 
 def _operand(value: Value, view: View) -> Viewed:
