@@ -136,8 +136,9 @@ def _read(side: Chain, operands: Sequence[Array], dtype: np.dtype) -> tuple[Arra
         return table, source
     count = table.shape[-3]
     fill = jnp.full((*table.shape[:-3], 1, *table.shape[-2:]), side.fill, dtype)
-    ids = jnp.where(side.access.is_out_of_range(source), count, source.index[0])
-    return jnp.concatenate([table, fill], -3), dataclasses.replace(source, index=(ids,))
+    (ids,) = source.index
+    ids = jnp.where(side.access.is_out_of_range(source), count, ids % count)
+    return jnp.concatenate([table, fill], -3), dataclasses.replace(source, index=(ids,), wrap=False)
 
 
 def _layout(operands: list[Array], *, plan: GatherDot, caller: Caller) -> Layout:

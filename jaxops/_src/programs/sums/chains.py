@@ -12,6 +12,7 @@ from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import LeftAloneError
 from jaxops._src.programs.sums.accesses import Access, Axes, Grouped, Mode, Shape, access_of
 from jaxops._src.programs.sums.factors import Factor, Product, places_of_divisors, products_in
+from jaxops._src.programs.sums.ids import as_given
 
 
 class Mask(NamedTuple):
@@ -146,7 +147,10 @@ def chain_of(product: Product, access: Access, *, has_ids: bool = True) -> Found
     if not _suits_kernels(product, access.values):
         return None
     gather = product.rows.value.producer if has_ids else None
-    read = gather.operands if gather else [product.rows.value]
+    read = [product.rows.value]
+    if gather:
+        access, ids = as_given(access, gather.operands[1])
+        read = [gather.operands[0], ids]
     chain = Chain(
         access,
         table=read[0].aval,
