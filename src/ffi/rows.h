@@ -74,7 +74,7 @@ inline std::array<int64_t, 5> SizesOf(const Buffer& array) {
 }
 
 inline Status ToSide(const SideAttributes& attributes, const Buffer& array, const Buffer& index,
-                     Side& side) {
+                     const Buffer& divisors, Side& side) {
   if (array.dimensions().size() != 2) JAXOPS_TRY(CheckRank(array, 5));
   const auto sizes = SizesOf(array);
   side = {.addressing = attributes.addressing,
@@ -85,15 +85,9 @@ inline Status ToSide(const SideAttributes& attributes, const Buffer& array, cons
           .row_size = sizes[3] * sizes[4],
           .skips = attributes.skips,
           .skip = attributes.skip,
-          .wrap = attributes.wrap};
+          .wrap = attributes.wrap,
+          .divisors = DataOrNull(divisors)};
   return ToIndexArray(index, side.index);
-}
-
-inline Status ToSide(const SideAttributes& attributes, const Buffer& array, const Buffer& index,
-                     const Buffer& divisors, Side& side) {
-  JAXOPS_TRY(ToSide(attributes, array, index, side));
-  side.divisors = DataOrNull(divisors);
-  return Status::Ok();
 }
 
 // Ids are [examples, example_entries]. Without any, one side has a row for each entry.

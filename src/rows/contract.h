@@ -146,20 +146,6 @@ struct MapArgs {
   }
 };
 
-// A map that adds to `out` in any order. Its target has ids, and its source has ids or is by
-// position. Neither has divisors or winners. Only CUDA has it.
-struct AtomicSumArgs {
-  DType dtype;
-  Shape shape;
-  Side source;
-  Side target;
-  const void* x;
-  const void* weights;  // as in MapArgs, in the accumulation type
-  bool weights_vary_by_outer;
-  const bool* is_done;  // if given and true, nothing is added
-  void* out;            // in the accumulation type
-};
-
 // out[outer, e, head] = <x[source[e], head], y[target[e], head]>, in the accumulation type.
 struct DotArgs {
   DType dtype;

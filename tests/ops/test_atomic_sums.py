@@ -94,7 +94,8 @@ def test_sums_into_any_rows_by_any_ids(seed):
     for targets in kinds_of_ids(rng, id_shape, row_count):
         arguments = base, x, sources.astype(id_dtype), targets.astype(id_dtype), weights
         assert_rounded_once(total(*arguments), expected_sum(*arguments, wrap))
-    assert "jaxops_rows_atomic_sum" in total.lower(*arguments).as_text()
+    is_atomic = "jaxops_rows_atomic_sum" in total.lower(*arguments).as_text()
+    assert is_atomic == (1 in batch)
 
 
 @pytest.mark.parametrize("route", [Route.ATOMICS, Route.CHECKED])

@@ -5,6 +5,7 @@
 
 #include "core/status.h"
 #include "core/workspace.h"
+#include "rows/atomic_sum.h"
 #include "rows/attention.h"
 #include "rows/contract.h"
 #include "rows/ties.h"

@@ -3,13 +3,14 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._src.core import custom_call
 from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype
 from jaxops._src.primitives.rows import ffi, ordering
 from jaxops._src.primitives.rows.entries import Addressing, Operation, Route, Side
-from jaxops._src.primitives.rows.flatten import SKIPPED, FlatEntries, rows_of_entries
+from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide, rows_of_entries
 
 
 def can_sum(entries: FlatEntries, operation: Operation, strict: bool) -> bool:
@@ -18,19 +19,21 @@ def can_sum(entries: FlatEntries, operation: Operation, strict: bool) -> bool:
         return False
     is_sum = operation in (Operation.SUM, Operation.ADD_TO) and not strict
     extras = entries.fill, source.divisors, source.winners, target.divisors, target.winners
-    sizes = entries.count, entries.source.rows, entries.target.rows
+    _, outer, _, heads, width = entries.target.shape
+    sizes = entries.count, entries.source.rows, entries.target.rows, outer * heads * width
     return (
         is_sum
         and target.addressing is Addressing.INDICES
         and all(extra is None for extra in extras)
         and all(isinstance(size, int) and size < INT32_MAX for size in sizes)
+        and 1 in (entries.examples, outer)
     )
 
 
 def sum_rows(x: Array, entries: FlatEntries, base: Array | None, operation: Operation) -> Array:
     wide = accumulation_dtype(x.dtype)
-    if entries.source.side.addressing is Addressing.OFFSETS:
-        entries = _with_source_ids(entries)
+    source, target = (_with_plain_ids(side, entries) for side in (entries.source, entries.target))
+    entries = dataclasses.replace(entries, source=source, target=target)
     # Half precision must be rounded once, so it cannot pass through two kernels.
     if entries.target.side.route is Route.CHECKED and x.dtype == wide:
         return _sum_checked(x, entries, base, operation)
@@ -38,12 +41,17 @@ def sum_rows(x: Array, entries: FlatEntries, base: Array | None, operation: Oper
     return ffi.sum_atomically(x, entries, start).astype(x.dtype)
 
 
-def _with_source_ids(entries: FlatEntries) -> FlatEntries:
-    source = entries.source
-    ids = rows_of_entries(source.side, (source.rows,), entries.count)
-    ids = ids.reshape(entries.target.side.index[0].shape)
-    side = Side(Addressing.INDICES, (ids,), skip=SKIPPED)
-    return dataclasses.replace(entries, source=dataclasses.replace(source, side=side))
+def _with_plain_ids(flat: FlatSide, entries: FlatEntries) -> FlatSide:
+    """By position, or by int32 ids that are absent only if they are out of range."""
+    side = flat.side
+    if side.addressing is Addressing.POSITION:
+        return flat
+    skips_a_row = side.skip is not None and (side.wrap or side.skip >= 0)
+    if side.has_ids and side.index[0].dtype == np.int32 and not skips_a_row:
+        return flat
+    ids = rows_of_entries(side, (flat.rows,), entries.count).astype(np.int32)
+    ids = ids.reshape(entries.examples, entries.example_entries)
+    return FlatSide(Side(Addressing.INDICES, (ids,), route=side.route), flat.shape)
 
 
 def _sum_checked(x: Array, entries: FlatEntries, base: Array | None, operation: Operation) -> Array:
@@ -55,7 +63,7 @@ def _sum_checked(x: Array, entries: FlatEntries, base: Array | None, operation: 
     if target.side.wrap:
         is_sorted &= flat[0] >= 0
     sorted_ids = jnp.where(is_sorted, ids, target.rows)
-    side = Side(Addressing.SORTED_INDICES, (sorted_ids,), skip=target.side.skip)
+    side = Side(Addressing.SORTED_INDICES, (sorted_ids,))
     in_order = dataclasses.replace(entries, target=dataclasses.replace(target, side=side))
     in_order = ordering.for_reduction(in_order, x.dtype, operation, False, False)
     out, _ = ffi.map_rows(x, in_order, base, operation=operation, strict=False, keep_winners=False)

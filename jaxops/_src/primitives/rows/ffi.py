@@ -166,17 +166,28 @@ def map_rows(
 def sum_atomically(
     x: Array, entries: FlatEntries, base: Array, is_done: Array | None = None
 ) -> Array:
-    """Adds to `base`, which has the accumulation dtype, unless the scalar `is_done` is true."""
-    source, target = entries.source.side, entries.target.side
-    weights = None if entries.weights is None else entries.weights.astype(base.dtype)
-    return custom_call.ffi_call(
+    """Adds to `base`, which has the accumulation dtype, unless the scalar `is_done` is true.
+
+    The ids are int32. There is one example or one outer slice, so those axes need no transpose.
+    """
+    source, target = entries.source, entries.target
+    _, outer, _, heads, width = target.shape
+    start = base.reshape(outer, target.rows, heads, width)
+    operands = [
+        x.reshape(outer, source.rows, heads, width),
+        *(_index(source.side), _index(target.side), start),
+        None if entries.weights is None else entries.weights.astype(base.dtype),
+        is_done,
+    ]
+    (out,) = custom_call.ffi_call(
         "jaxops_rows_atomic_sum",
-        [x, _index(source), _index(target), base, weights, is_done],
-        [ShapeDtypeStruct(base.shape, base.dtype)],
+        operands,
+        [ShapeDtypeStruct(start.shape, start.dtype)],
         {3: 0},
-        source=_attributes(source),
-        target=_attributes(target),
-    )[0]
+        sources_wrap=source.side.wrap,
+        targets_wrap=target.side.wrap,
+    )
+    return out.reshape(base.shape)
 
 
 def dot_rows(x: Array, y: Array, entries: FlatEntries) -> Array:
