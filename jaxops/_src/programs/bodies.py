@@ -13,6 +13,7 @@ from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.programs import calls, custom_rules, reproducibility, splicing
 from jaxops._src.programs.rule import Rewrite, Settings
 from jaxops._src.programs.splicing import Splice
+from jaxops._src.programs.sums import loop_sorts
 
 Result = TypeVar("Result")
 
@@ -31,6 +32,9 @@ def with_new_bodies(
         return _with_new_rules(equation, settings, rewrite, run)
     if equation.name == "shard_map":
         return _in_manual_mesh(equation, lambda: _with_swapped_bodies(equation, rewrite))
+    if equation.name in calls.LOOPS and settings.platform == "cuda":
+        loop = _with_swapped_bodies(equation, rewrite)
+        return loop and loop_sorts.with_sorts_before(loop)
     is_expanded = equation.name in calls.EXPANDED
     if not is_expanded and "_prim" not in equation.params:
         return _with_swapped_bodies(equation, rewrite)

@@ -53,14 +53,14 @@ def _opened(jaxpr: core.Jaxpr, closed: set[int]) -> Graph:
 def _is_helper(call: core.JaxprEqn) -> bool:
     if not jaxprs.is_jit(call) or not calls.is_entered(call) or calls.is_of_jax(call):
         return False
-    if call.effects or jaxprs.constants_of(jaxprs.body_of(call)) or _has_options(call):
+    if call.effects or jaxprs.constants_of(jaxprs.body_of(call)) or has_options(call):
         return False
     inner = itertools.islice(jaxprs.walk(call), _MOST_EQUATIONS + 1)
     names = [jaxprs.kind_of(equation) for equation in inner]
     return len(names) <= _MOST_EQUATIONS and calls.LOOPS.isdisjoint(names)
 
 
-def _has_options(call: core.JaxprEqn) -> bool:
+def has_options(call: core.JaxprEqn) -> bool:
     """Such as shardings, layouts and donations, or any that a later JAX adds."""
     for name, value in call.params.items():
         if name in _SHARDINGS:
