@@ -69,6 +69,30 @@ def test_generated_products_of_gathered_rows(seed, at_any_size):
     assert any("taken: as a product for each row" in site for site in found), found
 
 
+# Of rows [2, 3, 8] and weights [2, 4].
+SPELLINGS = [
+    lambda rows, w: (rows * w.ravel()).sum(-1),
+    lambda rows, w: (w * rows.reshape(2, 3, 2, 4)).sum(-1),
+    lambda rows, w: (rows.reshape(6, 2, 4) * w[None]).mean((1, 2)),
+    lambda rows, w: jnp.einsum("ehd,hd->he", rows.reshape(6, 2, 4), w),
+    lambda rows, w: rows.reshape(6, 8) @ w.reshape(8, 1),
+]
+
+
+@pytest.mark.parametrize("seed", range(len(SPELLINGS)))
+def test_reshapes_and_a_product_that_is_summed(seed, at_any_size):
+    rng = np.random.default_rng(seed)
+    dtype = pick(rng, [np.float32, BF16])
+
+    def function(x, w, ids):
+        return SPELLINGS[seed](x.at[ids].get(mode=MODES[seed % 4]), w)
+
+    arguments = halves(rng, (4, 8), dtype), halves(rng, (2, 4), dtype), draw_ids(rng, (2, 3), 4)
+    if seed % 2:
+        arguments, function = stacked(arguments, (0, 0, 0)), jax.vmap(function)
+    assert "as a product for each row" in check(function, *arguments)[0]
+
+
 @pytest.mark.parametrize("dtype", [np.float32, BF16])
 @pytest.mark.parametrize("poisoned", ["table", "weights"])
 def test_a_row_that_no_id_names_reaches_nothing(dtype, poisoned, rng, at_any_size):
@@ -154,6 +178,7 @@ NEAR_MISSES = {
     "fewer ids than rows": lambda x, w, ids: x[ids[:3]] @ w,
     "a contraction of the entries": lambda x, w, ids: x[ids].T @ w[ids, :1].repeat(2, 1),
     "a join along the entries": lambda x, w, ids: jnp.concatenate([x[ids], x]) @ w,
+    "rows that are joined": lambda x, w, ids: x[ids].reshape(3, 8) @ jnp.tile(w, (2, 1)),
     "a function between": lambda x, w, ids: jnp.abs(x[ids]) @ w,
     "windows": lambda x, w, ids: x[ids, :2] @ w[:2],
     "a count from 1": lambda x, w, ids: (ids[:, None] == jnp.arange(4) + 1) @ x,

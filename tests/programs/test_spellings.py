@@ -8,8 +8,8 @@ from jax.experimental import sparse
 from jax.ops import segment_sum
 
 import jaxops
-from jaxops._src.programs.rules import outer_sum
-from tests.programs.helpers import in_float64, sites, with_gradients
+from jaxops._src.programs.sums import outer_products
+from tests.programs.helpers import in_float64, lowered_for_cuda, sites, with_gradients
 from tests.programs.sum_checks import MODES, check, draw_ids, everything, halves, nested, pick
 from tests.tolerance import assert_equal, assert_rounded_once
 
@@ -147,7 +147,7 @@ OUTER_PRODUCTS = [
 
 @pytest.mark.parametrize("seed", range(4))
 def test_generated_sums_of_outer_products(seed, monkeypatch):
-    monkeypatch.setattr(outer_sum, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(outer_products, "_LEAST_BYTES", 0)
     rng = np.random.default_rng(seed)
     dtype = BF16 if seed == 2 else np.float32
 
@@ -158,6 +158,44 @@ def test_generated_sums_of_outer_products(seed, monkeypatch):
 
     arguments = halves(rng, (5, 64), dtype), powers_of_two(rng, (5, 3), dtype), draw_ids(rng, 5, 4)
     assert "no array of the outer products" in check(nested(function, rng), *arguments)[0]
+
+
+# Of gathered rows [5, 192], long vectors [5, 64] and short ones [5, 3].
+MATRIX_PRODUCTS = [
+    lambda rows, long, short: (rows.reshape(5, 64, 3) * long[..., None]).sum(1),
+    lambda rows, long, short: (rows.reshape(5, 64, 3) / short[:, None]).sum(2),
+    lambda rows, long, short: jnp.einsum("ekc,ec->ke", rows.reshape(5, 3, 64), long),
+    lambda rows, long, short: jnp.einsum("ek,ekc->ec", short, rows.reshape(5, 3, 64)),
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_generated_products_of_gathered_matrices(seed, monkeypatch):
+    monkeypatch.setattr(outer_products, "_LEAST_BYTES", 0)
+    rng = np.random.default_rng(seed)
+    dtype = BF16 if seed == 2 else np.float32
+
+    def function(table, long, short, ids):
+        return MATRIX_PRODUCTS[seed](table.at[ids].get(mode=MODES[seed], fill_value=0), long, short)
+
+    floats = [powers_of_two(rng, shape, dtype) for shape in ((4, 192), (5, 64), (5, 3))]
+    found = check(nested(function, rng), *floats, draw_ids(rng, 5, 4))
+    assert any("no array of the gathered matrices" in site for site in found), found
+
+
+def test_training_on_forces_holds_no_outer_product(rng, monkeypatch):
+    monkeypatch.setattr(outer_products, "_LEAST_BYTES", 0)
+
+    def forces(rows, w, ids):
+        def energy(rows, w):
+            return (segment_sum(OUTER_PRODUCTS[0](rows, w), ids, 4) ** 2).sum()
+
+        return jax.grad(energy, (0, 1))(rows, w)
+
+    arguments = halves(rng, (5, 64)), halves(rng, (5, 3)), draw_ids(rng, 5, 4, "int32")
+    check(forces, *arguments)
+    text = lowered_for_cuda(with_gradients(everything(forces, platform="cuda")), *arguments)
+    assert "5x192xf32" not in text and "5x64x3xf32" not in text
 
 
 # Of rows [6, 16] and weights [6, 16].

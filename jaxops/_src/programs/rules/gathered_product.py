@@ -5,17 +5,18 @@ The product of a concatenation is the sum of its parts' products, each with its 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.core import ShapedArray
 
 from jaxops._src.core.dtypes import accumulation_dtype
-from jaxops._src.core.graph import Equation, Graph, Value
+from jaxops._src.core.graph import Equation, Graph, Value, broadcast_source
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
-from jaxops._src.programs.sums import costs, dots, rates, respelling
-from jaxops._src.programs.sums.accesses import FLOATS, Access, why_nothing_collides
+from jaxops._src.programs.sums import costs, dots, factors, fusion, rates, respelling
+from jaxops._src.programs.sums.accesses import FLOATS, Access, Shape, why_nothing_collides
 from jaxops._src.programs.sums.chains import access_or_none, fill_of
 from jaxops._src.programs.sums.dots import Labels
 from jaxops._src.programs.sums.row_products import GatheredProduct, Part, multiply
@@ -25,10 +26,11 @@ _MOST_GROWTH = 4
 
 
 class GatheredProductRule:
-    sites = frozenset({"dot_general"})
+    sites = frozenset({"dot_general", "reduce_sum"})
 
     def match(self, site: Equation, graph: Graph) -> Match[GatheredProduct] | None:
-        for rows, weights in dots.both_orders(site):
+        is_dot = site.name == "dot_general"
+        for rows, weights in dots.both_orders(site) if is_dot else _as_dot(site, graph):
             if found := _match(site, rows, weights, graph):
                 return found
         return None
@@ -58,16 +60,40 @@ def _before_casts(value: Value) -> list[Value]:
     return values
 
 
+def _as_dot(site: Equation, graph: Graph) -> Iterator[tuple[dots.Operand, dots.Operand]]:
+    """`(rows * weights).sum(axes)`, where the weights are a broadcast."""
+    if (reduction := factors.reduction_of_gathered(site, graph)) is None:
+        return
+    terms = _before_casts(site.operands[0])
+    product = terms[0].producer
+    if product is None or product.name != "mul" or why_pinned(product):
+        return
+    is_widened = all(factors.is_widening(cast.producer) for cast in terms[1:] if cast.producer)
+    is_plain = all(operand.aval.dtype == terms[0].aval.dtype for operand in product.operands)
+    if not (is_widened and is_plain) or fusion.is_written_out(terms[0], graph):
+        return
+    order = sorted(range(len(reduction.shape)), key=lambda axis: axis in reduction.summed)
+    labels = tuple(np.argsort(order).tolist())
+    for rows, spread in (product.operands, product.operands[::-1]):
+        weights, axes = broadcast_source(spread)
+        sizes = dict(zip(axes, weights.aval.shape, strict=True))
+        is_whole = all(sizes.get(axis) == reduction.shape[axis] != 1 for axis in reduction.summed)
+        if is_whole and rows.aval.shape == reduction.shape:
+            varying = tuple(labels[axis] for axis, size in sizes.items() if size != 1)
+            yield dots.Operand(rows, labels), dots.Operand(weights, varying)
+
+
 def _match(
     site: Equation, rows: dots.Operand, weights: dots.Operand, graph: Graph
 ) -> Match[GatheredProduct] | None:
     whole = _before_casts(rows.value)
     source = whole[0].producer
-    if source is None or source.name not in ("gather", "concatenate"):
+    if source is None or source.name not in ("gather", "concatenate", "reshape"):
         return None
     result = site.results[0].aval
+    is_dot = site.name == "dot_general"
     contracted = [axis for axis, label in enumerate(rows.labels) if label >= result.ndim]
-    if not contracted or why_pinned(source) or not dots.is_plain(site):
+    if not contracted or why_pinned(source) or (is_dot and not dots.is_plain(site)):
         return None
     is_joined = source.name == "concatenate"
     axis = source.params["dimension"] if is_joined else contracted[0]
@@ -79,26 +105,44 @@ def _match(
     labels = rows.labels, weights.labels
     for piece in source.operands if is_joined else whole[:1]:
         path = _before_casts(piece) + whole
-        part = Part(piece.aval.shape[axis], tuple(value.aval.dtype for value in path))
-        gather = path[0].producer
-        if gather and (access := _movable_access(gather, *labels, result)):
-            is_needed = any(_has_other_use(value, path, graph) for value in path)
-            part = part._replace(access=access, fill=fill_of(gather), is_needed_elsewhere=is_needed)
+        gathered = _before_reshape(path[0]) + path
+        gather = gathered[0].producer
+        access = gather and _row_access(gather, piece.aval.shape)
+        if gather and access and _is_movable(access, *labels, result):
+            is_needed = _is_needed_elsewhere(gathered, graph)
+            part = Part(
+                piece.aval.shape[axis], _dtypes(gathered), access, fill_of(gather), is_needed
+            )
             operands += gather.operands
         else:
+            part = Part(piece.aval.shape[axis], _dtypes(path))
             operands.append(path[0])
         parts.append(part)
     if not any(part.access for part in parts):
         return None
-    precision = site.params["precision"]
-    plan = GatheredProduct(tuple(parts), axis, *labels, weights.value.aval, precision, result)
+    # An elementwise product is never rounded as a matrix unit's operands are.
+    precision = site.params["precision"] if is_dot else (lax.Precision.HIGHEST,) * 2
+    sizes = dict(zip(rows.labels, rows.value.aval.shape, strict=True))
+    shape = weights.value.aval.shape if is_dot else tuple(map(sizes.__getitem__, weights.labels))
+    weight_type = ShapedArray(shape, weights.value.aval.dtype)
+    plan = GatheredProduct(tuple(parts), axis, *labels, weight_type, precision, result)
     return Match(plan, operands)
 
 
-def _movable_access(
-    gather: Equation, row_labels: Labels, weight_labels: Labels, result: ShapedArray
-) -> Access | None:
-    """Of a gather with more ids than rows, whose entries all meet the same weights."""
+def _dtypes(path: Sequence[Value]) -> tuple[np.dtype, ...]:
+    return tuple(value.aval.dtype for value in path)
+
+
+def _before_reshape(value: Value) -> list[Value]:
+    """As `_before_casts`, of what it is a reshape of, if it is one."""
+    move = value.producer
+    if move is None or move.name != "reshape" or move.params["dimensions"] is not None:
+        return []
+    return [] if why_pinned(move) else _before_casts(move.operands[0])
+
+
+def _row_access(gather: Equation, shape: Shape) -> Access | None:
+    """Of a gather by one coordinate, as if its result had `shape`."""
     if gather.name != "gather" or why_pinned(gather) or why_nothing_collides(gather):
         return None
     if (access := access_or_none(gather)) is None or len(access.id_axes) != 1:
@@ -106,17 +150,41 @@ def _movable_access(
     table, values = access.table, access.values
     if (len(table.outer), len(table.width)) != (len(values.outer), len(values.width)):
         return None
+    if shape == values.shape:
+        return access
+
+    # The entries and the width may each be cut anew.
+    first = len(values.examples + values.outer)
+    ends = [end for end in range(first + 1, len(shape)) if math.prod(shape[end:]) == access.width]
+    are_in_order = all(list(array.order) == sorted(array.order) for array in (table, values))
+    if not (ends and are_in_order and shape[:first] == values.shape[:first]):
+        return None
+    rows, width = tuple(range(first, ends[0])), tuple(range(ends[0], len(shape)))
+    table_shape = table.shape[: first + 1] + shape[ends[0] :]
+    return access._replace(
+        table=table._replace(shape=table_shape, width=tuple(range(first + 1, len(table_shape)))),
+        values=values._replace(shape=shape, rows=rows, width=width),
+        id_order=tuple(range(len(values.examples + rows) + 1)),
+    )
+
+
+def _is_movable(
+    access: Access, row_labels: Labels, weight_labels: Labels, result: ShapedArray
+) -> bool:
+    """Whether it has more ids than rows, and all its entries meet the same weights."""
+    values = access.values
     is_kept = all(row_labels[axis] < result.ndim for axis in values.examples + values.rows)
     shares_weights = all(row_labels[axis] not in weight_labels for axis in values.rows)
     is_short = result.size <= _MOST_GROWTH * math.prod(values.shape)
-    has_few_rows = access.row_sizes[0] < access.entries
-    return access if is_kept and shares_weights and is_short and has_few_rows else None
+    return is_kept and shares_weights and is_short and access.row_sizes[0] < access.entries
 
 
-def _has_other_use(value: Value, path: Sequence[Value], graph: Graph) -> bool:
+def _is_needed_elsewhere(path: Sequence[Value], graph: Graph) -> bool:
     """Other than by a product, which this rule may take too."""
-    users = {user for user in graph.users[value] if user.name != "dot_general"}
-    return value in graph.results or not users <= {step.producer for step in path}
+    steps = {value.producer for value in path}
+    users = {user for value in path for user in graph.users[value]} - steps
+    is_result = any(value in graph.results for value in path)
+    return is_result or any(user.name not in ("dot_general", "mul") for user in users)
 
 
 def _times(plan: GatheredProduct, part: Part, speed: rates.Rates) -> tuple[float, float]:
@@ -127,7 +195,8 @@ def _times(plan: GatheredProduct, part: Part, speed: rates.Rates) -> tuple[float
     rows_bytes = _bytes_of(plan, part)
     products = 3 * 2 * rows_bytes / plan.weights.dtype.itemsize * columns / speed.flops_per_us
     # The rows are gathered, written and read twice. Their cotangents are written, read and added.
-    passes = 3 if part.is_needed_elsewhere else 7
+    # With one column, XLA fuses most of that.
+    passes = 3 if part.is_needed_elsewhere or columns == 1 else 7
     xla = products + passes * rows_bytes / speed.bytes_per_us
     moved = share * (6 * rows_bytes + 4 * _wide_bytes(plan)) + 2 * _wide_bytes(plan)
     return xla, share * products + moved / speed.bytes_per_us

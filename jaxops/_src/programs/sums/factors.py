@@ -194,11 +194,11 @@ def _through_move(link: Equation, path: _Path) -> Iterator[_Path]:
     if link.name in views.MOVES:
         if earlier := views.before(link, path.rows.view):
             yield path._replace(rows=earlier)
-    elif _is_widening(link):
+    elif is_widening(link):
         yield path._replace(rows=path.rows._replace(value=link.operands[0]))
 
 
-def _is_widening(cast: Equation) -> bool:
+def is_widening(cast: Equation) -> bool:
     before = cast.operands[0].aval.dtype
     after = cast.results[0].aval.dtype
     return before in FLOATS and (before == after or before.itemsize < after.itemsize)
@@ -246,7 +246,7 @@ def _through_product(
 def _weight(array: Viewed) -> Viewed:
     """What it is before all moves and widening casts."""
     while cast := (array := views.source_of(array)).value.producer:
-        if cast.name != "convert_element_type" or why_pinned(cast) or not _is_widening(cast):
+        if cast.name != "convert_element_type" or why_pinned(cast) or not is_widening(cast):
             break
         array = array._replace(value=cast.operands[0])
     return array

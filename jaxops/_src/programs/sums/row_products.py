@@ -82,7 +82,9 @@ def _product(plan: GatheredProduct, is_derived: bool, weights: Array, *operands:
     wide = accumulation_dtype(plan.result.dtype)
     held = plan.result.dtype if is_derived and plan.result.dtype == jnp.bfloat16 else wide
     weight_axis = plan.weight_labels.index(plan.row_labels[plan.joined_axis])
-    blocks = lax.split(weights, [part.length for part in plan.parts], weight_axis)
+    blocks = lax.split(
+        weights.reshape(plan.weights.shape), [part.length for part in plan.parts], weight_axis
+    )
     remaining = iter(operands)
     terms = []
     others = []
@@ -127,10 +129,10 @@ def _term(
     )
     columns = tuple(label for label in range(plan.result.ndim) if label not in examples + entries)
     axis = len(examples)
-    table = table.transpose(
+    table = table.reshape(access.table.shape).transpose(
         access.table.examples + access.table.rows + access.table.outer + access.table.width
     )
-    ids = ids.transpose(access.id_order)[..., 0]
+    ids = ids.reshape(access.id_shape).transpose(access.id_order)[..., 0]
     ends, places = _ends_and_places(plan, part, table, ids, axis)
     count = table.shape[axis]
     is_named = respelling.for_each_example(functools.partial(_is_named, count + 2), axis)(places)
