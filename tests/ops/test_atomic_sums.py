@@ -106,15 +106,19 @@ def test_a_value_that_is_not_finite_reaches_only_its_row(route):
 
 
 @pytest.mark.parametrize("route", [Route.ATOMICS, Route.CHECKED])
-def test_the_gradient_of_bags_takes_the_route_of_their_ids(route, rng):
+@pytest.mark.parametrize("is_mean", [False, True])
+def test_the_gradient_of_bags_takes_the_route_of_their_ids(route, is_mean, rng):
     ids, cotangent = rng.integers(0, 9, 40, np.int32), quarters(rng, (10, 1, 4), np.float32)
-    bags = Side(Addressing.OFFSETS, (np.arange(0, 41, 4, dtype=np.int32),), run=4)
+    divisors = np.full(10, 4, np.float32) if is_mean else None
+    bags = Side(
+        Addressing.OFFSETS, (np.arange(0, 41, 4, dtype=np.int32),), run=4, divisors=divisors
+    )
 
     def sums(table):
         return rows.sum_rows(table, Entries(side(ids, route, False), bags), (10, 1, 4), NATIVE)
 
     gradient = jax.jit(jax.linear_transpose(sums, np.zeros((9, 1, 4), np.float32)))
     expected = np.zeros((9, 1, 4))
-    np.add.at(expected, ids, cotangent.repeat(4, 0))
+    np.add.at(expected, ids, cotangent.repeat(4, 0) / (4 if is_mean else 1))
     assert_equal(gradient(cotangent)[0], expected)
     assert "jaxops_rows_atomic_sum" in gradient.lower(cotangent).as_text()

@@ -256,6 +256,16 @@ PROGRAMS = {
         sizes=(1,),
         platforms=("cuda",),
     ),
+    "histogram": Program(
+        jaxops.accelerate(
+            lambda ids, weights: jnp.bincount(ids, weights, length=8), platform="cuda"
+        ),
+        (None, None),
+        lambda rng, n: (rng.integers(0, 8, 2**17, np.int32), quarters(rng, 2**17)),
+        lambda result, ids, weights: assert_equal(result, np.bincount(ids, wide(weights))),
+        sizes=(1,),
+        platforms=("cuda",),
+    ),
     "scan": Program(
         _SCAN.with_gradients("native"),
         (None, "_, t, _", None, "_, t, _"),

@@ -1,6 +1,8 @@
 """What a rule of `accelerate` is. docs/design.md shows how to add one."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -41,6 +43,11 @@ def refuse_unknown_parameters(equation: Equation, known: Collection[str]) -> Non
             raise LeftAloneError(f"{equation.name} has the unknown parameter {name}")
 
 
+def _is_xla_deterministic() -> bool:
+    flag = r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(?!=[fF0])"
+    return bool(re.search(flag, os.environ.get("XLA_FLAGS", "")))
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     platform: str
@@ -49,6 +56,8 @@ class Settings:
     on_tangents: bool = False
     # For `explain`, which asks what would become of the sites that no `accelerate` has seen.
     skips_tagged: bool = False
+    # XLA's own sums repeat bit for bit, so ours must too.
+    xla_is_deterministic: bool = dataclasses.field(default_factory=_is_xla_deterministic)
 
     @property
     def assumes_gpu(self) -> bool:

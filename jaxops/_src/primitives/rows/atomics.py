@@ -18,7 +18,7 @@ def can_sum(entries: FlatEntries, operation: Operation, strict: bool) -> bool:
     if target.route is Route.SORT or not custom_call.is_for_gpu():
         return False
     is_sum = operation in (Operation.SUM, Operation.ADD_TO) and not strict
-    extras = entries.fill, source.divisors, source.winners, target.divisors, target.winners
+    extras = entries.fill, source.winners, target.divisors, target.winners
     _, outer, _, heads, width = entries.target.shape
     sizes = entries.count, entries.source.rows, entries.target.rows, outer * heads * width
     return (
@@ -32,6 +32,8 @@ def can_sum(entries: FlatEntries, operation: Operation, strict: bool) -> bool:
 
 def sum_rows(x: Array, entries: FlatEntries, base: Array | None, operation: Operation) -> Array:
     wide = accumulation_dtype(x.dtype)
+    if entries.source.side.divisors is not None:
+        entries = _with_divisors_in_weights(entries)
     source, target = (_with_plain_ids(side, entries) for side in (entries.source, entries.target))
     entries = dataclasses.replace(entries, source=source, target=target)
     # Half precision must be rounded once, so it cannot pass through two kernels.
@@ -39,6 +41,18 @@ def sum_rows(x: Array, entries: FlatEntries, base: Array | None, operation: Oper
         return _sum_checked(x, entries, base, operation)
     start = jnp.zeros(entries.target.shape, wide) if base is None else base.astype(wide)
     return ffi.sum_atomically(x, entries, start).astype(x.dtype)
+
+
+def _with_divisors_in_weights(entries: FlatEntries) -> FlatEntries:
+    source = entries.source
+    assert source.side.divisors is not None
+    rows = rows_of_entries(source.side, (source.rows,), entries.count).ravel()
+    divisors = source.side.divisors.at[rows].get(mode="clip")[None, :, None]
+    if (weights := entries.weights) is None:
+        weights = jnp.ones((1, entries.count, source.shape[-2]), divisors.dtype)
+    undivided = FlatSide(dataclasses.replace(source.side, divisors=None), source.shape)
+    weights = weights.astype(divisors.dtype) / divisors
+    return dataclasses.replace(entries, source=undivided, weights=weights)
 
 
 def _with_plain_ids(flat: FlatSide, entries: FlatEntries) -> FlatSide:

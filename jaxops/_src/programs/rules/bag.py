@@ -36,6 +36,10 @@ class Bag(NamedTuple):
     result: ShapedArray
     is_on_mesh: bool
 
+    @property
+    def gradient(self) -> costs.Work:
+        return costs.gradient_of_chain(self.chain, self.result, self.is_on_mesh)
+
 
 class BagRule:
     sites = frozenset({"reduce_sum", "convert_element_type", "dot_general"})
@@ -49,10 +53,9 @@ class BagRule:
         return None
 
     def cost(self, plan: Bag, settings: Settings) -> Gain:
-        """The gradient decides: a sum of the bags' cotangents, each read as a chain's row is."""
+        """The gradient decides."""
         chain = plan.chain
-        cotangents = chain._replace(table=plan.result, fill=0)
-        gradient = costs.Work(chain.access, chain.table.dtype, False, plan.is_on_mesh, cotangents)
+        gradient = plan.gradient
         if plan.is_on_mesh:
             raise LeftAloneError("on a mesh, only its gather is taken")
         if chain.access.width < _LEAST_WIDTH and gradient.values_bytes <= fusion.MOST_ADDED_BYTES:
@@ -65,7 +68,8 @@ class BagRule:
         self, plan: Bag, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
         caller = entries.caller_for("embedding_bag", settings)
-        return [_sum_bags(list(operands), plan=plan, caller=caller)]
+        chain = plan.chain._replace(access=costs.routed(plan.gradient, settings))
+        return [_sum_bags(list(operands), plan=plan._replace(chain=chain), caller=caller)]
 
 
 def _match(reduction: Reduction, product: Product) -> Match[Bag] | None:

@@ -21,10 +21,11 @@ from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import costs, entries, fusion
 from jaxops._src.programs.sums.accesses import summing_access_of
 from jaxops._src.programs.sums.chains import fill_of
+from jaxops._src.programs.sums.ids import as_given, before_reshapes, count_sort_users
 
 
 class Gather(NamedTuple):
-    """Its operands are the table and the ids."""
+    """Its operands are the table, the ids that XLA takes, and the ids as given."""
 
     gradient: costs.Work
     result: ShapedArray
@@ -49,9 +50,15 @@ class GatherRule:
         if not is_inexact(result.aval.dtype):
             return None
         gradient = gradient_of(site)
-        gradient = gradient._replace(adds_values=not fusion.leads_to_memory(result, graph))
+        target, given = as_given(gradient.target, site.operands[1])
+        gradient = gradient._replace(
+            target=target,
+            adds_values=not fusion.leads_to_memory(result, graph),
+            has_ids_ready=fusion.is_in_memory(before_reshapes(given)),
+            sort_users=count_sort_users(site, given, graph),
+        )
         plan = Gather(gradient, result.aval, fill_of(site), tuple(site.params.items()))
-        return Match(plan, site.operands)
+        return Match(plan, [*site.operands, given])
 
     def cost(self, plan: Gather, settings: Settings) -> Gain:
         gain = costs.gain_of(plan.gradient, settings)
@@ -63,8 +70,11 @@ class GatherRule:
         self, plan: Gather, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
         caller = entries.caller_for("index_select", settings)
+        table, _, given = operands
+        gradient = plan.gradient._replace(target=costs.routed(plan.gradient, settings))
+        plan = plan._replace(gradient=gradient)
         if settings.on_tangents:  # JAX would transpose XLA's gather, and not ask for its JVP.
-            return [_look_up(*operands, plan=plan, fill=plan.fill, caller=caller)]
+            return [_look_up(table, given, plan=plan, fill=plan.fill, caller=caller)]
         return [_gather(plan, caller, *operands)]
 
 
@@ -85,7 +95,7 @@ def _look_up(table: Array, ids: Array, *, plan: Gather, fill: float, caller: Cal
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _gather(plan: Gather, caller: Caller, table: Array, ids: Array) -> Array:
+def _gather(plan: Gather, caller: Caller, table: Array, ids: Array, given: Array) -> Array:
     return lax.gather_p.bind(table, ids, **dict(plan.params))
 
 
@@ -93,9 +103,9 @@ def _gather(plan: Gather, caller: Caller, table: Array, ids: Array) -> Array:
 def _gather_jvp(
     plan: Gather, caller: Caller, primals: Sequence[Array], tangents: Sequence[Array]
 ) -> tuple[Array, Array]:
-    table, ids = primals
-    tangent = _look_up(tangents[0], ids, plan=plan, fill=0, caller=caller)
-    return _gather(plan, caller, table, ids), tangent
+    table, ids, given = primals
+    tangent = _look_up(tangents[0], given, plan=plan, fill=0, caller=caller)
+    return _gather(plan, caller, table, ids, given), tangent
 
 
 RULE = GatherRule()

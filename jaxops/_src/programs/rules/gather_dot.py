@@ -41,6 +41,11 @@ class GatherDot(NamedTuple):
     result: ShapedArray
     is_on_mesh: bool
 
+    def gradient_in(self, side: Chain, other: Chain) -> costs.Work:
+        """A sum of the other side's rows, weighted, into this side's table."""
+        weighted = other._replace(weights=(side.access.values.rows,), fill=0)
+        return costs.Work(side.access, self.dtype, False, self.is_on_mesh, weighted)
+
 
 class GatherDotRule:
     sites = frozenset({"reduce_sum", "dot_general"})
@@ -54,14 +59,13 @@ class GatherDotRule:
         return None
 
     def cost(self, plan: GatherDot, settings: Settings) -> Gain:
-        """The gradient decides: a sum of one side's rows, weighted, into the other's table."""
+        """The gradient decides."""
         first, second = plan.sides
         if plan.is_on_mesh:
             raise LeftAloneError("on a mesh, only its gathers are taken")
         if first.access.width < _LEAST_WIDTH:
             raise LeftAloneError("for rows this short, only its gathers are taken")
-        weighted = second._replace(weights=(first.access.values.rows,), fill=0)
-        gradient = costs.Work(first.access, plan.dtype, False, plan.is_on_mesh, weighted)
+        gradient = plan.gradient_in(first, second)
         reason = f"as gather_dot, for its gradient: {costs.gain_of(gradient, settings).reason}"
         added = sum(_copied_bytes(side, plan.dtype) for side in plan.sides)
         return costs.within_memory(Gain(reason, added), settings)
@@ -69,6 +73,11 @@ class GatherDotRule:
     def emit(
         self, plan: GatherDot, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
+        first, second = (
+            side._replace(access=costs.routed(plan.gradient_in(side, other), settings))
+            for side, other in (plan.sides, plan.sides[::-1])
+        )
+        plan = plan._replace(sides=(first, second))
         return [_dot(list(operands), plan=plan, caller=entries.caller_for("gather_dot", settings))]
 
 

@@ -16,6 +16,7 @@ from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import costs, entries, fusion
 from jaxops._src.programs.sums.accesses import summing_access_of
 from jaxops._src.programs.sums.chains import find_chain, find_repeated_rows
+from jaxops._src.programs.sums.ids import as_given, before_reshapes, count_sort_users
 
 
 class ScatterAdd(NamedTuple):
@@ -37,8 +38,8 @@ class ScatterAddRule:
     sites = frozenset({"scatter-add", "scatter-sub"})
 
     def match(self, site: Equation, graph: Graph) -> Match[ScatterAdd]:
-        target = summing_access_of(site)
         base, ids, values = site.operands
+        target, ids = as_given(summing_access_of(site), ids)
         subtracts = site.name == "scatter-sub"
         is_in_memory = fusion.is_in_memory(values) or fusion.is_written_out(values, graph)
         is_ready = is_in_memory and not (subtracts or target.values.is_transposed)
@@ -49,6 +50,8 @@ class ScatterAddRule:
             is_on_mesh=is_divided(operand.aval for operand in site.operands),
             has_values_ready=is_ready,
             adds_values=not is_ready and not fusion.comes_from_temporary(values),
+            has_ids_ready=fusion.is_in_memory(before_reshapes(ids)),
+            sort_users=count_sort_users(site, ids, graph),
         )
 
         sources = [values]
@@ -72,7 +75,17 @@ class ScatterAddRule:
     ) -> list[Array]:
         base = operands[0] if plan.has_base else None
         ids, *sources = operands[1:] if plan.has_base else operands
+        plan = plan._replace(work=_with_routes(plan, settings))
         return [_add(base, ids, sources, plan=plan, caller=entries.caller_for(plan.op, settings))]
+
+
+def _with_routes(plan: ScatterAdd, settings: Settings) -> costs.Work:
+    work = plan.work
+    if chain := work.chain:
+        gradient = costs.gradient_of_chain(chain, plan.result, work.is_on_mesh)
+        gradient = gradient._replace(dtype=work.dtype, sort_users=work.sort_users)
+        chain = chain._replace(access=costs.routed(gradient, settings))
+    return work._replace(target=costs.routed(work, settings), chain=chain)
 
 
 def _layout(

@@ -1,20 +1,26 @@
-"""Which sums the row engine does better than XLA.
-
-The estimates are in microseconds, and follow sums of 2^12 to 2^22 float32 rows of 1 to 1,024
-elements on an H100. Ids are not known while tracing, so XLA is given the benefit of a skew.
-"""
+"""Which sums the row engine does better than XLA, and on which route. Times are in microseconds."""
 
 from typing import NamedTuple
 
 import numpy as np
+from jax.core import ShapedArray
 
+from jaxops._src.primitives.rows import Route
 from jaxops._src.programs.rule import Gain, LeftAloneError, Settings
-from jaxops._src.programs.sums import fusion
+from jaxops._src.programs.sums import estimate, fusion
 from jaxops._src.programs.sums.accesses import Access
 from jaxops._src.programs.sums.chains import Chain
+from jaxops._src.programs.sums.estimate import RATES, Rates, Sizes
 
-_CACHED_MB = 24  # A larger array no longer stays in the L2 cache.
 _MARGIN = 1.1
+# A sum that is about as fast as XLA's on even ids is taken for what it gains on padded ones.
+_MOST_LOSS, _UNNOTICED, _LEAST_GAIN_ON_PADDING = 1.08, 0, 2
+_PER_WRITTEN_BYTE = 0.6e-6  # of an array that XLA would not build, and a kernel reads again
+_WAYS = {
+    Route.SORT: "with its sort",
+    Route.ATOMICS: "without a sort",
+    Route.CHECKED: "for sorted ids",
+}
 _MOST_FILLED_HEADS = 16
 # For rows of at least so many elements, the size of the values from which a CPU kernel is faster.
 # On two cores of an AMD EPYC. Most of a chain's gain is the array of rows that XLA builds.
@@ -33,6 +39,8 @@ class Work(NamedTuple):
     # Without a chain:
     has_values_ready: bool = False  # in memory, as the kernel reads them
     adds_values: bool = False  # as an array, where XLA holds none as large
+    has_ids_ready: bool = True
+    sort_users: int = 1  # the sites that would share its sort
 
     @property
     def entries(self) -> int:
@@ -41,6 +49,28 @@ class Work(NamedTuple):
     @property
     def values_bytes(self) -> int:
         return self.target.values.size(self.target.values.order) * self.dtype.itemsize
+
+    @property
+    def result_bytes(self) -> int:
+        return self.target.table.size(self.target.table.order) * self.dtype.itemsize
+
+    @property
+    def sizes(self) -> Sizes:
+        table = self.target.table
+        return Sizes(
+            self.entries,
+            rows=table.size(table.examples + table.rows),
+            width=self.target.width,
+            slices=table.size(table.outer),
+            itemsize=self.dtype.itemsize,
+            gathered_bytes=self.chain.table.size * self.dtype.itemsize if self.chain else 0,
+        )
+
+
+def gradient_of_chain(chain: Chain, result: ShapedArray, is_on_mesh: bool) -> Work:
+    """In its table: a sum of the result's cotangents, each read as the chain reads a row."""
+    cotangents = chain._replace(table=result, fill=0)
+    return Work(chain.access, chain.table.dtype, False, is_on_mesh, cotangents)
 
 
 def copied_bytes(chain: Chain, dtype: np.dtype) -> int:
@@ -58,34 +88,76 @@ def is_worth_fusing(chain: Chain, dtype: np.dtype, *, is_negated: bool = False) 
     return chain.fill == 0 or chain.heads <= _MOST_FILLED_HEADS
 
 
-def _time_to_read_chain(work: Work, chain: Chain) -> float:
-    table_mb = chain.table.size * work.dtype.itemsize / 1e6
-    time = work.values_bytes / 1e6 * (0.27 if table_mb > _CACHED_MB else 0.12)
-    time += 0.7 * copied_bytes(chain, work.dtype) / 1e6
-    # Weights and fills are read at random, a sector of 8 numbers at a time.
-    if chain.weights or chain.masks:
-        time += 2.5e-5 * work.entries * max(chain.heads / 8, 1)
-    if chain.fill != 0:
+def _time_for_extras(work: Work) -> float:
+    """What any of our routes costs beyond the estimate, which is for arrays that lie ready."""
+    written = 0 if work.has_ids_ready else 4 * work.entries * len(work.target.id_axes)
+    if work.target.table.is_transposed:
+        written += work.result_bytes
+    if (chain := work.chain) is None:
+        return _PER_WRITTEN_BYTE * (written + (0 if work.has_values_ready else work.values_bytes))
+    time = _PER_WRITTEN_BYTE * (written + copied_bytes(chain, work.dtype))
+    if chain.fill != 0:  # a second, narrow sum
         time += 8 + 3e-5 * work.entries
     return time
 
 
+def _time_on(route: Route, work: Work, rates: Rates) -> float:
+    amounts = estimate.amounts_of(work.sizes)
+    time = _time_for_extras(work)
+    if route is Route.CHECKED:
+        return time + estimate.microseconds(amounts, rates.checked)
+    if route is Route.ATOMICS:
+        if work.dtype.itemsize == 2:  # It is summed in float32, and rounded in another pass.
+            time += _PER_WRITTEN_BYTE * 1.5 * work.result_bytes
+        return time + estimate.microseconds(amounts, rates.atomics)
+    # Weights are read through the sort's order, a sector of 8 numbers at a time.
+    if work.chain and (work.chain.weights or work.chain.masks):
+        time += 1e-5 * work.entries * max(work.chain.heads / 8, 1)
+    sort = estimate.microseconds(estimate.sort_amounts_of(work.sizes), rates.sort)
+    return time + estimate.microseconds(amounts, rates.after_sort) + sort / work.sort_users
+
+
+def _time_in_xla(work: Work, rates: Rates) -> float:
+    xla = rates.xla_sorted if work.promises_sorted_ids else rates.xla
+    return estimate.microseconds(estimate.amounts_of(work.sizes), xla)
+
+
 def times_on_gpu(work: Work) -> tuple[float, float]:
-    """XLA's and ours."""
-    table = work.target.table
-    table_mb = table.size(table.order) * work.dtype.itemsize / 1e6
-    values_mb = work.values_bytes / 1e6
+    """XLA's, and ours with a sort."""
+    return _time_in_xla(work, RATES), _time_on(Route.SORT, work, RATES)
 
-    atomics = 0.8 if table_mb > _CACHED_MB else 0.35 if work.chain else 0.55
-    xla = 0.5 * table_mb + atomics * values_mb
 
-    sort = min(12 + work.entries / 1500, 50) + 5e-5 * work.entries
-    write = table_mb * (1.05 if table.is_transposed else 0.35)
-    if work.chain:
-        read = _time_to_read_chain(work, work.chain)
-    else:
-        read = values_mb * (0.35 if work.has_values_ready else 0.8)
-    return xla, sort + read + write
+def _routes_for(work: Work, settings: Settings) -> list[Route]:
+    must_repeat = settings.reproducible or settings.xla_is_deterministic
+    if must_repeat or settings.platform != "cuda" or len(work.target.batch()) > 1:
+        return [Route.SORT]
+    if work.dtype.itemsize == 2:
+        has_room = 2 * work.result_bytes <= fusion.MOST_ADDED_BYTES // 2
+        return [Route.SORT, Route.ATOMICS] if has_room else [Route.SORT]
+    return list(Route) if work.promises_sorted_ids else [Route.SORT, Route.ATOMICS]
+
+
+def route_of(work: Work, settings: Settings, rates: Rates = RATES) -> Route:
+    return min(_routes_for(work, settings), key=lambda route: _time_on(route, work, rates))
+
+
+def routed(work: Work, settings: Settings) -> Access:
+    """Its target, with the quickest route."""
+    return work.target._replace(route=route_of(work, settings))
+
+
+def why_faster_on_gpu(work: Work, settings: Settings, rates: Rates = RATES) -> str:
+    """Ids are not known while tracing. So it may lose a little on even ones, to gain on others."""
+    route = route_of(work, settings, rates)
+    xla, ours = _time_in_xla(work, rates), _time_on(route, work, rates)
+    times = f"an estimated {ours:.0f} us {_WAYS[route]}, and {xla:.0f} in XLA"
+    if xla >= _MARGIN * ours:
+        return times
+    padded = estimate.microseconds(estimate.amounts_of(work.sizes), rates.xla_padded)
+    is_near = ours <= _MOST_LOSS * xla + _UNNOTICED
+    if is_near and padded >= _LEAST_GAIN_ON_PADDING * ours and not work.promises_sorted_ids:
+        return f"{times}, or {padded:.0f} if half of the ids are the same"
+    raise LeftAloneError(f"the sum would take {times}")
 
 
 def _why_faster_on_cpu(work: Work) -> str:
@@ -99,16 +171,6 @@ def _why_faster_on_cpu(work: Work) -> str:
     return "it is faster for so many long rows"
 
 
-def _why_faster_on_gpu(work: Work) -> str:
-    if work.promises_sorted_ids:
-        raise LeftAloneError("XLA is as fast for sorted ids")
-    xla, ours = times_on_gpu(work)
-    estimate = f"an estimated {ours:.0f} us with its sort, and {max(xla, 3):.0f} in XLA"
-    if xla < _MARGIN * ours:
-        raise LeftAloneError(f"the sum would take {estimate}")
-    return estimate
-
-
 def _why_better(work: Work, settings: Settings) -> str:
     if work.dtype.itemsize == 2:
         return "XLA would round each partial sum to half precision"
@@ -116,7 +178,11 @@ def _why_better(work: Work, settings: Settings) -> str:
         return "reproducible is set"
     if work.is_on_mesh:
         raise LeftAloneError("on a mesh, its cost is known only inside shard_map")
-    return _why_faster_on_cpu(work) if settings.platform == "cpu" else _why_faster_on_gpu(work)
+    return (
+        _why_faster_on_cpu(work)
+        if settings.platform == "cpu"
+        else why_faster_on_gpu(work, settings)
+    )
 
 
 def gain_of(work: Work, settings: Settings) -> Gain:

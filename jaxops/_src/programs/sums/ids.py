@@ -4,13 +4,18 @@
 array, and the site shares its sort with one that takes the ids as they are, as `segment_sum` does.
 """
 
+import itertools
+from collections.abc import Iterator
+
 import jax.numpy as jnp
+from jax.core import ShapedArray
 
 from jaxops._src.core.graph import Equation, Graph, Value, number_in
 from jaxops._src.programs.placement import why_pinned
-from jaxops._src.programs.sums.accesses import Access
+from jaxops._src.programs.sums.accesses import FLOATS, Access
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+_MOST_SORT_USERS = 8  # With so many, a sort costs each next to nothing.
 
 
 def _is_reshape(equation: Equation) -> bool:
@@ -53,21 +58,43 @@ def as_given(access: Access, ids: Value) -> tuple[Access, Value]:
     return (access, ids) if given is None else (access._replace(wraps=True), given)
 
 
-def accesses_by(ids: Value, graph: Graph) -> set[Equation]:
-    """The gathers and scatters of floats that take `ids`, wrapped or not."""
-    pending = [before_reshapes(ids)]
-    found = set[Equation]()
+def _accesses_by(ids: Value, graph: Graph) -> Iterator[Equation]:
+    """The gathers and scatters that take `ids`, wrapped or not, without a look at later ones."""
+    pending = [iter(graph.users[before_reshapes(ids)])]
+    seen = set[Equation]()
     while pending:
-        current = pending.pop()
-        for user in graph.users[current]:
+        user = next(pending[-1], None)
+        if user is None:
+            pending.pop()
+        elif user not in seen:
+            seen.add(user)
             if user.name == "gather" or user.name.startswith("scatter"):
-                is_float = jnp.issubdtype(user.results[0].aval.dtype, jnp.floating)
-                if is_float and user.operands[1] is current:
-                    found.add(user)
-            elif _is_reshape(user) or _wraps(user, current):
-                pending += user.results
-    return found
+                yield user
+            elif _is_reshape(user) or _is_wrap(user):
+                pending.append(iter(graph.users[user.results[0]]))
 
 
-def _wraps(choice: Equation, ids: Value) -> bool:
-    return choice.name == "select_n" and _applies(choice.operands[0], "lt", ids, 0)
+def _is_wrap(choice: Equation) -> bool:
+    return choice.name == "select_n" and _applies(choice.operands[0], "lt", choice.operands[1], 0)
+
+
+def _values_of(access: Equation) -> ShapedArray:
+    return (access.results[0] if access.name == "gather" else access.operands[2]).aval
+
+
+def count_sort_users(site: Equation, ids: Value, graph: Graph) -> int:
+    """Of a gather's gradient or a scatter, itself included. `ids` are those `as_given`.
+
+    A much smaller sum may do without a sort, so it does not count. Nor does a gather count for a
+    scatter, since its gradient may never be taken.
+    """
+
+    def sorts(other: Equation) -> bool:
+        values = _values_of(other)
+        has_same_rows = other.operands[0].aval.shape[:1] == site.operands[0].aval.shape[:1]
+        is_large = isinstance(values.size, int) and 2 * values.size >= _values_of(site).size
+        is_run = other.name != "gather" or site.name == "gather"
+        return has_same_rows and is_large and is_run and values.dtype in FLOATS
+
+    users = itertools.islice(filter(sorts, _accesses_by(ids, graph)), _MOST_SORT_USERS)
+    return max(len(list(users)), 1)
