@@ -100,6 +100,7 @@ def solves(x, ids):
         lax.linalg.triangular_solve(definite, sides.T, transpose_a=True, unit_diagonal=True),
         jnp.linalg.solve(pivoted, sides[:, 0]),
         jnp.linalg.inv(pivoted),
+        lax.linalg.lu_pivots_to_permutation(jnp.maximum(ids[:3] % 4, jnp.arange(3, dtype="i4")), 4),
     )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 from jax import Array
@@ -16,9 +16,14 @@ from jaxops._src.core.held_functions import Function
 from jaxops._src.core.primitive import varying_as
 from jaxops._src.primitives.loop import ffi
 from jaxops._src.primitives.loop.plan import Plan, choose_plan, forced_team
+from jaxops._src.primitives.loop.reading.lockstep import find_lockstep
 from jaxops._src.primitives.loop.reading.program import LOOPS, read_program
 from jaxops._src.primitives.loop.refusal import NoKernelError
+from jaxops._src.primitives.loop.rounds import Rounds, choose_rounds
 
+_Verdict = Plan | Rounds | NoKernelError
+# With more examples that wait for each other, one block for all is slow, and slow to write.
+_MOST_FOR_ONE_BLOCK = 8192
 _RANDOM_OPTIONS = (
     "jax_threefry_partitionable",
     "jax_legacy_random_uniform",
@@ -33,7 +38,7 @@ class HeldLoop:
     jaxpr: ClosedJaxpr
     # If it is a JVP: the same function, as a forward pass and a linear rest.
     linearized: Function | None = None
-    _plans: dict[Hashable, dict[Equation, Plan | NoKernelError]] = dataclasses.field(
+    _plans: dict[Hashable, dict[Equation, _Verdict]] = dataclasses.field(
         default_factory=dict, init=False
     )
 
@@ -52,18 +57,24 @@ class HeldLoop:
         return [equation for equation in self.graph.equations if equation.name in LOOPS]
 
     @property
-    def plans(self) -> dict[Equation, Plan | NoKernelError]:
+    def plans(self) -> dict[Equation, _Verdict]:
         # JAX, too, chooses its random bits only when it lowers.
         key = forced_team.value, *map(jax.config.values.get, _RANDOM_OPTIONS)
         if key not in self._plans:
             self._plans[key] = {loop: self._plan_or_refusal(loop) for loop in self.loops}
         return self._plans[key]
 
-    def _plan_or_refusal(self, loop: Equation) -> Plan | NoKernelError:
-        try:
+    def _plan_or_refusal(self, loop: Equation) -> _Verdict:
+        def at_once() -> Plan:
             return choose_plan(read_program(loop, self.graph))
-        except NoKernelError as refusal:
-            return refusal
+
+        if (lockstep := find_lockstep(loop)) is None:
+            return _verdict_of(at_once)
+        rounds = _verdict_of(functools.partial(choose_rounds, loop, lockstep))
+        if isinstance(rounds, Rounds) and rounds.plan.kernel.example_count > _MOST_FOR_ONE_BLOCK:
+            return rounds
+        plans = [one for one in (_verdict_of(at_once), rounds) if isinstance(one, Plan | Rounds)]
+        return min(plans, key=lambda plan: plan.microseconds()) if plans else rounds
 
     @property
     def refusal(self) -> NoKernelError | None:
@@ -77,12 +88,20 @@ class HeldLoop:
         plans = self.plans
 
         def apply(equation: Equation, arrays: Sequence[Array]) -> Sequence[Array]:
-            if not isinstance(plan := plans.get(equation), Plan):
+            if (plan := plans.get(equation)) is None or isinstance(plan, NoKernelError):
                 return bind(equation, arrays)
-            pairs = zip(equation.results, ffi.run_plan(plan, arrays), strict=True)
+            results = plan.run(arrays) if isinstance(plan, Rounds) else ffi.run_plan(plan, arrays)
+            pairs = zip(equation.results, results, strict=True)
             return [varying_as(value.aval, array) for value, array in pairs]
 
         return self.graph.run(operands, apply)
+
+
+def _verdict_of(choose: Callable[[], Plan | Rounds]) -> _Verdict:
+    try:
+        return choose()
+    except NoKernelError as refusal:
+        return refusal
 
 
 def traced(function: Function, types: Sequence[AbstractValue]) -> ClosedJaxpr:

@@ -48,6 +48,9 @@ class Plan:
     def blocks(self) -> int:
         return math.ceil(self.kernel.example_count * self.team_size / self.launch.threads)
 
+    def microseconds(self) -> float:
+        return self.profile.microseconds()
+
     @functools.cached_property
     def shared_bytes(self) -> int:
         teams = 0 if self.team_size == 1 else self.launch.threads // self.team_size
@@ -125,9 +128,12 @@ def plans_for(program: Program) -> Iterator[Plan]:
         raise _too_large(program, examples)
 
 
-def choose_plan(program: Program) -> Plan:
-    plan = min(plans_for(program), key=lambda plan: plan.profile.microseconds())
-    is_slower = plan.profile.microseconds() > estimate.microseconds_in_xla(program)
-    if is_slower and not forced_team.value:
+def check_gain(microseconds: float, program: Program) -> None:
+    if microseconds > estimate.microseconds_in_xla(program) and not forced_team.value:
         raise NoKernelError("by an estimate, its step has enough work to keep XLA's loop as busy")
+
+
+def choose_plan(program: Program) -> Plan:
+    plan = min(plans_for(program), key=Plan.microseconds)
+    check_gain(plan.microseconds(), program)
     return plan

@@ -13,7 +13,7 @@ from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
 from jaxops._src.core.graph import Equation
 from jaxops._src.core.held_functions import Function
 from jaxops._src.core.primitive import Caller, with_moving
-from jaxops._src.primitives.loop import WHY_NOT_ON_CPU, HeldLoop, Plan, run_held, traced
+from jaxops._src.primitives.loop import WHY_NOT_ON_CPU, HeldLoop, Plan, Rounds, run_held, traced
 from jaxops._src.programs import reproducibility
 from jaxops._src.programs.associative.neighbours import Neighbours
 from jaxops._src.programs.loops.fingerprints import fingerprint_of, first_of_its_kind
@@ -110,12 +110,14 @@ def describe_kernel(loop: HeldLoop, settings: Settings) -> str:
         raise LeftAloneError(str(refusal), refusal.obstacle)
     if settings.reproducible:
         _check_without_atomics(loop)
-    plan = next(plan for plan in loop.plans.values() if isinstance(plan, Plan))
+    chosen = next(one for one in loop.plans.values() if isinstance(one, Plan | Rounds))
+    plan = chosen.plan if isinstance(chosen, Rounds) else chosen
     size = plan.team_size
     team = "a thread" if size == 1 else "a warp" if size == _WARP else f"{size} threads"
     count = plan.kernel.example_count
     examples = "its one example" if count == 1 else f"each of {count:,} examples"
-    return f"as a loop kernel, with {team} for {examples}"
+    rounds = ", in rounds, since they wait for each other" if isinstance(chosen, Rounds) else ""
+    return f"as a loop kernel, with {team} for {examples}{rounds}"
 
 
 def _check_without_atomics(loop: HeldLoop) -> None:

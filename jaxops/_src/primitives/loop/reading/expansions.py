@@ -110,6 +110,7 @@ EXPANSIONS: dict[str, Callable[..., Array | Sequence[Array]]] = {
     "top_k": _top_k,
     "cholesky": linear_algebra.cholesky,
     "lu": linear_algebra.lu,
+    "lu_pivots_to_permutation": linear_algebra.permutation_of,
     "qr": linear_algebra.qr,
     "triangular_solve": linear_algebra.triangular_solve,
     "random_seed": random_numbers.seed,

@@ -63,6 +63,15 @@ def lu(a: Array) -> tuple[Array, Array, Array]:
     return a, jnp.concatenate(swaps, -1), lax.squeeze(order, [a.ndim - 1])
 
 
+def permutation_of(swaps: Array, *, permutation_size: int) -> Array:
+    """The order of the rows, from the row that each step of `lu` swapped in."""
+    order = lax.broadcasted_iota(np.int32, (*swaps.shape[:-1], permutation_size, 1), swaps.ndim - 1)
+    rows, _ = _numbers(order)
+    for j in range(swaps.shape[-1]):
+        order = _swapped(order, rows == j, rows == swaps[..., j, None, None], j)
+    return lax.squeeze(order, [swaps.ndim])
+
+
 def _swapped(matrix: Array, is_first: Array, is_second: Array, first: int) -> Array:
     second = jnp.where(is_second, matrix, 0).sum(-2, matrix.dtype, keepdims=True)
     return jnp.where(is_first, second, jnp.where(is_second, _row(matrix, first), matrix))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -75,27 +75,34 @@ def is_number(value: Value) -> bool:
 def read_program(loop: Equation, outer: Graph) -> Program:
     """`outer` holds the loop."""
     operands = flattening.like(loop.operands)
+    add = _add_scan if loop.name == "scan" else _add_while
     alone = Equation(loop.traced, operands, loop.results)
+    orders = [order_in_memory(value, outer) for value in loop.operands + loop.results]
+    return program_of(operands, functools.partial(add, alone), orders)
+
+
+def program_of(
+    operands: list[Value],
+    add_loop: Callable[[Flattener, list[Equation]], list[Value]],
+    orders: Sequence[tuple[int, ...] | None] = (),
+) -> Program:
+    """`add_loop` also lists the work for XLA. `orders` are the operands' and then the results'."""
     before = list[Equation]()
     flattener = Flattener()
-    add = _add_scan if loop.name == "scan" else _add_while
     with (
         jax.enable_x64(True),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):
-        results = add(alone, flattener, before)
+        results = add_loop(flattener, before)
 
     kernel = Graph([], flattener.equations, results).pruned()
     arguments = [value for value in flattening.read_from_outside(kernel) if not is_number(value)]
+    pairs = zip(operands + results, orders, strict=False)
     program = Program(
         before=Graph(operands, before, arguments).pruned(),
         kernel=Graph(arguments, kernel.equations, results),
-        orders={
-            inner: order
-            for inner, value in zip(operands + results, loop.operands + loop.results, strict=True)
-            if (order := order_in_memory(value, outer))
-        },
+        orders={value: order for value, order in pairs if order},
     )
     unravel(program.equations, results)
     _check_values(program)
@@ -109,7 +116,7 @@ def _add_scan(scan: Equation, flattener: Flattener, before: list[Equation]) -> l
     variables = jaxprs.without_constants(body).invars[constant_count:]
     arguments = [Value(jaxprs.aval_of(variable)) for variable in variables]
     whole = from_jaxpr(body, flattening.is_inlined, [*constants, *arguments])
-    step = _without_constant_work(Graph(arguments, whole.equations, whole.results), before)
+    step = without_constant_work(Graph(arguments, whole.equations, whole.results), before)
     inner = flattener.inner()
     results = inner.add_graph(step, arguments)
     return flattener.add_repeat(
@@ -125,11 +132,11 @@ def _add_scan(scan: Equation, flattener: Flattener, before: list[Equation]) -> l
 
 def _add_while(loop: Equation, flattener: Flattener, before: list[Equation]) -> list[Value]:
     *graphs, first = flattening.graphs_of_while(loop, loop.operands)
-    condition, step = (_without_constant_work(graph, before) for graph in graphs)
+    condition, step = (without_constant_work(graph, before) for graph in graphs)
     return flattener.add_while(loop, condition, step, first)
 
 
-def _without_constant_work(step: Graph, before: list[Equation]) -> Graph:
+def without_constant_work(step: Graph, before: list[Equation]) -> Graph:
     """Moves to `before` the products, sums and the like that are the same in every step."""
     step = step.pruned()
     staying = [
