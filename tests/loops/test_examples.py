@@ -115,3 +115,15 @@ def test_a_maximum_equals_one_of_its_terms_in_every_thread(plans, rng):
         return lax.scan(lambda h, x: ((h[:, None] * weights + x).max(0) / 2, h), xs[0], xs)
 
     assert_on_kernels(plans, loop, normal(rng, 12, 12), normal(rng, STEPS, 12), team=64)
+
+
+@pytest.mark.parametrize(("between", "examples"), [(jnp.sin, 12), (jnp.flip, 1)])
+def test_raveling_for_elementwise_work_mixes_nothing(between, examples, plans, rng):
+    def function(xs, rates):
+        def step(h, x):
+            return between(h.ravel() * rates + x.ravel()).reshape(h.shape), h
+
+        return lax.scan(step, xs[0], xs)
+
+    assert_on_kernels(plans, function, normal(rng, STEPS, 4, 3), normal(rng, 12), under=unchanged)
+    assert plans[0].kernel.example_count == examples

@@ -19,7 +19,10 @@ from jaxops._src.primitives.loop.scans import Scan, read_scan
 _MOST_EQUATIONS = 1000
 # A product of so many terms has an exchange and a long sum on the step's critical path.
 _COSTLY_TERMS = 16
-_COSTLY = {"random_bits", "erf_inv"}
+_COSTLY = {
+    *("random_bits", "erf_inv", "random_gamma", "random_poisson"),
+    *("random_gamma_grad", "igamma_grad_a"),
+}
 
 
 def _bytes(values: Iterable[Value]) -> int:
