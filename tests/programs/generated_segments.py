@@ -1,4 +1,7 @@
-"""Builds maxima, softmaxes and attention over segments, in many spellings and with near misses."""
+"""Builds maxima, softmaxes and attention over segments, in many spellings and with near misses.
+
+Their floats have so few values that many tie.
+"""
 
 import dataclasses
 
@@ -8,17 +11,14 @@ import numpy as np
 from jax import lax
 from jax.ops import segment_max, segment_sum
 
+from tests.programs.sum_checks import halves, pick
+
 NODES, TARGETS, EDGES, HEADS = 7, 9, 24, 2
 SPECIALS = ["none", "none", "-inf", "inf", "nan"]
 
 
 def _pick(rng, *options):
-    return options[rng.integers(len(options))]
-
-
-def _few_values(rng, shape):
-    """So few that many tie."""
-    return np.asarray(rng.integers(-2, 3, shape) / 2, np.float32)
+    return pick(rng, options)
 
 
 def _with_specials(rng, array, special):
@@ -42,9 +42,14 @@ def _read(table, ids, how):
     return table.at[ids].get(mode=how)
 
 
-def _mapped(function, how):
-    """Over two examples, which have their own floats, and with "all" their own ids too."""
-    return jax.vmap(function, (0, 0 if how == "all" else None)) if how else function
+def mapped_over(function, how):
+    """Over two examples, which have their own "floats", their own "ids", or "both"."""
+    axes = [0 if how in (part, "both") else None for part in ("floats", "ids")]
+    return jax.vmap(function, axes) if how else function
+
+
+def _batch(mapped, part):
+    return (2,) if mapped in (part, "both") else ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,22 +74,21 @@ class Extremum:
             padding=_pick(rng, None, None, -np.inf, -1.0),
             row=_pick(rng, (), (3,), (8,), (2, 10)),
             special=_pick(rng, *SPECIALS),
-            mapped=_pick(rng, None, None, None, "floats", "all"),
+            mapped=_pick(rng, None, None, None, "floats", "ids", "both"),
             claims_sorted=rng.random() < 0.3,
         )
 
     def arguments(self, rng):
-        batch = (2,) * bool(self.mapped)
-        edges = (*batch, EDGES) if self.mapped == "all" else (EDGES,)
-        x = _few_values(rng, (*batch, EDGES if self.read == "alone" else NODES, *self.row))
-        base = _few_values(rng, (*batch, TARGETS, *self.row))
+        batch, edges = _batch(self.mapped, "floats"), (*_batch(self.mapped, "ids"), EDGES)
+        x = halves(rng, (*batch, EDGES if self.read == "alone" else NODES, *self.row))
+        base = halves(rng, (*batch, TARGETS, *self.row))
         floats = [_with_specials(rng, array, self.special) for array in (x, base)]
         # Before jax 0.12, the derivative of a clipped maximum forgets to count the clipped ids.
         targets = _ids(rng, edges, TARGETS, strays=self.mode != "clip")
         return floats, (_ids(rng, edges, NODES, strays=True), targets, rng.random(edges) < 0.7)
 
     def __call__(self, floats, ids):
-        return _mapped(self._one, self.mapped)(floats, ids)
+        return mapped_over(self._one, self.mapped)(floats, ids)
 
     def _one(self, floats, ids):
         (x, base), (sources, targets, mask) = floats, ids
@@ -151,7 +155,7 @@ class Attention:
             has_base=rng.random() < 0.2,
             strays=rng.random() < 0.4,
             special=_pick(rng, "-inf", *SPECIALS),
-            mapped=_pick(rng, None, None, None, "floats", "all"),
+            mapped=_pick(rng, None, None, None, "floats", "both"),
         )
 
     @property
@@ -159,16 +163,15 @@ class Attention:
         return self.logits not in ("given", "other keys")
 
     def arguments(self, rng):
-        batch = (2,) * bool(self.mapped)
-        edges = (*batch, EDGES) if self.mapped == "all" else (EDGES,)
+        batch, edges = _batch(self.mapped, "floats"), (*_batch(self.mapped, "ids"), EDGES)
         rows = TARGETS, NODES, NODES, TARGETS
-        tables = [_few_values(rng, (*batch, count, HEADS * self.width)) for count in rows]
-        bias = _with_specials(rng, _few_values(rng, (*batch, EDGES, HEADS)), self.special)
+        tables = [halves(rng, (*batch, count, HEADS * self.width)) for count in rows]
+        bias = _with_specials(rng, halves(rng, (*batch, EDGES, HEADS)), self.special)
         ids = [_ids(rng, edges, count, strays=self.strays) for count in (NODES, TARGETS, TARGETS)]
         return [*tables, bias], ids
 
     def __call__(self, floats, ids):
-        return _mapped(self._one, self.mapped)(floats, ids)
+        return mapped_over(self._one, self.mapped)(floats, ids)
 
     def _rows(self, table, ids):
         return _read(table, ids, self.read).reshape(EDGES, HEADS, self.width)

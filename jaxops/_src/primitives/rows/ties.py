@@ -123,6 +123,8 @@ def _composed_sum(operands: _SumOperands, caller: Caller) -> Array:
     source, target = entries.source, entries.target
     count = count_entries(entries, x.shape, y.shape)
     shape = (*Batch(entries, x.shape, y.shape).shape, count, *x.shape[-2:])
+    # Computed again inside this comparison, they might not be rounded as the extremum's were.
+    x, y = lax.optimization_barrier((x, y))
     ties = _rows_of(x, source, shape, caller) == _rows_of(y, target, shape, caller)
     terms = _rows_of(values, source, shape, caller)
     # XLA would turn a product with a mask into a choice, and lose the NaN of 0 * inf.
@@ -207,27 +209,40 @@ class _Extremum(Primitive):
         return [out, jnp.maximum(sharers, 1), has_base]
 
     def batch(
-        self, operands: _ExtremumOperands, size: int, *, shape: Shape, **params: object
+        self,
+        operands: _ExtremumOperands,
+        size: int,
+        *,
+        shape: Shape,
+        caller: Caller,
+        **params: object,
     ) -> list[Array]:
         x, entries, base = operands
         shape = (size, *shape)
         base = None if base is None else jnp.broadcast_to(base, shape)
-        return self(_ExtremumOperands(x, entries, base), shape=shape, **params)
+        return self(_ExtremumOperands(x, entries, base), caller=caller, shape=shape, **params)
 
     def jvp(
-        self, operands: _ExtremumOperands, tangents: _ExtremumOperands, **params: object
+        self,
+        operands: _ExtremumOperands,
+        tangents: _ExtremumOperands,
+        *,
+        caller: Caller,
+        counts_ties: bool = False,
+        **params: object,
     ) -> tuple[list[Array], list[Array]]:
         x, entries, _ = operands
-        out, sharers, has_base = results = self(operands, **params | {"counts_ties": True})
+        results = self(operands, caller=caller, counts_ties=True, **params)
+        out, sharers, has_base = results
         wide = accumulation_dtype(out.dtype)
         terms = []
         if tangents.x is not None:
             tied = _SumOperands(tangents.x.astype(wide), x, out, entries)
-            terms += _tied_sum(tied, caller=params["caller"], inner=params["inner"])
+            terms += _tied_sum(tied, caller=caller, inner=params["inner"])
         if tangents.base is not None:
             terms.append(tangents.base.astype(wide) * has_base.astype(wide))
         tangent = sum(terms[1:], terms[0]) / sharers.astype(wide)
-        return results if params.get("counts_ties") else [out], [tangent.astype(out.dtype)]
+        return results if counts_ties else [out], [tangent.astype(out.dtype)]
 
 
 class _TiedSum(Primitive):

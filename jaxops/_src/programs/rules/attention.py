@@ -24,17 +24,19 @@ from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import costs, entries, segment_costs
 from jaxops._src.programs.sums.accesses import FLOATS, Access, Shape
 from jaxops._src.programs.sums.ids import as_given
-from jaxops._src.programs.sums.logits import find_products
+from jaxops._src.programs.sums.logits import Products, find_products
 from jaxops._src.programs.sums.lookups import (
+    Gathered,
     Lookup,
     before_widening,
     gather_behind,
+    is_held_by,
     leading_axes,
     lookup_of,
     read_lookup,
 )
 from jaxops._src.programs.sums.namings import naming_of, row_access_of
-from jaxops._src.programs.sums.softmaxes import SoftmaxReader, both_orders, operands_of
+from jaxops._src.programs.sums.softmaxes import Softmax, SoftmaxReader, both_orders, operands_of
 
 # A lane of the kernel reads 16 bytes of one head.
 _LEAST_HEAD_WIDTH = 4
@@ -79,31 +81,31 @@ class AttentionRule:
         if target is None or messages.aval.dtype not in FLOATS or not leading_axes(target.values):
             return None
         reader = SoftmaxReader(naming_of(site, target), target.values)
-        for weights, rows in _weighted_rows(messages):
-            found = gather_behind(rows, target.values)
-            softmax = found and reader.read(weights)
-            if not found or not softmax or not _is_private(softmax.maxima, site, graph):
-                continue
-            value, (table, sources) = lookup_of(*found)
-            heads = weights.aval.size * target.width // messages.aval.size
-            if heads == 0 or target.width < heads * _LEAST_HEAD_WIDTH:
-                continue
-            target, targets = as_given(target, targets)
-            has_base = number_in(base) != 0
-            plan = Attention(
-                target,
-                site.results[0].aval,
-                value,
-                heads,
-                softmax.gives_zeros,
-                has_base,
-                is_on_mesh=is_divided(operand.aval for operand in site.operands),
-                keys=None,
-                bias_shape=softmax.logits.aval.shape,
-            )
-            plan, of_logits = _with_keys(plan, softmax.logits, found, reader, site, graph)
-            return Match(plan, [targets, table, sources, *[base] * has_base, *of_logits])
-        return None
+        if (found := _read_messages(messages, reader)) is None:
+            return None
+        softmax, gathered = found
+        heads = softmax.logits.aval.size * target.width // messages.aval.size
+        if target.width < heads * _LEAST_HEAD_WIDTH or not _is_private(softmax.maxima, site, graph):
+            return None
+
+        target, targets = as_given(target, targets)
+        value, of_value = lookup_of(*gathered)
+        plan = Attention(
+            target,
+            site.results[0].aval,
+            value,
+            heads,
+            softmax.gives_zeros,
+            has_base=number_in(base) != 0,
+            is_on_mesh=is_divided(operand.aval for operand in site.operands),
+            keys=None,
+            bias_shape=softmax.logits.aval.shape,
+        )
+        of_logits = [softmax.logits]
+        products = find_products(softmax.logits)
+        if products and _is_private(products.sums, site, graph):
+            plan, of_logits = _with_keys(plan, products, gathered, reader) or (plan, of_logits)
+        return Match(plan, [targets, *of_value, *[base] * plan.has_base, *of_logits])
 
     def cost(self, plan: Attention, settings: Settings) -> Gain:
         dtype = plan.result.dtype
@@ -173,33 +175,30 @@ def _weighted_rows(messages: Value) -> Iterator[tuple[Value, Value]]:
             yield _before_repeats(weights), rows
 
 
+def _read_messages(messages: Value, reader: SoftmaxReader) -> tuple[Softmax, Gathered] | None:
+    for weights, rows in _weighted_rows(messages):
+        if (gathered := gather_behind(rows, reader.layout)) and (softmax := reader.read(weights)):
+            return softmax, gathered
+    return None
+
+
 def _with_keys(
-    plan: Attention,
-    logits: Value,
-    value: tuple[Equation, Access],
-    reader: SoftmaxReader,
-    site: Equation,
-    graph: Graph,
-) -> tuple[Attention, list[Value]]:
-    """The plan that computes the logits too, if it can, and the operands for them."""
-    products = find_products(logits)
-    if products is None or not _is_private(products.sums, site, graph):
-        return plan, [logits]
+    plan: Attention, products: Products, value: Gathered, reader: SoftmaxReader
+) -> tuple[Attention, list[Value]] | None:
+    """The plan that computes the logits too, and the operands for them."""
     for factors in both_orders(products.factors):
         query, key = (gather_behind(factor, reader.layout) for factor in factors)
         if not query or not key or naming_of(*key) != naming_of(*value):
             continue
         tables = [gather.operands[0] for gather, _ in (query, key)]
-        dtypes = {table.aval.dtype for table in tables}
-        would_narrow = jnp.result_type(*dtypes).itemsize > plan.result.dtype.itemsize
+        would_narrow = not all(is_held_by(one.aval.dtype, plan.result.dtype) for one in tables)
         if would_narrow or not naming_of(*query).reads_rows_of(reader.naming):
             continue
         keys = Keys(query[1], lookup_of(*key)[0], products.scale)
         if products.bias is None:
             return plan._replace(keys=keys, bias_shape=None), tables
-        shape = before_widening(logits).aval.shape
-        return plan._replace(keys=keys, bias_shape=shape), [*tables, products.bias]
-    return plan, [logits]
+        return plan._replace(keys=keys, bias_shape=products.shape), [*tables, products.bias]
+    return None
 
 
 def _layout(operands: _Operands, *, plan: Attention, caller: Caller) -> Layout:

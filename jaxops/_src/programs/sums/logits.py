@@ -15,14 +15,18 @@ class Products(NamedTuple):
     factors: tuple[Value, Value]  # each with a row for each logit, in their order
     sums: Value
     scale: float
-    bias: Value | None  # It broadcasts to the logits, as those are before any reshape.
+    bias: Value | None
+    shape: tuple[int, ...]  # to which the bias broadcasts
 
 
 def find_products(logits: Value) -> Products | None:
-    for scaled, bias in [(logits, None), *both_orders(operands_of(logits, "add"))]:
+    readings: list[tuple[Value, Value | None]] = [(logits, None)]
+    readings += [(scaled, bias) for scaled, bias in both_orders(operands_of(logits, "add"))]
+    for scaled, bias in readings:
         sums, scale = _before_scales(scaled)
         if sums.aval.size == logits.aval.size and (factors := _factors_of(sums)):
-            return Products(factors, before_widening(sums), scale, bias)
+            shape = before_widening(logits).aval.shape
+            return Products(factors, before_widening(sums), scale, bias, shape)
     return None
 
 

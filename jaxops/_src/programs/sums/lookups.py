@@ -19,6 +19,8 @@ from jaxops._src.programs.sums.chains import fill_of
 from jaxops._src.programs.sums.ids import as_given, before_reshapes
 from jaxops._src.programs.sums.namings import row_access_of
 
+Gathered = tuple[Equation, Access]
+
 
 class Padding(NamedTuple):
     """`where(mask, rows, number)`, with a mask for each entry."""
@@ -60,19 +62,24 @@ def have_same_entries(first: Grouped, second: Grouped) -> bool:
     return first == second or (leading is not None and leading == leading_axes(second))
 
 
+def is_held_by(dtype: np.dtype, wider: np.dtype) -> bool:
+    """Whether a cast keeps every number."""
+    return dtype == wider or (
+        dtype in FLOATS and wider in FLOATS and dtype.itemsize < wider.itemsize
+    )
+
+
 def before_widening(value: Value) -> Value:
     """And before reshapes. It has the same numbers, in the same order."""
     value = before_reshapes(value)
     while (cast := value.producer) and cast.name == "convert_element_type":
-        before, after = cast.operands[0].aval.dtype, value.aval.dtype
-        is_exact = before == after or (before in FLOATS and before.itemsize < after.itemsize)
-        if not is_exact or why_pinned(cast):
+        if not is_held_by(cast.operands[0].aval.dtype, value.aval.dtype) or why_pinned(cast):
             break
         value = before_reshapes(cast.operands[0])
     return value
 
 
-def gather_behind(value: Value, layout: Grouped) -> tuple[Equation, Access] | None:
+def gather_behind(value: Value, layout: Grouped) -> Gathered | None:
     """The gather whose rows `value` holds, if its entries are those of `layout`."""
     gather = before_widening(value).producer
     if gather is None or gather.name != "gather" or (access := row_access_of(gather)) is None:
@@ -123,7 +130,7 @@ def read_lookup(
     Padding and fills get rows of their own: `[*table, padding, last]`. Ids past the table are
     clamped to `last`, which is the fill or else the table's own last row.
     """
-    table, ids, *mask = operands
+    table, ids = operands[:2]
     access = lookup.access
     table = access.as_table(table.astype(dtype), heads)
     side = access.side(entries.shown_to_checkify(access, ids))
@@ -142,6 +149,6 @@ def read_lookup(
     padding = jnp.zeros_like(last)
     if lookup.padding:
         padding = jnp.full_like(last, lookup.padding.number)
-        ids = jnp.where(_is_padding(lookup.padding, *mask, layout, ids.shape), size, ids)
+        ids = jnp.where(_is_padding(lookup.padding, operands[2], layout, ids.shape), size, ids)
     side = dataclasses.replace(side, index=(ids,), wrap=False, clamps=True)
     return jnp.concatenate([table, padding, last], axis=-3), side

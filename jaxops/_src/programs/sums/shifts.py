@@ -10,6 +10,8 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from jax.core import ShapedArray
+
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.graph import Equation, Graph, Value, number_in
 from jaxops._src.programs.sums.accesses import Access, Grouped
@@ -59,12 +61,16 @@ def is_only_a_shift(maximum: Value, graph: Graph) -> bool:
         if change and change.times != 0:
             changes[equation.results[0]] = change
             waiting.update(graph.users[equation.results[0]])
-    return changes.keys().isdisjoint(graph.results)
+    has_powers = any(change.is_factor for change in changes.values())
+    return has_powers and changes.keys().isdisjoint(graph.results)
 
 
 def _has_derivative(equation: Equation) -> bool:
-    is_float = (is_inexact(result.aval.dtype) for result in equation.results)
-    return equation.name != "stop_gradient" and any(is_float)
+    """Whether one may pass through it. An effect may write its operand to a reference."""
+    avals = [result.aval for result in equation.results]
+    if equation.traced.effects or not all(isinstance(aval, ShapedArray) for aval in avals):
+        return True
+    return equation.name != "stop_gradient" and any(is_inexact(aval.dtype) for aval in avals)
 
 
 def _after_guards(value: Value, graph: Graph) -> Value:
@@ -83,7 +89,7 @@ def _change_after(equation: Equation, changes: Sequence[_Change | None]) -> _Cha
         return None
     given = [change for change in changes if change]
     first = given[0]
-    if any(change[1:] != first[1:] for change in given):
+    if not first.axes or any(change[1:] != first[1:] for change in given):
         raise _DoesNotCancelError
     times = [change.times if change else 0 for change in changes]
 
@@ -95,9 +101,6 @@ def _change_after(equation: Equation, changes: Sequence[_Change | None]) -> _Cha
         return first._replace(axes=_gathered_axes(equation, first.axes))
     if name == "select_n" and _chooses_among_equals(equation, times, first):
         return first
-    if len(first.axes) != equation.results[0].aval.ndim and name != "scatter-add":
-        raise _DoesNotCancelError
-
     if not first.is_factor:
         if name == "exp":
             return first._replace(is_factor=True)
@@ -136,7 +139,8 @@ def _reshaped_axes(equation: Equation, axes: Sequence[Hashable]) -> tuple[Hashab
 
 
 def _access(equation: Equation) -> Access:
-    if (access := row_access_of(equation)) is None:
+    """With one entry, no axis would say which ids a value was read by."""
+    if (access := row_access_of(equation)) is None or access.entries == 1:
         raise _DoesNotCancelError
     return access
 
@@ -156,8 +160,6 @@ def _gathered_axes(gather: Equation, axes: Sequence[Hashable]) -> tuple[Hashable
     (rows,) = access.table.rows
     naming = naming_of(gather, access)
     found = _carried_over(axes, access.table, access.values)
-    if not access.values.rows:
-        raise _DoesNotCancelError
     for place, axis in enumerate(access.values.rows):
         found[axis] = _Through(axes[rows], naming, place)
     return tuple(map(found.get, range(len(access.values.shape))))
@@ -169,8 +171,6 @@ def _scattered_axes(scatter: Equation, axes: Sequence[Hashable]) -> tuple[Hashab
     (rows,) = access.table.rows
     naming = naming_of(scatter, access)
     found = _carried_over(axes, access.values, access.table)
-    if not access.values.rows:
-        raise _DoesNotCancelError
     for place, axis in enumerate(access.values.rows):
         read = axes[axis]
         if not isinstance(read, _Through) or read.place != place:
