@@ -21,7 +21,6 @@ from tests.programs.associative_checks import (
     states,
 )
 from tests.programs.loop_checks import for_cuda
-from tests.sharding.meshes import make_mesh
 from tests.tolerance import assert_equal
 
 CALLERS = ("test_associative_choices.py:", "associative_checks.py:")
@@ -230,9 +229,3 @@ def test_other_sums_of_pads_have_no_row():
 def test_symbolic_sizes_are_left():
     arguments = [floats(*export.symbolic_shape("8, batch"))] * 2
     assert_left(for_cuda(squares), *arguments, words="symbolic")
-
-
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_a_mesh_is_left(kind):
-    with jax.set_mesh(make_mesh(kind)):
-        assert_left(for_cuda(squares), floats(8, 4), floats(8, 4), words="shard_map")

@@ -20,3 +20,9 @@ def kind(request):
 def best(cpu_module):
     """The implementation. Only "native" keeps the kernels for calls as small as these."""
     return "native"
+
+
+@pytest.fixture
+def as_users_write():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

@@ -37,6 +37,7 @@ class Program:
         return [
             (name, dtype, math.prod(map(int, re.findall(r"\d+", shape))))
             for arrays, name in re.findall(_COLLECTIVE, self.text)
+            if not name.endswith("-done")
             for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", arrays)
         ]
 

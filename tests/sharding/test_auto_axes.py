@@ -1,7 +1,10 @@
 """On Auto axes a call learns its layout while XLA compiles. All of these use the default choice."""
 
 import functools
-import re
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -178,16 +181,36 @@ def test_only_a_call_that_may_gain_calls_back(rng):
     assert not calls_back(*arrays) and not calls_back(*placed, implementation="xla")
 
 
-def test_the_persistent_cache_tells_calls_apart_without_the_callbacks_address(rng):
-    """`jax_remove_custom_partitioning_ptr_from_cache_key` keys on the rest of the module."""
-    placed = place(make_mesh("auto"), draw_bags(rng, 8), (WHOLE, DATA))
+_CACHED = """
+import sys, jax, numpy as np, jaxops
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+mesh = jax.sharding.Mesh(jax.devices(), "data")
+table = jax.device_put(np.arange(256.0).reshape(8, 32), jax.NamedSharding(mesh, jax.P()))
+ids = jax.device_put(np.arange(8).reshape(4, 2), jax.NamedSharding(mesh, jax.P("data")))
+for mode in sys.argv[1:]:
+    hits.clear()
+    out = jax.jit(lambda *arrays: jaxops.embedding_bag(*arrays, mode=mode))(table, ids)
+    print(np.asarray(out)[0, 0], any(hits))
+"""
 
-    def key(mode):
-        jax.clear_caches()
-        text = jax.jit(functools.partial(jaxops.embedding_bag, mode=mode)).lower(*placed).as_text()
-        return re.sub(r'backend_config = "\d+"', "", text)
 
-    assert key("max") == key("max") != key("min")
+def test_the_persistent_cache_finds_a_program_and_tells_it_from_another(tmp_path):
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_ENABLE_COMPILATION_CACHE": "1",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": "1",
+    }
+
+    def printed(*modes):
+        command = [sys.executable, "-c", _CACHED, *modes]
+        folder = Path(__file__).parents[2]
+        return subprocess.check_output(command, cwd=folder, env=environment, text=True).split()
+
+    assert printed("max") == ["32.0", "False"]
+    assert printed("max", "min") == ["32.0", "True", "0.0", "False"]
 
 
 def test_explain_judges_one_shard():

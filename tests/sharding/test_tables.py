@@ -1,6 +1,7 @@
 """Tables that are sharded by rows or columns, and are never whole on any device."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -223,18 +224,20 @@ def test_a_mapped_step_leaves_each_table_on_its_device(rng):
 
 
 @pytest.mark.parametrize("name", ["index_add", "index_update"])
-def test_a_few_updates_are_gathered_rather_than_the_table_summed(name, rng):
+def test_a_few_updates_are_gathered_rather_than_the_table_summed(name, kind, best, rng):
     table, indices, values = (
         normal(rng, (ROWS, WIDTH)),
         np.array([7, 50, 7, 0]),
         normal(rng, (4, WIDTH)),
     )
-    with jax.set_mesh(make_mesh("explicit")):
+    with jax.set_mesh(make_mesh(kind)):
         program = Program.of(
-            getattr(jaxops, name), table, *jax.device_put((indices, values), jax.P("data"))
+            functools.partial(getattr(jaxops, name), implementation=best),
+            table,
+            *jax.device_put((indices, values), jax.P("data")),
         )
     assert_close(program.result, getattr(oracles, name)(table, indices, values))
-    assert max(size for *_, size in program.moved()) == values.size
+    assert max(size for *_, size in program.moved()) == values.size and program.is_native()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])

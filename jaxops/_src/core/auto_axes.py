@@ -15,6 +15,7 @@ The fallback also tells calls apart in the key of JAX's persistent cache, which 
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -23,17 +24,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from jaxops._src.core.sharding import NO_MESH, Axes, OnShards, Split, listed, merged
+from jaxops._src.core.sharding import NO_MESH, Axes, OnShards, Split, is_divided, listed, merged
 from jaxops._src.core.version import __version__
 
 # For each axis of an array, the mesh axes that divide it.
 Layout = list[Axes]
 
 _FIELDS = ("rows", "heads", "width", "entries")
+_STABLE_KEY = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
 class _Names(Split):
@@ -52,6 +55,8 @@ class Call:
     on_shards: Callable[[Split], OnShards]
     # XLA's own form would gather whatever `on_shards` does.
     always_gathers: bool = False
+    # Whether shards of this size are better off than with the fallback.
+    gains: Callable[[Split], bool] = lambda _: True
 
     @functools.cached_property
     def arrays(self) -> list[ShapeDtypeStruct]:
@@ -88,34 +93,66 @@ class Call:
         return Split(mesh)
 
 
-def has_shardy() -> bool:
-    """JAX's older partitioner does not read our rule for how shardings spread."""
-    return getattr(jax.config, "jax_use_shardy_partitioner", True)
+def _is_allowed() -> bool:
+    """JAX's older partitioner does not read our rule for how shardings spread. And hosts that share
+    a binary would each wait for it under another key."""
+    is_shared = jax.config.values.get("jax_share_binary_between_hosts") and not _has_stable_key()
+    return jax.config.values.get("jax_use_shardy_partitioner", True) and not is_shared
 
 
-def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | None:
-    """A context in which `run` can be lowered, if there is one.
+def _has_stable_key() -> bool:
+    """By default, the key of a compiled program has the address of its callback."""
+    return jax.config.values.get(_STABLE_KEY, True)
 
-    JAX names the devices only to its own primitives. A layout numbers them by their place in the
-    program's list, so any list of that length serves.
+
+@functools.cache
+def _note_cache_misses() -> None:
+    logging.getLogger("jaxops").warning(
+        "jaxops: JAX's persistent cache finds programs with kernels on Auto mesh axes only if %s "
+        "is set.",
+        _STABLE_KEY,
+    )
+
+
+def is_out_of_reach(avals: Sequence[ShapedArray]) -> bool:
+    """Whether a call on these is on Auto axes, and yet cannot learn its layout."""
+    is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    return is_divided(avals) and (is_in_shard_map or not _is_allowed())
+
+
+def devices_for(ctx: mlir.LoweringRuleContext) -> list[jax.Device]:
+    """As many as the program has, or none if XLA cannot call back.
+
+    JAX names the program's devices only to its own primitives. A layout numbers them by their place
+    in that list, so any list of its length serves.
     """
     module = ctx.module_context
     context = module.axis_context
-    if isinstance(context, mlir.SPMDAxisContext) or not has_shardy():
-        return None
-    if module.lowering_parameters.for_export:  # It cannot hold a callback.
-        return None
-    devices = (module.backend.devices() if module.backend else jax.devices())[: context.num_devices]
-    if len(devices) < context.num_devices:
-        return None
+    is_for_export = module.lowering_parameters.for_export
+    if isinstance(context, mlir.SPMDAxisContext) or is_for_export or not _is_allowed():
+        return []
+    devices = module.backend.devices() if module.backend else jax.devices()
+    return devices[: context.num_devices] if len(devices) >= context.num_devices else []
+
+
+def with_devices(
+    ctx: mlir.LoweringRuleContext, devices: Sequence[jax.Device]
+) -> mlir.LoweringRuleContext:
+    """The context in which `run` can be lowered."""
+    context = ctx.module_context.axis_context
+    assert not isinstance(context, mlir.SPMDAxisContext)
     named = dataclasses.replace(context, device_assignment=tuple(devices))
-    return ctx.replace(module_context=module.replace(axis_context=named))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=named))
 
 
 def run(
     call: Call, operands: Any, fallback: list[Array], devices: Sequence[jax.Device]
 ) -> list[Array]:
     """`call` on each shard, or `fallback` if XLA divides the arrays in a way that it cannot use."""
+    if any(array.size == 0 for array in call.arrays):  # XLA may crash on dividing one.
+        return fallback
+    if jax.config.values.get("jax_compilation_cache_dir") and not _has_stable_key():
+        _note_cache_misses()
 
     def keep_fallback(leaves: list[Array], fallback: list[Array], release: Array) -> list[Array]:
         return fallback
@@ -126,7 +163,7 @@ def run(
         given, _, release = jax.tree.map(lambda array: array.sharding, arguments)
         found = _read_layouts([*arguments[0], *results], devices)
         split = found and _split_for(call, found.mesh.abstract_mesh, found.layouts)
-        if not (found and split):
+        if not (found and split and call.gains(split)):
             kept = [result.sharding for result in results]
             return Mesh(np.array(devices), "devices"), keep_fallback, kept, (given, kept, release)
         plan = call.on_shards(split)

@@ -93,8 +93,6 @@ class Primitive:
     on_shards: Callable[..., OnShards] | None = None
     # (operands), where that cannot be done: the XLA form, rearranged so that XLA can divide it.
     compute_partitioned: Callable[..., list[Array]] | None = None
-    # Whether the XLA form gathers its entries too, as a sort must.
-    always_gathers = False
     # Whether the XLA form is made of other primitives, whose kernels may divide in more ways.
     binds_primitives = False
 
@@ -119,6 +117,10 @@ class Primitive:
     def why_slower(self, operands: Any, platform: str, **params: Any) -> str | None:
         """Why the native kernel is slower than the XLA form, if it is."""
         return None
+
+    def always_gathers(self, operands: Any, **params: Any) -> bool:
+        """Whether on a mesh the XLA form gathers the entries too, as a sort must."""
+        return False
 
     def settled(self, operands: Any) -> Any:
         """The operands without what only derivatives need, as `compute` takes them."""
@@ -172,11 +174,10 @@ class Primitive:
             compute = functools.partial(self.compute, native=not reason)
             if is_partitioned and (reason or self.binds_primitives):
                 compute = self.compute_partitioned or functools.partial(self.compute, native=False)
-            if is_partitioned and (named := auto_axes.with_devices(ctx)):
-                ctx = named
-                devices = ctx.module_context.axis_context.device_assignment
-                if self._may_gain_on_auto_axes(target, types, caller, params, len(devices)):
-                    compute = functools.partial(self._on_auto_axes, compute, devices, caller=caller)
+            devices = auto_axes.devices_for(ctx) if is_partitioned else []
+            if devices and self._may_gain_on_auto_axes(target, types, caller, params, len(devices)):
+                ctx = auto_axes.with_devices(ctx, devices)
+                compute = functools.partial(self.on_auto_axes, compute, devices, caller=caller)
         lower = mlir.lower_fun(
             lambda *leaves: compute(self.settled(tree.unflatten(leaves)), **params),
             multiple_results=True,
@@ -190,6 +191,11 @@ class Primitive:
         ):
             return lower(ctx, *values)
 
+    @property
+    def has_shards(self) -> bool:
+        """Whether its kernel can run on each shard of Auto axes."""
+        return self.on_shards is not None
+
     def runs_on_shards(self, caller: Caller) -> bool:
         return bool(self.on_shards and caller.split and caller.split.is_complete())
 
@@ -199,14 +205,15 @@ class Primitive:
         types = jax.tree.map(lambda array: ShapeDtypeStruct(array.shape, array.dtype), operands)
         whole = dataclasses.replace(caller, split=None)
         on_shards = functools.partial(self.on_shards, types, caller=whole, **params)
-        return auto_axes.Call(types, self.results(types, **params), on_shards, self.always_gathers)
+        results = self.results(types, **params)
+        return auto_axes.Call(types, results, on_shards, self.always_gathers(types, **params))
 
     def _on_explicit_axes(self, operands: Any, *, caller: Caller, **params: Any) -> list[Array]:
         assert caller.split is not None
         plan = self._divisible(operands, caller, params).on_shards(caller.split)
         return on_each_shard(plan, operands, caller.split)
 
-    def _on_auto_axes(
+    def on_auto_axes(
         self,
         fallback: Callable[..., list[Array]],
         devices: Sequence[jax.Device],
@@ -222,10 +229,8 @@ class Primitive:
         self, platform: str, operands: Any, caller: Caller, params: dict[str, Any], devices: int
     ) -> bool:
         """Whether a kernel would run on the largest shard that there can be, or on the smallest."""
-        if not self.on_shards or self.why_plain:
+        if not self.has_shards or self.why_plain:
             return False
-        if any(array.size == 0 for array in self._divisible(operands, caller, params).arrays):
-            return False  # XLA may crash on dividing one.
         return not (
             self.why_xla(platform, operands, caller, params)
             and self.why_xla_on_shards(platform, operands, caller, params, devices)

@@ -42,6 +42,11 @@ def is_divided(avals: Iterable[Any]) -> bool:
     return device_count(avals) > 1
 
 
+def share_of(batch: int, avals: Iterable[Any]) -> int:
+    """How much of a batch a device has, if the mesh divides it as finely as it can."""
+    return batch // math.gcd(batch, device_count(avals))
+
+
 def axes_of(array: Any) -> list[Axes]:
     """The explicit ones, for each axis of `array`."""
     return listed(jax.typeof(array).sharding.spec)

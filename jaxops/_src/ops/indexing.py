@@ -21,7 +21,7 @@ from jaxops._src.ops.groups import Ids, side_of_groups, side_of_ids
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Addressing, Entries, Side
-from jaxops._src.primitives.rows.meshes.auto import are_few
+from jaxops._src.primitives.rows.meshes.explicit import are_few
 
 Coordinates = tuple[Checkable, ...]
 

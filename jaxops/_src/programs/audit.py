@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import ShapedArray
@@ -15,7 +15,7 @@ from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.graph import from_jaxpr
 from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.core.notes import Row
-from jaxops._src.core.primitive import PRIMITIVES, arguments_of
+from jaxops._src.core.primitive import PRIMITIVES, Caller, Primitive, arguments_of
 from jaxops._src.core.sharding import device_count
 from jaxops._src.programs import calls, tags
 from jaxops._src.programs.associative import sites as associative_sites
@@ -86,15 +86,21 @@ def _form_of(equation: core.JaxprEqn, platform: str) -> _Form:
     if platform == "cuda" and native.default_platform() != "cuda":
         caller = dataclasses.replace(caller, assumes_gpu=True)
     with equation.ctx.manager:  # In `shard_map`, the mesh's axes are manual.
-        devices = device_count(operand.aval for operand in equation.invars)
-        is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+        return _form_in_context(primitive, platform, operands, caller, params)
+
+
+def _form_in_context(
+    primitive: Primitive, platform: str, operands: object, caller: Caller, params: dict[str, Any]
+) -> _Form:
+    avals = jax.tree.leaves(operands)
+    devices = device_count(avals)
     is_explicit = primitive.runs_on_shards(caller)
-    is_auto = primitive.on_shards and auto_axes.has_shardy() and not is_in_shard_map
+    is_auto = primitive.has_shards and not auto_axes.is_out_of_reach(avals)
     if devices == 1 or not (is_explicit or is_auto):
         reason = primitive.why_xla(platform, operands, caller, params, is_partitioned=devices > 1)
         return _Form(reason or primitive.why_plain)
     reason = primitive.why_xla_on_shards(platform, operands, caller, params, devices)
-    where = "on each shard" if is_explicit else "on each shard, if the mesh divides its batch"
+    where = "on each shard" if is_explicit else "on each shard, if the mesh divides only its batch"
     return _Form(reason or primitive.why_plain, where)
 
 
@@ -162,12 +168,12 @@ def _outcome(decision: Decision, primitives: Sequence[core.JaxprEqn]) -> tuple[s
         equation.params["caller"].op for equation in inside if equation.primitive in PRIMITIVES
     }
     emitted = [equation for equation in primitives if equation.params["caller"].op not in called]
-    reasons = [_form_of(equation, decision.platform).why_xla for equation in emitted]
-    if not reasons:
+    forms = [_form_of(equation, decision.platform) for equation in emitted]
+    if not forms:
         return notes.LEFT, verdict.otherwise
-    if None in reasons:
-        return notes.TAKEN, verdict.reason
-    return notes.XLA, str(reasons[0])
+    if kernel := next((form for form in forms if not form.why_xla), None):
+        return notes.TAKEN, f"{verdict.reason}; {kernel.where}" if kernel.where else verdict.reason
+    return notes.XLA, str(forms[0].why_xla)
 
 
 def unentered_rows(paths: Sequence[Path]) -> Iterator[Row]:

@@ -42,7 +42,7 @@ def with_new_bodies(
     old = calls.definition_of(equation) if is_expanded else jaxprs.closed_body_of(equation.traced)
     if (new := rewrite(old)) is old:
         return None
-    function = core.jaxpr_as_fun(new) if is_expanded else _checkpoint_of(new, equation)
+    function = core.jaxpr_as_fun(new) if is_expanded else checkpoint_of(new, equation)
     return splicing.replaced(equation, function, equation.operands)
 
 
@@ -87,7 +87,7 @@ def _with_swapped_bodies(equation: Equation, rewrite: Callable[[Any], AnyJaxpr])
     return splicing.kept(Equation(traced, equation.operands, equation.results))
 
 
-def _checkpoint_of(body: core.ClosedJaxpr, like: Equation) -> Callable[..., list[Array]]:
+def checkpoint_of(body: core.ClosedJaxpr, like: Equation) -> Callable[..., list[Array]]:
     """For `jax_remat3`, under which a checkpoint's body is no parameter that could be swapped."""
     holder = like.params["_prim"]
     prevent_cse = getattr(holder, "prevent_cse", True)

@@ -19,6 +19,7 @@ from jaxops._src.core.graph import Equation
 
 Result = TypeVar("Result")
 Function = Callable[..., list[Array]]
+Bind = Callable[[Equation, Sequence[Array]], list[Array]]
 
 
 class Run(Protocol):
@@ -26,27 +27,33 @@ class Run(Protocol):
         """`function(*tangents)`, rewritten. It closes over all else that it needs."""
 
 
-def with_rewritten_rules(call: Equation, body: core.ClosedJaxpr, run: Run) -> Function:
-    """A function of the call's operands. `body` gives its value."""
+def with_rewritten_rules(
+    call: Equation, body: core.ClosedJaxpr, run: Run, bind: Bind = graph.bind
+) -> Function:
+    """A function of the call's operands. `body` gives its value, and `bind` the call as it was."""
 
     def value(*operands: Array) -> list[Array]:
         return core.jaxpr_as_fun(body)(*operands)
 
-    wrap = _with_vjp if call.name == "custom_vjp_call" else _with_jvp
-    return wrap(value, call, run)
+    def original(*operands: Array) -> list[Array]:
+        return bind(call, operands)
+
+    if call.name == "custom_vjp_call":
+        return _with_vjp(value, original, run, len(call.operands))
+    return _with_jvp(value, original, run)
 
 
-def _restricted(call: Equation, operands: Sequence[Array], places: Sequence[int]) -> Function:
+def _restricted(call: Function, operands: Sequence[Array], places: Sequence[int]) -> Function:
     """The call as a function of some operands. The user's rule must see the others as constant."""
 
     def function(*moving: Array) -> list[Array]:
         given = dict(enumerate(operands)) | dict(zip(places, moving, strict=True))
-        return graph.bind(call, list(given.values()))
+        return call(*given.values())
 
     return function
 
 
-def _with_jvp(value: Function, call: Equation, run: Run) -> Function:
+def _with_jvp(value: Function, call: Function, run: Run) -> Function:
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         places = [i for i, tangent in enumerate(tangents) if not _is_zero(tangent)]
         function = _restricted(call, primals, places)
@@ -62,7 +69,7 @@ def _is_zero(tangent: Array | SymbolicZero) -> bool:
     return isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
 
 
-def _with_vjp(value: Function, call: Equation, run: Run) -> Function:
+def _with_vjp(value: Function, call: Function, run: Run, count: int) -> Function:
     # The residual is JAX's pullback, which is a pytree. It gives a dict, by the operands' places.
     def forward(*given: CustomVJPPrimal | Array) -> tuple[list[Array], Any]:
         primals = list(map(_as_primal, given))
@@ -76,7 +83,7 @@ def _with_vjp(value: Function, call: Equation, run: Run) -> Function:
 
     def backward(pull_back: Any, cotangents: Sequence[Array]) -> tuple[Array | None, ...]:
         (found,) = run(lambda: pull_back([_instantiated(cotangent) for cotangent in cotangents]))
-        return tuple(found.get(i) for i in range(len(call.operands)))
+        return tuple(found.get(i) for i in range(count))
 
     wrapped = jax.custom_vjp(value)
     wrapped.defvjp(forward, backward, symbolic_zeros=True)

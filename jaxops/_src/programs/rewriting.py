@@ -21,7 +21,15 @@ from jaxops._src.core import jaxprs, notes
 from jaxops._src.core.graph import Equation, Graph, Value
 from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.core.picking import pick
-from jaxops._src.programs import bodies, calls, inlining, reproducibility, splicing, tags
+from jaxops._src.programs import (
+    bodies,
+    calls,
+    explicit_axes,
+    inlining,
+    reproducibility,
+    splicing,
+    tags,
+)
 from jaxops._src.programs.associative.sites import site_at
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rule, Settings
@@ -83,18 +91,22 @@ def _rewritten(jaxpr: Jaxpr, settings: Settings, tangent_count: int = 0) -> Jaxp
     return cast(Jaxpr, graphs.to_jaxpr(splicing.assemble(graph, splices[::-1]), jaxpr))
 
 
+def _rules_for(site: Equation) -> list[Rule[Any]]:
+    return [explicit_axes.for_site(rule, site) for rule in RULES if site.name in rule.sites]
+
+
 def _operands_taken(settings: Settings, site: Equation, graph: Graph) -> Sequence[Value] | None:
     """Those of the first rule that would take the site."""
-    for rule in RULES:
+    for rule in _rules_for(site):
         with contextlib.suppress(LeftAloneError), site.traced.ctx.manager:
-            if site.name in rule.sites and (judged := _judged(rule, site, graph, settings)):
+            if judged := _judged(rule, site, graph, settings):
                 return judged[0].operands
     return None
 
 
 def _changed(equation: Equation, graph: Graph, settings: Settings) -> Splice | None:
     site = _site(equation, graph)
-    rules = [rule for rule in RULES if site.name in rule.sites]
+    rules = _rules_for(site)
     is_checked = reproducibility.is_required(settings)
     if not (rules or is_checked or calls.is_entered(equation.traced)):
         return None

@@ -66,7 +66,7 @@ def _composed(
     return composed.attend(inputs, entries, scale, dtype, inner)
 
 
-def _node_specs(arrays: _Tree, split: Split) -> _Tree:
+def _node_specs(arrays: object, split: Split) -> Any:
     return jax.tree.map(lambda array: split.spec(array.shape, (), split.heads, ()), arrays)
 
 

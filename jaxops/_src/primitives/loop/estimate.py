@@ -161,24 +161,24 @@ _BYTES_IN_MICROSECOND = 3e6
 _PRODUCTS_IN_MICROSECOND = 1e8
 
 
-def _of_equation(equation: Equation) -> float:
+def _of_equation(equation: Equation, shards: int) -> float:
     if isinstance(equation, Repeat):
-        return (equation.steps or _ASSUMED_STEPS) * _of_step(equation.body)
+        return (equation.steps or _ASSUMED_STEPS) * _of_step(equation.body, shards)
     if equation.name not in (*REDUCTIONS, "dot_general"):
         return 0
     sizes = [value.aval.size for value in (*equation.operands, *equation.results)]
     products = sizes[-1] * term_count(equation) if equation.name == "dot_general" else 0
     moving = 4 * sum(sizes) / _BYTES_IN_MICROSECOND
-    return _LAUNCH_MICROSECONDS + moving + products / _PRODUCTS_IN_MICROSECOND
+    return _LAUNCH_MICROSECONDS + (moving + products / _PRODUCTS_IN_MICROSECOND) / shards
 
 
-def _of_step(step: Graph) -> float:
+def _of_step(step: Graph, shards: int) -> float:
     ends = [*step.arguments, *step.results]
     moving = sum(value.aval.size * value.aval.dtype.itemsize for value in ends)
     launches = _LAUNCHES_OF_ANY_STEP + len(step.results)
-    own = launches * _LAUNCH_MICROSECONDS + moving / _BYTES_IN_MICROSECOND
-    return own + sum(map(_of_equation, step.equations))
+    own = launches * _LAUNCH_MICROSECONDS + moving / _BYTES_IN_MICROSECOND / shards
+    return own + sum(_of_equation(equation, shards) for equation in step.equations)
 
 
-def microseconds_in_xla(program: Program) -> float:
-    return _of_equation(program.loop)
+def microseconds_in_xla(program: Program, shards: int) -> float:
+    return _of_equation(program.loop, shards)

@@ -14,7 +14,8 @@ from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, bind, from_jaxpr
 from jaxops._src.core.held_functions import Function
 from jaxops._src.core.primitive import varying_as
-from jaxops._src.primitives.loop import ffi
+from jaxops._src.core.sharding import device_count
+from jaxops._src.primitives.loop import ffi, shards
 from jaxops._src.primitives.loop.plan import Plan, choose_plan, forced_team
 from jaxops._src.primitives.loop.reading.lockstep import find_lockstep
 from jaxops._src.primitives.loop.reading.program import LOOPS, read_program
@@ -58,21 +59,27 @@ class HeldLoop:
 
     @property
     def plans(self) -> dict[Equation, _Verdict]:
+        """On a mesh, for one shard of a batch that all devices share."""
+        return self._plans_among(device_count(self.jaxpr.in_avals))
+
+    def _plans_among(self, devices: int) -> dict[Equation, _Verdict]:
         # JAX, too, chooses its random bits only when it lowers.
-        key = forced_team.value, *map(jax.config.values.get, _RANDOM_OPTIONS)
+        key = devices, forced_team.value, *map(jax.config.values.get, _RANDOM_OPTIONS)
         if key not in self._plans:
-            self._plans[key] = {loop: self._plan_or_refusal(loop) for loop in self.loops}
+            self._plans[key] = {loop: self._plan_or_refusal(loop, devices) for loop in self.loops}
         return self._plans[key]
 
-    def _plan_or_refusal(self, loop: Equation) -> _Verdict:
+    def _plan_or_refusal(self, loop: Equation, devices: int) -> _Verdict:
         def at_once() -> Plan:
-            return choose_plan(read_program(loop, self.graph))
+            return choose_plan(read_program(loop, self.graph), devices)
 
         if (lockstep := find_lockstep(loop)) is None:
             return _verdict_of(at_once)
-        rounds = _verdict_of(functools.partial(choose_rounds, loop, lockstep))
-        if isinstance(rounds, Rounds) and rounds.plan.kernel.example_count > _MOST_FOR_ONE_BLOCK:
-            return rounds
+        rounds = _verdict_of(functools.partial(choose_rounds, loop, lockstep, devices))
+        if isinstance(rounds, Rounds):
+            examples = rounds.plan.examples
+            if examples.shards or examples.count > _MOST_FOR_ONE_BLOCK:
+                return rounds
         plans = [one for one in (_verdict_of(at_once), rounds) if isinstance(one, Plan | Rounds)]
         return min(plans, key=lambda plan: plan.microseconds()) if plans else rounds
 
@@ -85,14 +92,30 @@ class HeldLoop:
         return refusals[0] if refusals else NoKernelError("nothing needs its loop")
 
     def on_kernels(self, *operands: Array) -> list[Array]:
-        plans = self.plans
+        plans = self._plans_among(1)
 
         def apply(equation: Equation, arrays: Sequence[Array]) -> Sequence[Array]:
             if (plan := plans.get(equation)) is None or isinstance(plan, NoKernelError):
                 return bind(equation, arrays)
-            results = plan.run(arrays) if isinstance(plan, Rounds) else ffi.run_plan(plan, arrays)
+            if isinstance(plan, Rounds):
+                results = plan.run(arrays, ffi.run_plan)
+            else:
+                results = ffi.run_plan(plan, arrays)
             pairs = zip(equation.results, results, strict=True)
             return [varying_as(value.aval, array) for value, array in pairs]
+
+        return self.graph.run(operands, apply)
+
+    def on_auto_axes(self, operands: Sequence[Array], devices: Sequence[jax.Device]) -> list[Array]:
+        plans = self._plans_among(len(devices))
+
+        def apply(equation: Equation, arrays: Sequence[Array]) -> Sequence[Array]:
+            if isinstance(plan := plans.get(equation), Rounds):
+                return plan.run(arrays, functools.partial(shards.run_round, devices=devices))
+            results = bind(equation, arrays)
+            if not isinstance(plan, Plan):
+                return results
+            return shards.run_on_auto_axes(plan, arrays, results, devices)
 
         return self.graph.run(operands, apply)
 

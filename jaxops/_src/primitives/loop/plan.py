@@ -36,6 +36,7 @@ _AMPLE_WORK = 3000
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     program: Program
+    examples: Examples
     kernel: Kernel
     launch: Launch
     profile: Profile
@@ -93,7 +94,7 @@ def team_sizes(program: Program, examples: Examples) -> list[int]:
 
 def _plan_for(program: Program, examples: Examples, team_size: int) -> Plan:
     kernel = write_kernel(program, examples, team_size)
-    plan = Plan(program, kernel, *estimate.launch_for(kernel))
+    plan = Plan(program, examples, kernel, *estimate.launch_for(kernel))
     local_bytes = estimate.bytes_of_buffers(kernel) if team_size == 1 else 0
     if plan.shared_bytes > _MOST_SHARED_BYTES or local_bytes > _MOST_LOCAL_BYTES:
         raise TooLargeError
@@ -109,11 +110,11 @@ def _too_large(program: Program, examples: Examples) -> NoKernelError:
     return NoKernelError(f"{reason}, which is too much for a block{mixes}", examples.mixing)
 
 
-def plans_for(program: Program) -> Iterator[Plan]:
+def plans_for(program: Program, examples: Examples | None = None) -> Iterator[Plan]:
     """For each size of team that fits. It raises `NoKernelError` if none does."""
     if len(program.kernel.arguments) + len(program.kernel.results) > _MOST_ARRAYS:
         raise NoKernelError(f"it reads and writes over {_MOST_ARRAYS} arrays")
-    examples = find_examples(program)
+    examples = examples or find_examples(program)
     if examples.count > _MOST_EXAMPLES:
         raise NoKernelError("it has 2^31 examples or more")
     has_any = False
@@ -128,12 +129,18 @@ def plans_for(program: Program) -> Iterator[Plan]:
         raise _too_large(program, examples)
 
 
-def check_gain(microseconds: float, program: Program) -> None:
-    if microseconds > estimate.microseconds_in_xla(program) and not forced_team.value:
+def check_gain(microseconds: float, plan: Plan) -> None:
+    in_xla = estimate.microseconds_in_xla(plan.program, math.prod(plan.examples.shard_counts))
+    if microseconds > in_xla and not forced_team.value:
         raise NoKernelError("by an estimate, its step has enough work to keep XLA's loop as busy")
 
 
-def choose_plan(program: Program) -> Plan:
-    plan = min(plans_for(program), key=Plan.microseconds)
-    check_gain(plan.microseconds(), program)
+def quickest_plan(program: Program, examples: Examples) -> Plan:
+    return min(plans_for(program, examples), key=Plan.microseconds)
+
+
+def choose_plan(program: Program, devices: int = 1) -> Plan:
+    """For one of so many devices that share its examples."""
+    plan = quickest_plan(program, find_examples(program).among(devices))
+    check_gain(plan.microseconds(), plan)
     return plan

@@ -6,7 +6,7 @@ If an example is then unfinished again, more rounds follow. So the result is the
 whatever its step does to a finished example, and it costs at most twice the steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from jax import Array, lax
 
 from jaxops._src.core.graph import Equation
 from jaxops._src.core.primitive import varying_as
-from jaxops._src.primitives.loop import ffi
 from jaxops._src.primitives.loop.plan import Plan, check_gain, choose_plan
 from jaxops._src.primitives.loop.reading.axis_labels import SCATTERS
 from jaxops._src.primitives.loop.reading.lockstep import Lockstep, read_round
 from jaxops._src.primitives.loop.reading.program import Program
 from jaxops._src.primitives.loop.refusal import NoKernelError
+
+RunPlan = Callable[[Plan, Sequence[Array]], list[Array]]
 
 _MOST_STEPS = 2**30  # of one round
 # XLA's work between the rounds, and its waits for the condition.
@@ -36,7 +37,7 @@ class Rounds(NamedTuple):
     def microseconds(self) -> float:
         return 2 * self.plan.microseconds() + _OWN_MICROSECONDS
 
-    def run(self, operands: Sequence[Array]) -> list[Array]:
+    def run(self, operands: Sequence[Array], run_plan: RunPlan) -> list[Array]:
         lockstep = self.lockstep
         constants = operands[: lockstep.constant_count]
         types = [value.aval for value in lockstep.step.arguments]
@@ -53,7 +54,7 @@ class Rounds(NamedTuple):
             for place in lockstep.settling:
                 is_fixed |= carries[place].any()
             most = jnp.where(is_fixed, least, _MOST_STEPS)
-            *results, taken = ffi.run_plan(self.plan, [*constants, *carries, *alarms, least, most])
+            *results, taken = run_plan(self.plan, [*constants, *carries, *alarms, least, most])
             is_even = taken.min() == taken.max()
             pairs = zip(map(varying_as, types, results), carries, strict=True)
             return [jnp.where(is_even, *pair) for pair in pairs], jnp.where(is_even, 1, taken.max())
@@ -80,9 +81,9 @@ def _check_copies(program: Program) -> None:
                 raise NoKernelError(f"{reason} a buffer that XLA fills in place", write)
 
 
-def choose_rounds(loop: Equation, lockstep: Lockstep) -> Rounds:
+def choose_rounds(loop: Equation, lockstep: Lockstep, devices: int) -> Rounds:
     program = read_round(loop, lockstep)
     _check_copies(program)
-    rounds = Rounds(lockstep, choose_plan(program))
-    check_gain(rounds.microseconds(), program)
+    rounds = Rounds(lockstep, choose_plan(program, devices))
+    check_gain(rounds.microseconds(), rounds.plan)
     return rounds

@@ -21,7 +21,6 @@ from jaxops._src.core.derivatives import pull_back_linear
 from jaxops._src.core.graph import Graph, Value, from_jaxpr
 from jaxops._src.core.held_functions import Function
 from jaxops._src.core.primitive import Caller, Primitive, with_moving
-from jaxops._src.core.sharding import is_divided
 from jaxops._src.primitives.loop.held import HeldLoop, pruned, traced
 from jaxops._src.primitives.loop.linearization import linearized
 from jaxops._src.primitives.loop.recomputation import find_fusion
@@ -32,6 +31,7 @@ WHY_NOT_ON_CPU = "loop kernels are for CUDA; on a CPU, a step costs XLA no launc
 class _Axis(Protocol):
     size: int
     spmd_name: object
+    explicit_mesh_axis: object
 
 
 class _WholeLoop(Primitive):
@@ -66,6 +66,25 @@ class _WholeLoop(Primitive):
     def compute(self, operands: Sequence[Array], *, native: bool, loop: HeldLoop) -> list[Array]:
         return loop.on_kernels(*operands) if native else loop.as_written(*operands)
 
+    @property
+    def has_shards(self) -> bool:
+        return True
+
+    def why_xla_on_shards(
+        self, platform: str, operands: object, caller: Caller, params: dict[str, Any], devices: int
+    ) -> str | None:
+        return self.why_xla(platform, operands, caller, params)  # Its plans are one shard's.
+
+    def on_auto_axes(
+        self,
+        fallback: object,
+        devices: Sequence[jax.Device],
+        operands: Sequence[Array],
+        **params: Any,
+    ) -> list[Array]:
+        """Each of its loops is divided by itself, and has itself for a fallback."""
+        return params["loop"].on_auto_axes(operands, devices)
+
     def _expanded(self, *operands: Array, **params: Any) -> list[Array]:
         return self.primitive.bind(*operands, **params)
 
@@ -86,7 +105,7 @@ class _WholeLoop(Primitive):
             return self.bind(loop, operands, caller), [None] * len(loop.jaxpr.out_avals)
         function = jax.vmap(loop.as_written, tuple(dims), axis_size=axis.size)
         types = list(map(jax.typeof, operands))
-        if not isinstance(axis.size, int) or axis.spmd_name or is_divided(types):
+        if not isinstance(axis.size, int) or axis.spmd_name or axis.explicit_mesh_axis:
             return function(*operands), [0] * len(loop.jaxpr.out_avals)
         graph = from_jaxpr(jax.make_jaxpr(function)(*types), lambda _: False)
         results, result_dims = zip(*map(_as_the_rule_gave_it, graph.results), strict=True)

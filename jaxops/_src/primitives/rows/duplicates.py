@@ -25,7 +25,7 @@ from jaxops._src.primitives.rows.flatten import (
     rows_of_entries,
     signed,
 )
-from jaxops._src.primitives.rows.meshes.auto import are_few
+from jaxops._src.primitives.rows.meshes.explicit import are_few
 
 
 def is_last_duplicate(side: Side, rows: Shape, caller: Caller) -> Array:
@@ -76,7 +76,6 @@ def _by_row(entries: Entries, *, rows: Shape, dtype: np.dtype, axes: Axes = ()) 
 
 class _Duplicates(Primitive):
     name = "jaxops_duplicate_rows"
-    always_gathers = True
 
     def results(self, entries: Entries, *, dtype: np.dtype, **_: Any) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(_result_shape(entries), dtype)]
@@ -96,6 +95,9 @@ class _Duplicates(Primitive):
             side = Side(Addressing.SORTED_INDICES, (ids,), order=order)
             source = dataclasses.replace(source, side=side)
         return [form.describe_duplicates(source, flat.count, dtype).reshape(shape)]
+
+    def always_gathers(self, entries: Entries, **params: Any) -> bool:
+        return True
 
     def on_shards(
         self, entries: Entries, split: Split, *, caller: Caller, **params: Any

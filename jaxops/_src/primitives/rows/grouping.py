@@ -57,7 +57,6 @@ def _batch_in_kernels(ids: Array, rows: int, is_sorted: bool) -> list[Array]:
 
 class _Group(Primitive):
     name = "jaxops_group"
-    always_gathers = True
 
     def results(self, ids: Array, *, rows: int, is_sorted: bool) -> list[jax.ShapeDtypeStruct]:
         shapes = [(*ids.shape[:-1], rows + 1), *[ids.shape] * (not is_sorted)]
@@ -73,6 +72,9 @@ class _Group(Primitive):
             found = _batch_in_kernels(ids.reshape(examples, ids.shape[-1]), **params)
         pairs = zip(found, self.results(ids, **params), strict=True)
         return [array.reshape(like.shape).astype(like.dtype) for array, like in pairs]
+
+    def always_gathers(self, ids: Array, **params: Any) -> bool:
+        return True
 
     def on_shards(self, ids: Array, split: Split, **params: Any) -> OnShards:
         """Only examples can be sorted apart."""

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops._src.core.dtypes import invalid_value
 from jaxops._src.core.primitive import Caller, Primitive
-from jaxops._src.core.sharding import Split
+from jaxops._src.core.sharding import OnShards, Split
 from jaxops._src.primitives.rows import atomics, choice, ffi, ordering, xla_form
 from jaxops._src.primitives.rows.entries import Addressing, MapOperands, Operation, Side
 from jaxops._src.primitives.rows.flatten import Batch, Shape, count_entries, flatten
@@ -44,9 +44,12 @@ class RowMap(Primitive):
     def settled(self, operands: MapOperands) -> MapOperands:
         return operands._replace(entries=operands.entries.reading(operands.x))
 
+    def always_gathers(self, operands: MapOperands, **params: Any) -> bool:
+        return explicit.has_few_updates(operands)
+
     def on_shards(
         self, operands: MapOperands, split: Split, *, caller: Caller, **params: Any
-    ) -> list[Array]:
+    ) -> OnShards:
         return explicit.map_on_shards(
             functools.partial(self, caller=caller), operands, split, **params
         )

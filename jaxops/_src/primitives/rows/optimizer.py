@@ -166,7 +166,6 @@ def _composed(
 
 class _Step(Primitive):
     name = "jaxops_step_rows"
-    always_gathers = True
 
     def results(self, operands: _Operands, *, rule: Rule) -> list[ShapeDtypeStruct]:
         if rule is Rule.SQUARE_NORM:
@@ -187,6 +186,9 @@ class _Step(Primitive):
             by_entry = jnp.zeros(term.ids.size, settings.dtype)
             return [ffi.step_rows(term, settings, arrays._replace(squares=by_entry), rule)[2].sum()]
         return jax.tree.leaves(ffi.step_rows(term, settings, arrays, rule, origin, decay))
+
+    def always_gathers(self, operands: _Operands, **params: Any) -> bool:
+        return True
 
     def on_shards(
         self, operands: _Operands, split: Split, *, caller: Caller, rule: Rule

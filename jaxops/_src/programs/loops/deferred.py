@@ -15,7 +15,6 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops._src.core.derivatives import pull_back_linear
-from jaxops._src.core.sharding import is_divided
 from jaxops._src.programs.loops.deferred_jvp import push_forward
 from jaxops._src.programs.loops.mapped_forms import Batch, Forms, MappedForms
 
@@ -23,6 +22,7 @@ from jaxops._src.programs.loops.mapped_forms import Batch, Forms, MappedForms
 class _Axis(Protocol):
     size: int
     spmd_name: object
+    explicit_mesh_axis: object
 
 
 def run_loop(forms: Forms, operands: Sequence[Array]) -> list[Array]:
@@ -57,7 +57,7 @@ def _batch(
         return _loop_p.bind(*operands, mapped=mapped, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
     more = MappedForms(mapped.forms, (*mapped.batches, Batch(axis.size, tuple(axes))))
     is_known = isinstance(axis.size, int) and axis.size > 0
-    if not is_known or axis.spmd_name or is_divided(map(jax.typeof, operands)):
+    if not is_known or axis.spmd_name or axis.explicit_mesh_axis:
         results = more.original()(*operands)
     else:
         results = _bind(more, operands)

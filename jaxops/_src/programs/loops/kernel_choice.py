@@ -13,6 +13,7 @@ from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
 from jaxops._src.core.graph import Equation
 from jaxops._src.core.held_functions import Function
 from jaxops._src.core.primitive import Caller, with_moving
+from jaxops._src.core.sharding import device_count
 from jaxops._src.primitives.loop import WHY_NOT_ON_CPU, HeldLoop, Plan, Rounds, run_held, traced
 from jaxops._src.programs import reproducibility
 from jaxops._src.programs.associative.neighbours import Neighbours
@@ -137,7 +138,8 @@ def is_wide(state_bytes: int, steps: int, neighbours: Neighbours) -> bool:
     dtypes = [value.aval.dtype for value in shared if value.constant is None]
     # A scan would add up a half's gradient in its own dtype.
     has_halves = any(accumulation_dtype(dtype) != dtype for dtype in filter(is_inexact, dtypes))
-    is_large = state_bytes >= _WIDE_STATE_BYTES and steps * state_bytes >= _CACHE_BYTES
+    on_device = state_bytes // device_count(use.value.aval for use in neighbours.leaves)
+    is_large = on_device >= _WIDE_STATE_BYTES and steps * on_device >= _CACHE_BYTES
     return is_large and not has_halves and bytes_of(stacks) <= steps * state_bytes
 
 

@@ -16,6 +16,7 @@ from jaxops._src.codegen.expression import Expression, UntranslatableError
 from jaxops._src.core.dtypes import NATIVE_FLOATS, accumulation_dtype
 from jaxops._src.core.graph import Graph, Value
 from jaxops._src.core.notes import shapes_of
+from jaxops._src.core.sharding import share_of
 from jaxops._src.primitives.cells import derivative
 from jaxops._src.primitives.cells.cell import FLAG_DTYPE, Cell, Stream
 from jaxops._src.primitives.cells.layout import UNITS, Labels, Layout, where_varying
@@ -70,9 +71,10 @@ class Recurrence:
         return math.prod(self.layout.sequence_shape[label] for label in self.model_labels)
 
     def size(self, copies: int = 1) -> Size:
-        """As the kernels see so many copies of the loop, under `vmap`."""
+        """As the kernels see so many copies of the loop, under `vmap`, on one device."""
         time = self.part.loop.time * self.cell.stage_count
-        sequences = copies * self.layout.sequences
+        of_model = copies * self.layout.sequences // self.models
+        sequences = self.models * share_of(of_model, self.part.loop.operand_types)
         return Size(time, sequences, self.layout.hidden, self.cell.gates, self.cell.dtype)
 
 

@@ -1,7 +1,11 @@
 """The loops that no rule may touch, whatever their step does."""
 
+from collections.abc import Sequence
+
+from jax.core import ShapedArray
+
+from jaxops._src.core import auto_axes
 from jaxops._src.core.graph import Equation
-from jaxops._src.core.sharding import is_divided
 from jaxops._src.programs.rule import LeftAloneError, refuse_unknown_parameters
 
 # In any version of JAX.
@@ -19,5 +23,9 @@ def check_site(loop: Equation) -> None:
     sizes = [loop.params.get("length", 0), *(size for aval in avals for size in aval.shape)]
     if not all(isinstance(size, int) for size in sizes):
         raise LeftAloneError("its sizes are symbolic")
-    if is_divided(avals) or any(aval.sharding.mesh.explicit_axes for aval in avals):
-        raise LeftAloneError("it is on a mesh; put it in shard_map")
+    check_mesh(avals)
+
+
+def check_mesh(avals: Sequence[ShapedArray]) -> None:
+    if auto_axes.is_out_of_reach(avals):
+        raise LeftAloneError("XLA cannot divide a kernel here; put it in shard_map over all axes")

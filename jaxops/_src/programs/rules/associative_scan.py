@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from jax import Array
 
 from jaxops._src.core.graph import Equation, Graph, Value
-from jaxops._src.core.sharding import is_divided
 from jaxops._src.primitives.scan.xla_form import FEW_STEPS
 from jaxops._src.programs.associative import laws, on_chip, recurrences, sites
 from jaxops._src.programs.associative.axes import MIXES_CHANNELS, TIME, Channels, Labels
@@ -17,6 +16,7 @@ from jaxops._src.programs.associative.recurrences import Operand, Recurrence
 from jaxops._src.programs.associative.sources import source_of
 from jaxops._src.programs.loops import kernel_choice
 from jaxops._src.programs.loops.deferred import run_loop
+from jaxops._src.programs.loops.sites import check_mesh
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
 
 # A recurrence for each of the scan's results that is needed, or one that may go in chunks.
@@ -73,8 +73,7 @@ def _check_types(site: Equation) -> None:
     avals = [value.aval for value in (*site.operands, *site.results)]
     if not all(isinstance(size, int) for aval in avals for size in aval.shape):
         raise LeftAloneError("its sizes are symbolic")
-    if is_divided(avals) or any(aval.sharding.mesh.explicit_axes for aval in avals):
-        raise LeftAloneError("it is on a mesh; put it in shard_map")
+    check_mesh(avals)
     if any(aval.size == 0 for aval in avals):
         raise LeftAloneError("it is empty")
 

@@ -17,10 +17,11 @@ from jaxops._src.core import jaxprs
 from jaxops._src.core.graph import Equation, Graph, bind, from_jaxpr, number_in
 from jaxops._src.core.notes import shapes_of
 from jaxops._src.core.recurrent_params import Params, RNNWeights
-from jaxops._src.core.sharding import is_divided
+from jaxops._src.core.sharding import share_of
 from jaxops._src.ops.recurrent.stack import run_stack
 from jaxops._src.primitives.recurrence import Cell, choice
 from jaxops._src.primitives.recurrence.sweep import Size
+from jaxops._src.programs.loops.sites import check_mesh
 from jaxops._src.programs.rule import (
     Gain,
     LeftAloneError,
@@ -36,6 +37,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 class _Stack(NamedTuple):
     batch: int
+    shard: int  # how many of the sequences one device has
     time: int
     features: int
     hidden: int
@@ -79,7 +81,7 @@ class _CudnnLSTMRule:
     def cost(self, plan: _Stack, settings: Settings) -> Gain:
         if settings.platform != "cuda":
             raise LeftAloneError("cuDNN's LSTM runs only on CUDA")
-        size = Size(plan.time, plan.batch, plan.hidden, Cell.LSTM.gates, _FLOAT32, plan.directions)
+        size = Size(plan.time, plan.shard, plan.hidden, Cell.LSTM.gates, _FLOAT32, plan.directions)
         precision = (plan.precision, plan.precision)
         # A kernel that pays without a gradient also pays with one.
         reason = choice.why_no_kernel(size, precision)
@@ -128,12 +130,12 @@ def _read_stack(forward: Equation, saved_shape: tuple[int, ...] | None) -> _Stac
     avals = [operand.aval for operand in forward.operands]
     if not all(isinstance(size, int) for aval in avals for size in aval.shape):
         raise LeftAloneError("its sizes are symbolic")
-    if is_divided(avals) or any(aval.sharding.mesh.explicit_axes for aval in avals):
-        raise LeftAloneError("it is on a mesh")
+    check_mesh(avals)
     params = forward.params
     batch, time, _ = forward.results[0].aval.shape
     stack = _Stack(
         batch=batch,
+        shard=share_of(batch, avals),
         time=time,
         features=params["input_size"],
         hidden=params["hidden_size"],

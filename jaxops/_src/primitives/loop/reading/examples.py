@@ -56,13 +56,29 @@ class Examples:
     axes: dict[Value, dict[int, Dimension]]  # of each value that has any of the dimensions
     shared_out: dict[Value, tuple[Dimension, ...]]  # along which a value is a sum of shares
     mixing: Equation | None = None  # what first mixes the axis that looks most like a batch
+    # On a mesh: among how many devices a dimension is divided. The examples are then one device's.
+    shards: dict[Dimension, int] = dataclasses.field(default_factory=dict)
 
     @property
     def count(self) -> int:
         return math.prod(map(self.count_along, self.tiles))
 
     def count_along(self, dimension: Dimension) -> int:
-        return dimension.size // self.tiles[dimension]
+        return dimension.size // self.tiles[dimension] // self.shards.get(dimension, 1)
+
+    @property
+    def shard_counts(self) -> tuple[int, ...]:
+        return tuple(self.shards.get(dimension, 1) for dimension in self.tiles)
+
+    def among(self, devices: int) -> "Examples":
+        """As data parallelism has them: all devices share the first dimension that they divide."""
+        divisible = (one for one in self.tiles if self.count_along(one) % devices == 0)
+        first = next(divisible, None)
+        return dataclasses.replace(self, shards={first: devices}) if first and devices > 1 else self
+
+    def shard_shape_of(self, value: Value) -> tuple[int, ...]:
+        counts = {axis: self.shards.get(one, 1) for axis, one in self.axes_of(value).items()}
+        return tuple(size // counts.get(axis, 1) for axis, size in enumerate(value.aval.shape))
 
     def axes_of(self, value: Value) -> dict[int, Dimension]:
         return self.axes.get(value, {})

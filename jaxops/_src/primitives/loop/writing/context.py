@@ -15,6 +15,8 @@ from jaxops._src.primitives.loop.writing.scalars import Code, Scalar
 class Context:
     code: Code
     examples: Examples
+    # On a mesh: where this device's part of a dimension starts.
+    starts: dict[Dimension, Index] = dataclasses.field(default_factory=dict)
 
     def coordinate(self, dimension: Dimension) -> Index:
         """Of this team's example."""
@@ -25,9 +27,12 @@ class Context:
         counts = list(map(self.examples.count_along, self.examples.tiles))
         return dict(zip(self.examples.tiles, indices.position_of(example, counts), strict=True))
 
-    def in_whole(self, dimension: Dimension, index: Index) -> Index:
-        """An index of this example's part of a dimension, as one of the whole."""
+    def in_shard(self, dimension: Dimension, index: Index) -> Index:
+        """An index of this example's part of a dimension, as one of this device's part."""
         return self.coordinate(dimension) * self.examples.tiles[dimension] + index
+
+    def in_whole(self, dimension: Dimension, index: Index) -> Index:
+        return self.in_shard(dimension, index) + self.starts.get(dimension, 0)
 
     def is_first_along(self, dimensions: Iterable[Dimension]) -> Scalar:
         coordinates = map(self.coordinate, dimensions)
@@ -55,7 +60,9 @@ class Context:
         whole = [one for one in examples.shares_of(total) if one not in differing]
         if not whole:
             return array
-        is_first = self.is_first_along(whole)
+        starts = (self.starts[one] for one in whole if one in self.starts)
+        on_first_device = (indices.is_within(self.code, start, 1) for start in starts)
+        is_first = self.code.all_of([self.is_first_along(whole), *on_first_device])
         zero = numbers.literal(self.code, 0, term.aval.dtype)
         return Array(
             array.shape, lambda at: self.code.select(is_first, array.at(at), zero), [array]

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+from jax.core import ShapedArray
 
 from jaxops._src.core.graph import Equation, Graph, Value
 from jaxops._src.primitives.loop.reading.axis_labels import ELEMENTWISE
@@ -23,6 +24,7 @@ from jaxops._src.primitives.loop.writing import (
 )
 from jaxops._src.primitives.loop.writing.arrays import Array, Held
 from jaxops._src.primitives.loop.writing.context import Context, Writer
+from jaxops._src.primitives.loop.writing.indices import Dynamic
 from jaxops._src.primitives.loop.writing.memory import Pointer
 from jaxops._src.primitives.loop.writing.scalars import Body, Code, Scalar
 
@@ -38,7 +40,7 @@ _WRITERS: dict[str, Writer] = {
 class Kernel:
     code: Code
     example_count: int
-    arguments: list[Pointer]
+    arguments: list[Pointer]  # the program's, and then a start for each divided dimension
     results: list[Pointer]
     loop: Scalar
     last_writes: list[Scalar]
@@ -52,16 +54,20 @@ class Kernel:
 def write_kernel(program: Program, examples: Examples, team_size: int) -> Kernel:
     def pointers(prefix: str, values: Sequence[Value]) -> list[Pointer]:
         counts = [tuple(map(examples.count_along, examples.shares_of(value))) for value in values]
+        shapes = list(map(examples.shard_shape_of, values))
         return [
-            Pointer(f"{prefix}{i}", value, program.order_of(value), counts[i])
+            Pointer(f"{prefix}{i}", value, shapes[i], program.order_of(value), counts[i])
             for i, value in enumerate(values)
         ]
 
-    arguments = pointers("argument", program.kernel.arguments)
+    starts = {dimension: Value(ShapedArray((), np.int32)) for dimension in examples.shards}
+    arguments = pointers("argument", [*program.kernel.arguments, *starts.values()])
     results = pointers("result", program.kernel.results)
     context = Context(Code(team_size), examples)
     writer = _Writer(context, {pointer.value: pointer for pointer in (*arguments, *results)})
     writer.arrays |= {pointer.value: memory.read(context, pointer) for pointer in arguments}
+    for dimension, start in starts.items():
+        context.starts[dimension] = Dynamic(context.code, writer.arrays[start].at(()))
     *prologue, loop = program.kernel.equations
     writer.add_graph(Graph([], prologue, loop.operands), depth=0)
     statement = writer.add_loop(program.loop, depth=1)

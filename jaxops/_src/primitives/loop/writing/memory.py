@@ -26,13 +26,14 @@ class Pointer:
 
     name: str
     value: Value
+    shape: tuple[int, ...]  # of the value, or on a mesh of one device's part
     order: tuple[int, ...]
     share_counts: tuple[int, ...]
 
     @functools.cached_property
     def type(self) -> jax.ShapeDtypeStruct:
         aval = self.value.aval
-        shape = (*self.share_counts, *(aval.shape[axis] for axis in self.order))
+        shape = (*self.share_counts, *(self.shape[axis] for axis in self.order))
         is_wide = self.share_counts and numbers.is_half(aval.dtype)
         return jax.ShapeDtypeStruct(shape, np.dtype(np.float32) if is_wide else aval.dtype)
 
@@ -53,7 +54,7 @@ def _address(
     strides = pointer.strides
     whole: list[Index] = [*([] if time is None else [0]), *position]
     for axis, dimension in examples.axes_of(pointer.value).items():
-        whole[axis] = context.in_whole(dimension, whole[axis])
+        whole[axis] = context.in_shard(dimension, whole[axis])
     offset, constant = indices.split_off_constant(code, indices.offset_of(whole, strides[count:]))
 
     # Shares and stacks may have over 2^31 elements.

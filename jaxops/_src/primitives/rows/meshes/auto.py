@@ -1,4 +1,4 @@
-"""The XLA form, rearranged for a mesh with automatic axes, where any axis may be divided.
+"""The XLA form, rearranged so that XLA can divide it along any axis, where no kernel runs.
 
 Numbering rows across examples would hide from XLA that they are independent, and a sort or an
 overwrite would make it gather the entries.
@@ -20,13 +20,7 @@ from jaxops._src.primitives.rows.entries import (
     Operation,
 )
 from jaxops._src.primitives.rows.flatten import Batch, Shape, count_entries
-from jaxops._src.primitives.rows.meshes.explicit import LocalMap, overwrite_by_sums
-
-
-def are_few(entries: int, rows: int) -> bool:
-    """Whether it costs much less to gather the entries than to add up arrays of all the rows."""
-    spare = rows - 8 * entries
-    return not isinstance(spare, int) or spare > 0
+from jaxops._src.primitives.rows.meshes.explicit import LocalMap, are_few, overwrite_by_sums
 
 
 def map_by_example(

@@ -1,6 +1,7 @@
 """The row primitives on shards: each device runs its own part, and then they combine."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ from jaxops._src.primitives.rows.entries import (
     MapOperands,
     Operation,
 )
-from jaxops._src.primitives.rows.flatten import Shape
+from jaxops._src.primitives.rows.flatten import Shape, count_entries
 from jaxops._src.primitives.rows.meshes.division import Division
 from jaxops._src.primitives.rows.meshes.ordered_bits import from_keys, to_keys
 
@@ -78,6 +79,20 @@ def _combine_extrema(axes: Axes, is_min: bool, local: Array, *winners: Array) ->
     return [best, jnp.where(first == INT32_MAX, -1, first)]
 
 
+def are_few(entries: int, rows: int) -> bool:
+    """Whether it costs much less to gather the entries than to add up arrays of all the rows."""
+    spare = rows - 8 * entries
+    return not isinstance(spare, int) or spare > 0
+
+
+def has_few_updates(operands: MapOperands) -> bool:
+    x, entries, base, _ = operands
+    if base is None or entries.source.has_ids:
+        return False
+    rows = math.prod(base.shape[-2 - entries.target.row_axes : -2])
+    return are_few(count_entries(entries, x.shape, base.shape), rows)
+
+
 def map_on_shards(
     run: LocalMap,
     operands: MapOperands,
@@ -88,6 +103,8 @@ def map_on_shards(
     strict: bool,
     keep_winners: bool = False,
 ) -> OnShards:
+    if has_few_updates(operands):
+        split = dataclasses.replace(split, entries=())
     division = Division(split, operands.entries, operands.x.shape, shape)
     result = division.target.array_spec()
     fill_spec = jax.tree.map(lambda fill: split.spec(fill.shape), operands.fill)

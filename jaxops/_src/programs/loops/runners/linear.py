@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxops._src.core.dtypes import NATIVE_FLOATS, accumulation_dtype
 from jaxops._src.core.graph import Value, broadcast_source
 from jaxops._src.core.notes import shapes_of
+from jaxops._src.core.sharding import share_of
 from jaxops._src.primitives.scan import Terms, Time, ffi, run_scan, with_cuts
 from jaxops._src.programs.loops.affine import Affine, affine_step, check_affine
 from jaxops._src.programs.loops.runners.delay import delayed
@@ -131,7 +132,8 @@ class LinearScanRunner(_AffineRunner):
             return f"linear_scan pays from {_FEWEST_STEPS} steps on"
         if self._carry.aval.ndim >= ffi.MOST_AXES:
             return f"linear_scan takes a state of up to {ffi.MOST_AXES - 1} axes"
-        if copies * bytes_of([self._carry]) > _MOST_STATE_BYTES:
+        aval = self._carry.aval
+        if share_of(copies * aval.size, [aval]) * aval.dtype.itemsize > _MOST_STATE_BYTES:
             return "by an estimate, a state so large keeps XLA's own loop as busy as a kernel"
         return None
 

@@ -1,0 +1,258 @@
+"""Lets the rules for loops work on a mesh with Explicit axes.
+
+Those rules take a step apart and trace its pieces at other shapes, which types that name mesh axes
+would refuse. So they see a twin of the program, with those axes made Auto. Their replacement runs
+in `auto_axes`, which gives its results the site's own shardings.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend import core
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from jaxops._src.core import graph as graphs
+from jaxops._src.core import jaxprs
+from jaxops._src.core.graph import Equation, Graph, Value
+from jaxops._src.core.jaxprs import AnyJaxpr
+from jaxops._src.primitives.loop.reading import flattening
+from jaxops._src.programs import bodies, calls, custom_rules
+from jaxops._src.programs.associative import sites as associative_sites
+from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Rule, Settings
+
+Jaxpr = TypeVar("Jaxpr", bound=AnyJaxpr)
+Result = TypeVar("Result")
+
+_SITES = frozenset({*calls.LOOPS, associative_sites.NAME, "cudnn_lstm"})
+# Their bodies get twins too. Any other that holds a program keeps its Explicit axes.
+_CONTAINERS = {*jaxprs.CALLS, *calls.LOOPS, "cond"}
+_MOVES = ("reshard", "sharding_constraint")
+_OF_SCALARS = ("scatter", "reduce", "select_and_scatter")  # prefixes; their bodies have no axes
+
+
+def for_site(rule: Rule[Any], site: Equation) -> Rule[Any]:
+    """`rule`, or one that shows it the site's twin."""
+    mesh = _explicit_mesh_of(site.traced) if site.name in _SITES else None
+    return rule if mesh is None else _OnTwin(rule, mesh)
+
+
+class _Plan(NamedTuple):
+    of_twin: Hashable
+    specs: tuple[jax.P, ...]  # of the site's results
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnTwin:
+    rule: Rule[Any]
+    mesh: AbstractMesh
+
+    @property
+    def sites(self) -> frozenset[str]:
+        return self.rule.sites
+
+    def match(self, site: Equation, graph: Graph) -> Match[_Plan] | None:
+        if graph not in _TWINS:
+            _TWINS[graph] = _Twins(_automatic(self.mesh)).of_graph(graph)
+        twin = _TWINS[graph]
+        with jax.sharding.use_abstract_mesh(_automatic(self.mesh)):
+            match = self.rule.match(twin.site_for(site), twin.graph)
+        if match is None:
+            return None
+        if not all(value in twin.originals for value in match.operands):
+            raise LeftAloneError("it reads from a call that keeps its Explicit axes")
+        specs = tuple(result.aval.sharding.spec for result in site.results)
+        return Match(_Plan(match.plan, specs), [twin.originals[value] for value in match.operands])
+
+    def cost(self, plan: _Plan, settings: Settings) -> Gain:
+        with jax.sharding.use_abstract_mesh(_automatic(self.mesh)):
+            return self.rule.cost(plan.of_twin, settings)
+
+    def emit(
+        self, plan: _Plan, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
+    ) -> list[Array]:
+        def emit(*operands: Array) -> list[Array]:
+            return list(self.rule.emit(plan.of_twin, operands, settings, rewrite))
+
+        shardings = [NamedSharding(self.mesh, spec) for spec in plan.specs]
+        axes = self.mesh.explicit_axes
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            return jax.sharding.auto_axes(emit, axes=axes, out_sharding=shardings)(*operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Twin:
+    graph: Graph
+    values: dict[Value, Value]  # by the original's
+    refusals: dict[Equation, LeftAloneError]  # of the original's equations that have no twin
+
+    @functools.cached_property
+    def originals(self) -> dict[Value, Value]:
+        """Of a value that is only resharded, the first."""
+        return {twin: value for value, twin in reversed(self.values.items())}
+
+    def site_for(self, site: Equation) -> Equation:
+        if refusal := self.refusals.get(site):
+            raise refusal
+        results = [self.values[value] for value in site.results]
+        last = results[-1].producer
+        assert last is not None
+        if last.name == site.name:
+            return last
+        twin = Equation(last.traced, [self.values[value] for value in site.operands], results)
+        twin.name = site.name
+        return twin
+
+
+_TWINS = weakref.WeakKeyDictionary[Graph, _Twin]()
+
+
+def _automatic(mesh: AbstractMesh) -> AbstractMesh:
+    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+
+
+def _explicit_mesh_of(equation: core.JaxprEqn) -> AbstractMesh | None:
+    avals = (atom.aval for atom in (*equation.invars, *equation.outvars))
+    meshes = (aval.sharding.mesh for aval in avals if isinstance(aval, ShapedArray))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def _check_types(equation: Equation) -> None:
+    for aval in (value.aval for value in (*equation.operands, *equation.results)):
+        if not isinstance(aval, ShapedArray):
+            raise LeftAloneError("on Explicit axes, it has a value that is no array", equation)
+        if aval.sharding.spec.reduced or aval.sharding.spec.unreduced:
+            raise LeftAloneError("it has an array with reduced or unreduced axes", equation)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Twins:
+    """Makes them, by tracing each equation again."""
+
+    mesh: AbstractMesh  # with Auto axes
+
+    def of_type(self, aval: ShapedArray) -> ShapedArray:
+        if not isinstance(aval, ShapedArray):
+            return aval
+        return aval.update(sharding=NamedSharding(self.mesh, jax.P()))
+
+    def of_graph(self, graph: Graph) -> _Twin:
+        values = dict[Value, Value]()
+        equations = list[Equation]()
+        refusals = dict[Equation, LeftAloneError]()
+
+        def twin_of(value: Value) -> Value:
+            if value not in values:
+                values[value] = Value(self.of_type(value.aval), value.constant)
+            return values[value]
+
+        arguments = list(map(twin_of, graph.arguments))
+        for equation in graph.equations:
+            operands = list(map(twin_of, equation.operands))
+            try:
+                added = self._of_equation(equation, operands)
+            except LeftAloneError as refusal:
+                refusals[equation] = refusal
+                added = self._opaque(equation, operands)
+            equations += added.equations
+            values.update(zip(equation.results, added.results, strict=True))
+        results = list(map(twin_of, graph.results))
+        return _Twin(Graph(arguments, equations, results), values, refusals)
+
+    def _opaque(self, equation: Equation, operands: list[Value]) -> Graph:
+        """It holds the place of an equation without a twin, under a name that no rule knows."""
+        opaque = Equation(equation.traced, operands, [])
+        opaque.name = "opaque"
+        opaque.results = [Value(self.of_type(one.aval), None, opaque) for one in equation.results]
+        return Graph(operands, [opaque], opaque.results)
+
+    def _of_equation(self, equation: Equation, operands: list[Value]) -> Graph:
+        _check_types(equation)
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            apply = functools.partial(self._apply, equation)
+            traced = jax.make_jaxpr(apply)(*(operand.aval for operand in operands))
+        if any(aval.sharding.mesh.explicit_axes for aval in traced.out_avals):
+            raise LeftAloneError("it puts an array on Explicit axes", equation)
+        added = graphs.from_jaxpr(traced, lambda _: False, operands)
+        for new in added.equations:
+            new.traced = new.traced.replace(source_info=equation.traced.source_info)
+        return added
+
+    def of_jaxpr(self, jaxpr: Jaxpr) -> Jaxpr:
+        """Raises `LeftAloneError` unless all of its equations have twins."""
+        constants = jaxprs.constants_of(jaxpr)
+        if any(jax.typeof(constant).sharding.mesh.explicit_axes for constant in constants):
+            raise LeftAloneError("it closes over an array on Explicit axes")
+        twin = self.of_graph(graphs.from_jaxpr(jaxprs.opened(jaxpr), lambda _: False))
+        for refusal in twin.refusals.values():
+            raise refusal
+        inner = jaxprs.without_constants(jaxpr)
+        variables = [core.Var(value.aval) for value in twin.graph.arguments]
+        count = len(inner.constvars)
+        like: AnyJaxpr = inner.replace(
+            constvars=variables[:count], invars=variables[count:], debug_info=inner.debug_info
+        )
+        if isinstance(jaxpr, core.ClosedJaxpr):
+            like = core.ClosedJaxpr(jaxprs.without_constants(like), constants)
+        return cast(Jaxpr, graphs.to_jaxpr(twin.graph, like))
+
+    def _apply(self, equation: Equation, *operands: Array) -> list[Array]:
+        traced = equation.traced
+        if equation.name in _MOVES:  # XLA finds a layout between those of the site's ends.
+            return list(operands)
+        if equation.name in jaxprs.CUSTOM_CALLS and calls.can_be_wrapped(equation):
+            body = self.of_jaxpr(calls.definition_of(equation))
+            wrapped = custom_rules.with_rewritten_rules(equation, body, self._run, self._as_written)
+            return wrapped(*operands)
+        is_upgraded = "_prim" in traced.params
+        if is_upgraded and equation.name == "checkpoint":
+            body = self.of_jaxpr(jaxprs.closed_body_of(traced))
+            return bodies.checkpoint_of(body, equation)(*operands)
+        is_container = equation.name in _CONTAINERS
+        has_program = bool(jaxprs.bodies_of(traced)) and not equation.name.startswith(_OF_SCALARS)
+        if is_upgraded or (has_program and not is_container):
+            return self._as_written(equation, operands)
+
+        def with_twins(value: object) -> object:
+            if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+                return self.of_jaxpr(value)
+            return tuple(map(with_twins, value)) if type(value) is tuple else value
+
+        params = {
+            name: None
+            if name in flattening.PLACEMENTS
+            else with_twins(value)
+            if is_container
+            else value
+            for name, value in traced.params.items()
+        }
+        with traced.ctx.manager, jax.sharding.use_abstract_mesh(self.mesh):
+            results = traced.primitive.bind(*operands, **traced.primitive.get_bind_params(params))
+        return results if traced.primitive.multiple_results else [results]
+
+    def _as_written(self, equation: Equation, operands: Sequence[Array]) -> list[Array]:
+        def call(*operands: Array) -> list[Array]:
+            return list(graphs.bind(equation, operands))
+
+        if (mesh := _explicit_mesh_of(equation.traced)) is None:
+            return call(*operands)
+        specs = tuple(operand.aval.sharding.spec for operand in equation.operands)
+        explicit = jax.sharding.explicit_axes(call, axes=mesh.explicit_axes, in_sharding=specs)
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            if equation.name == "custom_vjp_call":  # A residual's twin would not fit the rule.
+                return jax.checkpoint(explicit, prevent_cse=False)(*operands)
+            return explicit(*operands)
+
+    def _run(self, function: Callable[..., Result], *tangents: Array) -> Result:
+        """A custom rule: its twin, or if it has none, itself."""
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*tangents)
+        with contextlib.suppress(LeftAloneError):
+            traced = self.of_jaxpr(traced)
+        results = core.jaxpr_as_fun(traced)(*tangents)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)

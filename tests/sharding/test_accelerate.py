@@ -1,0 +1,169 @@
+"""`accelerate` takes on a mesh what it takes on one device, and gathers nothing for it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._src.core import auto_axes, sharding
+from tests.loops import emulation
+from tests.programs.helpers import in_float64, with_gradients
+from tests.programs.loop_checks import for_cuda
+from tests.sharding import programs
+from tests.sharding.meshes import DATA, Program, make_mesh
+from tests.sharding.programs import LOOPS, SPECS
+from tests.tolerance import assert_close_after_steps
+
+pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("cpu_module", "as_users_write")]
+
+
+@pytest.fixture(params=["explicit", "auto"])
+def kind(request):
+    return request.param
+
+
+def forms(function, *arguments):
+    return [(row.op, row.form) for row in jaxops.explain(function, *arguments).rows]
+
+
+def assert_same(actual, expected):
+    jax.tree.map(lambda *pair: assert_close_after_steps(*pair, np.float32, 576), actual, expected)
+
+
+def check_on_mesh(kind, ours, plain, arguments):
+    """Both passes. Returns the program, whose sites must be those of one device."""
+    ours, plain = with_gradients(ours), with_gradients(plain)
+    expected, on_one_device = in_float64(plain, *arguments), forms(ours, *arguments)
+    assert "taken" in dict(on_one_device).values()
+    with jax.set_mesh(make_mesh(kind)):
+        placed = jax.device_put(arguments, SPECS)
+        assert forms(ours, *placed) == on_one_device
+        assert jax.eval_shape(ours, *placed) == jax.eval_shape(plain, *placed)
+        program = Program.of(ours, *placed)
+    assert_same(program.result, expected)
+    return program
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_loops(name, kind, rng):
+    plain = LOOPS[name]
+    program = check_on_mesh(kind, for_cuda(plain.function), plain.function, plain.draw(rng))
+    assert program.all_reduces()
+
+
+@pytest.mark.parametrize("name", ["custom_rules", "returns", "pendulum"])
+def test_loops_of_one_example_under_vmap(name, kind, rng):
+    def mapped(function):
+        return jax.vmap(lambda w, x: function(w, x[None])[0], (None, 0))
+
+    plain = LOOPS[name]
+    ours = mapped(for_cuda(plain.function))
+    assert check_on_mesh(kind, ours, mapped(plain.function), plain.draw(rng)).all_reduces()
+
+
+def test_an_lstm_runs_on_the_cpu_kernels(kind, rng):
+    ours = jaxops.accelerate(programs.lstm, platform="cpu")
+    program = check_on_mesh(kind, ours, programs.lstm, LOOPS["lstm"].draw(rng))
+    assert program.kernels() == {"jaxops_recurrence_forward", "jaxops_recurrence_backward"}
+    assert sum(program.all_reduces()) == np.prod(LOOPS["lstm"].weights)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Of emulated loop kernels. `shard_map` divides them, as XLA's callback can hold no other."""
+    if jax.default_backend() == "gpu":
+        pytest.skip("loop kernels are emulated only where there is no GPU")
+    counts = []
+
+    def in_shard_map(call, operands, fallback, devices):
+        batch = next(names for layout in call.dimensions for names in layout if names)
+        split = call.split(jax.sharding.get_abstract_mesh(), {batch[0]: ("data",)})
+        counts.append(len(devices))
+        return sharding.on_each_shard(call.on_shards(split), operands, split)
+
+    emulation.install(monkeypatch)
+    monkeypatch.setattr(auto_axes, "run", in_shard_map)
+    yield counts
+    jax.clear_caches()  # They hold an emulated kernel.
+
+
+def test_a_loop_kernel_on_each_shard(launches, rng):
+    function = programs.pendulum
+    check_on_mesh("auto", for_cuda(function), function, LOOPS["pendulum"].draw(rng))
+    assert launches == [4, 4]
+
+
+def test_examples_that_wait_for_those_of_other_shards(launches, rng):
+    function, arguments = programs.until_all_are_small, LOOPS["pendulum"].draw(rng)
+    with jax.set_mesh(make_mesh("auto")):
+        actual = jax.jit(for_cuda(function))(*jax.device_put(arguments, SPECS))
+    assert_same(actual * 1e4, in_float64(function, *arguments) * 1e4)
+    assert launches == [4]
+
+
+def test_a_loop_is_costed_by_one_shard(kind):
+    """On a CPU, the kernels take up to 32 sequences."""
+    ours = jaxops.accelerate(programs.lstm, platform="cpu")
+
+    def form(batch, mesh):
+        with jax.set_mesh(mesh):
+            x = jax.device_put(jnp.zeros((batch, 12, 4)), DATA if mesh else None)
+            return dict(forms(with_gradients(ours), jnp.zeros((2, 4, 16)), x))["scan"]
+
+    mesh = make_mesh(kind)
+    assert [form(128, None), form(128, mesh), form(256, mesh)] == ["left", "taken", "left"]
+
+
+def _placed(x, spec):
+    is_explicit = jax.typeof(x).sharding.mesh.explicit_axes
+    return jax.sharding.reshard(x, spec) if is_explicit else x
+
+
+def _with_a_reshard(w, h, x):
+    return _placed(jnp.tanh(h @ w + x), DATA)
+
+
+def _with_a_branch(w, h, x):
+    return jax.lax.cond(w[0, 0] > 0, jnp.sin, jnp.cos, h * w[1]) + x
+
+
+def _with_a_lookup(w, h, x):
+    order = jnp.argmax(x, 1, keepdims=True)
+    return jnp.sin(h * w[0]) + jnp.take_along_axis(h, order, 1) / 2 + jax.nn.relu(x)
+
+
+def _with_an_op_of_ours(w, h, x):
+    return jnp.tanh(jaxops.multiply(h, w[0]) + x)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        _with_a_reshard,
+        _with_a_branch,
+        _with_a_lookup,
+        _with_an_op_of_ours,
+        jax.checkpoint(_with_a_reshard),
+    ],
+)
+@pytest.mark.parametrize("is_current", [True, False], ids=["set_mesh", "arguments"])
+def test_steps_on_explicit_axes(update, is_current, rng):
+    """Beside a reference, and with other work on the sharded axis before and after."""
+
+    def function(w, x):
+        scale = jax.new_ref(jnp.float32(2))
+        step = lambda h, x: (update(w, h, x),) * 2  # noqa: E731
+        return programs.over_time(step, x[:, 0], x - x.mean(0)) * scale[...]
+
+    mesh = make_mesh("explicit")
+    if not is_current and update not in (_with_a_branch, _with_a_lookup, _with_an_op_of_ours):
+        pytest.skip("a bare spec needs a current mesh")
+    arguments = LOOPS["custom_rules"].draw(rng)
+    ours = with_gradients(for_cuda(function))
+    on_one_device = dict(forms(ours, *arguments))["scan"]
+    placed = jax.device_put(arguments, tuple(jax.NamedSharding(mesh, spec) for spec in SPECS))
+    with jax.set_mesh(mesh if is_current else None):
+        assert dict(forms(ours, *placed))["scan"] == on_one_device
+        actual = jax.jit(ours)(*placed)
+    assert_same(actual, in_float64(with_gradients(function), *arguments))
