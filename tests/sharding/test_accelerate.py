@@ -62,6 +62,25 @@ def test_loops_of_one_example_under_vmap(name, kind, rng):
     assert check_on_mesh(kind, ours, mapped(plain.function), plain.draw(rng)).all_reduces()
 
 
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_same_engines_where_only_the_arguments_name_the_mesh(name, kind, rng):
+    arguments, mesh = LOOPS[name].draw(rng), make_mesh(kind)
+    ours = with_gradients(for_cuda(LOOPS[name].function))
+    placed = jax.device_put(arguments, tuple(jax.NamedSharding(mesh, spec) for spec in SPECS))
+    assert forms(ours, *placed) == forms(ours, *arguments)
+
+
+def test_a_state_that_starts_on_no_mesh(rng):
+    def function(x):
+        return programs.over_time(lambda total, x: (x + total / 2,) * 2, jnp.zeros((8, 4)), x)
+
+    _, x = LOOPS["returns"].draw(rng)
+    ours = with_gradients(for_cuda(function))
+    placed = jax.device_put(x, jax.NamedSharding(make_mesh("auto"), DATA))
+    assert forms(ours, placed) == forms(ours, x)
+    assert_same(jax.jit(ours)(placed), in_float64(with_gradients(function), x))
+
+
 def test_an_lstm_runs_on_the_cpu_kernels(kind, rng):
     ours = jaxops.accelerate(programs.lstm, platform="cpu")
     program = check_on_mesh(kind, ours, programs.lstm, LOOPS["lstm"].draw(rng))

@@ -11,6 +11,7 @@ from jax.extend.source_info_util import SourceInfo
 
 from jaxops._src.core import graph as graphs
 from jaxops._src.core.graph import Equation, Graph, Value
+from jaxops._src.core.sharding import NO_MESH
 
 
 class Splice(NamedTuple):
@@ -34,8 +35,16 @@ def replaced(
 
 
 def has_same_types(splice: Splice) -> bool:
-    expected = [result.aval for result in splice.equation.results]
-    return splice.jaxpr is None or list(splice.jaxpr.out_avals) == expected
+    if splice.jaxpr is None:
+        return True
+    expected = [_without_auto_mesh(result.aval) for result in splice.equation.results]
+    return list(map(_without_auto_mesh, splice.jaxpr.out_avals)) == expected
+
+
+def _without_auto_mesh(aval: ShapedArray) -> ShapedArray:
+    """Without a current mesh, a type names one only if an operand did. JAX takes both for equal."""
+    is_auto = isinstance(aval, ShapedArray) and aval.sharding.mesh.are_all_axes_auto
+    return aval.update(sharding=jax.NamedSharding(NO_MESH, jax.P())) if is_auto else aval
 
 
 def with_weak_type_of(aval: ShapedArray, array: Array) -> Array:
