@@ -13,6 +13,8 @@ from tests.cases import Ops, normal
 from tests.graphs.problems import check_edges, check_messages, draw_edges
 from tests.ops.broadcasts import check_kernel
 from tests.ops.reductions import FLOATS, check_bags, check_segments, draw_ids
+from tests.programs.helpers import in_float64, with_gradients
+from tests.programs.sum_checks import everything, halves
 from tests.recurrent.problems import Problem
 from tests.tolerance import assert_close, assert_equal
 
@@ -59,6 +61,18 @@ def test_short_rows_without_a_sort(width, rng):
 def test_messages_at_each_level(rng):
     check_messages(NATIVE, rng, "groups", "bfloat16", (37,), 700, 20, weight=(37,))
     check_edges(NATIVE, rng, "plain", "float16", 2, (37, 21), draw_edges(rng, 700, 20), 20)
+
+
+@pytest.mark.usefixtures("level")
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
+def test_ties_at_each_level(dtype, rng):
+    def pool(x, sources, targets):
+        return jax.ops.segment_min(x[sources], targets, 9)
+
+    x, ids = halves(rng, (20, 37), dtype), rng.integers(-1, 8, (2, 700), np.int32)
+    x[3, ::5] = np.nan
+    actual = jax.jit(with_gradients(everything(pool, platform="cpu")))(x, *ids)
+    jax.tree.map(assert_close, actual, in_float64(with_gradients(pool), x, *ids))
 
 
 @pytest.mark.usefixtures("level")

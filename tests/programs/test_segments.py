@@ -41,7 +41,9 @@ def check(
 
 
 def derivative_for(seed):
-    return list(DERIVATIVES.values())[seed % len(DERIVATIVES)]
+    """Those of the second order take long to compile, so they come less often."""
+    derivatives = [reverse_mode, forward_mode, *DERIVATIVES.values()]
+    return derivatives[seed % len(derivatives)]
 
 
 def is_attention(function, *arguments):
@@ -334,6 +336,13 @@ def test_a_maximum_may_sort_only_for_its_gradient(seed, monkeypatch):
     assert_equal(jax.jit(accelerated)(*arguments), in_float64(program, *arguments))
     assert "jaxops_rows_sort" not in lowered_for_cuda(accelerated, *arguments)
     assert "jaxops_ties_extremum" in lowered_for_cuda(reverse_mode(accelerated), *arguments)
+
+
+def test_a_small_maximum_in_half_precision_is_taken_for_its_gradient():
+    accelerated = jaxops.accelerate(pool, platform="cuda")
+    arguments = graph(dtype=jnp.bfloat16)
+    assert "custom_call" not in lowered_for_cuda(accelerated, *arguments)
+    assert "jaxops_ties_sum" in lowered_for_cuda(reverse_mode(accelerated), *arguments)
 
 
 def test_values_that_xla_never_builds_are_left():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jaxops._src.core.dtypes import accumulation_dtype, is_inexact
+from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.graph import Equation, Graph, number_in
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import is_divided
@@ -80,7 +80,7 @@ class ExtremumRule:
     def cost(self, plan: Extremum, settings: Settings) -> Gain:
         is_for_gradient = not (plan.is_shift or _gains_without_gradient(plan, settings))
         times = segment_costs.extremum_times(plan.work, with_gradient=is_for_gradient)
-        reason = segment_costs.why_better(plan.work, times, settings)
+        reason = segment_costs.why_better(plan.work, times, settings, has_sums=not plan.is_shift)
         purpose = ", for its gradient" if is_for_gradient else ""
         gain = Gain(f"as {plan.op}{purpose}: {reason}", _added_bytes(plan, settings))
         return costs.within_memory(gain, settings)
@@ -104,14 +104,17 @@ def _is_worth_fusing(lookup: Lookup, plan: Extremum) -> bool:
 
 
 def _added_bytes(plan: Extremum, settings: Settings) -> int:
-    dtype = plan.result.dtype
+    work = plan.work
     # XLA updates a base in place. The kernel's result is compared with it afterwards.
-    added = plan.result.size * dtype.itemsize if plan.has_base else 0
+    added = work.result_bytes if plan.has_base else 0
+    # A half-precision gradient has 4 bytes for each count of ties, and for each cotangent.
+    is_widened = work.dtype.itemsize == 2 and not plan.is_shift
+    if is_widened and work.result_bytes > work.values_bytes:
+        added += 8 * plan.result.size
     if plan.lookup is None:  # On a CPU, XLA writes out the values of every scatter.
-        return added + plan.work.values_bytes * (plan.adds_values and settings.platform != "cpu")
-    wide = accumulation_dtype(dtype)
-    wide_gradient = plan.lookup.table.size * wide.itemsize if wide != dtype else 0
-    return added + max(plan.lookup.copied_bytes(dtype), wide_gradient)
+        return added + work.values_bytes * (plan.adds_values and settings.platform != "cpu")
+    table_gradient = 4 * plan.lookup.table.size if is_widened else 0
+    return added + max(plan.lookup.copied_bytes(work.dtype), table_gradient)
 
 
 def _gains_without_gradient(plan: Extremum, settings: Settings) -> bool:

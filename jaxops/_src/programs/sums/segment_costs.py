@@ -11,7 +11,7 @@ from jaxops._src.programs.sums.costs import Work
 
 _MARGIN = 1.1
 # JAX's gradient of a maximum has two more scatters, which count its ties, and several gathers. With
-# them, 2.3M gathered rows of 128 take 4.6 times the estimate for one scatter.
+# them, 2.3M gathered rows of 128 take so many times the estimate for one scatter.
 _GRADIENT_IN_XLA = 3.5
 _SOFTMAX_KERNELS = 6  # in XLA: two scatters, their fills, and the work between them
 _LAUNCH = 3
@@ -28,33 +28,29 @@ class Times(NamedTuple):
         return self.xla >= _MARGIN * self.ours
 
 
-def _times_of_sum(work: Work) -> Times:
-    return Times(*costs.times_on_gpu(work))
-
-
 def extremum_times(work: Work, *, with_gradient: bool) -> Times:
     """Our gradient is a second pass, by the sources, which reads two rows for each entry."""
-    xla, ours = _times_of_sum(work)
+    xla, ours = costs.times_on_gpu(work)
     xla += _PER_ENTRY * work.entries
     return Times(_GRADIENT_IN_XLA * xla, 2.3 * ours) if with_gradient else Times(xla, ours)
 
 
 def attention_times(work: Work, heads: int, *, has_keys: bool) -> Times:
     """Of the value alone. Its gradient gains more."""
-    xla, ours = _times_of_sum(work)
+    xla, ours = costs.times_on_gpu(work)
     xla += _SOFTMAX_KERNELS * (_LAUNCH + _PER_ENTRY * work.entries * max(heads / 4, 1))
     gathered = has_keys * _PER_GATHERED_MB * work.values_bytes / 1e6
     return Times(xla + 2 * gathered, ours + gathered)  # The kernel reads a query once.
 
 
 def is_by_estimate(work: Work, settings: Settings) -> bool:
-    """Or else it is judged as a sum is, for its dtype, its mesh, its platform or the settings."""
-    is_plain = not (work.dtype.itemsize == 2 or work.is_on_mesh or settings.reproducible)
-    return is_plain and settings.platform == "cuda"
+    """Or else it is judged as a sum is, for its mesh, its platform or the settings."""
+    return settings.platform == "cuda" and not (work.is_on_mesh or settings.reproducible)
 
 
-def why_better(work: Work, times: Times, settings: Settings) -> str:
-    if not is_by_estimate(work, settings):
+def why_better(work: Work, times: Times, settings: Settings, *, has_sums: bool = True) -> str:
+    """With `has_sums`, in its value or its gradient, half precision gains in exactness."""
+    if not is_by_estimate(work, settings) or (has_sums and work.dtype.itemsize == 2):
         return costs.gain_of(work, settings).reason
     estimate = f"an estimated {times.ours:.0f} us with its sort, and {times.xla:.0f} in XLA"
     if not times.gains:
