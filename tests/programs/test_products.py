@@ -173,6 +173,16 @@ def test_a_lookup_reads_only_the_rows_that_it_names(at_any_size):
     assert found.tolist() == [[2, 3], [0, 0], [0, 0], [np.inf, 5]]
 
 
+def test_ids_that_are_floats(at_any_size):
+    """As Keras gives them to `one_hot`."""
+
+    def function(table, ids):
+        return (ids[:, None] == jnp.arange(3, dtype=ids.dtype)).astype(table.dtype) @ table
+
+    arguments = np.float32([[1], [2], [4]]), np.float32([2, 0.5, -0.0, np.nan, 3, -np.inf, 1, 1])
+    assert "as a lookup" in check(function, *arguments)[0]
+
+
 NEAR_MISSES = {
     "a plain product": lambda x, w, ids: x @ w,
     "fewer ids than rows": lambda x, w, ids: x[ids[:3]] @ w,
@@ -185,7 +195,9 @@ NEAR_MISSES = {
     "an inequality": lambda x, w, ids: (ids[:, None] >= jnp.arange(4)) @ x,
     "ids for each class": lambda x, w, ids: (ids[:4] == jnp.arange(4))[None].repeat(2, 0) @ x,
     "smoothed labels": lambda x, w, ids: (jax.nn.one_hot(ids, 4, dtype=x.dtype) + 0.5) @ x,
-    "fractional ids": lambda x, w, ids: (ids[:, None] / 2 == jnp.arange(4)) @ x,
+    "a count that is rounded": lambda x, w, ids: (
+        ((ids[:, None] + 254).astype(BF16) == jnp.arange(260).astype(BF16)) @ jnp.tile(x, (65, 1))
+    ),
 }
 
 

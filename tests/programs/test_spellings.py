@@ -137,6 +137,36 @@ def test_generated_dot_products(seed):
     check_taken("gather_dot", function, (*tables, *ids), rng)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_nan_and_infinity_reach_what_they_do_in_jax(seed):
+    rng = np.random.default_rng(seed)
+    # An entry that a mask drops adds no gradient, where JAX's may be NaN.
+    unmasked = {name: message for name, message in MESSAGES.items() if name != "a mask"}
+    message, bag, dot = (pick(rng, list(table.values())) for table in (unmasked, BAGS, DOTS))
+
+    def function(x, w, ids):
+        return (
+            segment_sum(message(x[:, :8][ids[:6]], w[:6].repeat(2).reshape(6, 2)), ids[6:], 9),
+            bag(x[ids.reshape(3, 4)], w.reshape(3, 4)),
+            dot(x[ids[:6].reshape(2, 3)], x[ids[6:].reshape(2, 3)], x),
+        )
+
+    # No id names the last row.
+    x, w, ids = (
+        powers_of_two(rng, (8, 16)),
+        powers_of_two(rng, 12),
+        rng.integers(0, 7, 12, np.int32),
+    )
+    x[-1], x[ids[0], 1], x[ids[7], 2] = np.nan, np.nan, pick(rng, [np.inf, -np.inf])
+    w[3] = pick(rng, [0, np.inf, np.nan])
+    actual = jax.jit(with_gradients(everything(function)))(x, w, ids)
+    expected = in_float64(with_gradients(function), x, w, ids)
+    jax.tree.map(assert_equal, actual[0], expected[0])
+    # An infinity may become NaN, or NaN an infinity, where a sum comes before a product.
+    finite = jax.tree.map(lambda one: np.where(np.isfinite(one), one, np.nan), (actual, expected))
+    jax.tree.map(assert_equal, *finite)
+
+
 # Of rows [5, 64] and weights [5, 3].
 OUTER_PRODUCTS = [
     lambda rows, w: (rows[:, :, None] * w[:, None, :]).reshape(5, -1),

@@ -45,12 +45,7 @@ class BagRule:
     sites = frozenset({"reduce_sum", "convert_element_type", "dot_general"})
 
     def match(self, site: Equation, graph: Graph) -> Match[Bag] | None:
-        if (reduction := factors.reduction_of_gathered(site, graph)) is None:
-            return None
-        for product in factors.products_of(reduction, graph):
-            if found := _match(reduction, product):
-                return found
-        return None
+        return factors.first_reading(site, graph, _match)
 
     def cost(self, plan: Bag, settings: Settings) -> Gain:
         """The gradient decides."""

@@ -51,12 +51,7 @@ class GatherDotRule:
     sites = frozenset({"reduce_sum", "dot_general"})
 
     def match(self, site: Equation, graph: Graph) -> Match[GatherDot] | None:
-        if (reduction := factors.reduction_of_gathered(site, graph)) is None:
-            return None
-        for product in factors.products_of(reduction, graph):
-            if found := _match(reduction, product):
-                return found
-        return None
+        return factors.first_reading(site, graph, _match)
 
     def cost(self, plan: GatherDot, settings: Settings) -> Gain:
         """The gradient decides."""

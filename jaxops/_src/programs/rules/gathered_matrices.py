@@ -38,13 +38,7 @@ class GatheredMatricesRule:
     sites = frozenset({"reduce_sum", "dot_general"})
 
     def match(self, site: Equation, graph: Graph) -> Match[GatheredMatrices] | None:
-        reduction = factors.reduction_of_gathered(site, graph)
-        if reduction is None or is_divided([reduction.result]):
-            return None
-        for product in factors.products_of(reduction, graph):
-            if found := _match(reduction, product):
-                return found
-        return None
+        return factors.first_reading(site, graph, _match)
 
     def cost(self, plan: GatheredMatrices, settings: Settings) -> Gain:
         reason = f"as {plan.op}, with no array of the gathered matrices"
@@ -65,6 +59,8 @@ def _match(reduction: Reduction, product: Product) -> Match[GatheredMatrices] | 
     gather = product.rows.value.producer
     access = chains.gathered(product.rows, product.shape)
     if gather is None or access is None or chains.fill_of(gather) != 0 or product.masks:
+        return None
+    if is_divided(operand.aval for operand in gather.operands):
         return None
     values = access.values
     given = product.axes_of(reduction.summed)

@@ -123,20 +123,25 @@ def _comparison_behind(hot: dots.Operand) -> dots.Operand | None:
 
 def _counted_label(operand: dots.Operand, sizes: Shape) -> int | None:
     """The label along which it is 0, 1, 2 and so on to the end, if it is nothing else."""
-    dtype = operand.value.aval.dtype
+    dtypes = [operand.value.aval.dtype]
     operand = _before_moves(operand)
     while (cast := operand.value.producer) and cast.name == "convert_element_type":
-        if not np.can_cast(cast.operands[0].aval.dtype, operand.value.aval.dtype):
-            return None
         operand = _before_moves(operand._replace(value=cast.operands[0]))
-    aval = operand.value.aval
+        dtypes.append(operand.value.aval.dtype)
     iota = operand.value.producer
-    if iota is None or iota.name != "iota" or not dtype.kind == aval.dtype.kind in "iu":
+    if iota is None or iota.name != "iota":
         return None
     axis = iota.params["dimension"]
     label = operand.labels[axis]
-    is_whole = aval.shape[axis] == sizes[label]
-    return label if is_whole and sizes[label] <= min(np.iinfo(aval.dtype).max, INT32_MAX) else None
+    is_whole = operand.value.aval.shape[axis] == sizes[label]
+    return label if is_whole and sizes[label] <= min(map(_most_counted, dtypes)) else None
+
+
+def _most_counted(dtype: np.dtype) -> int:
+    """It holds all whole numbers up to this one. Keras compares ids as floats."""
+    if dtype in FLOATS:
+        return min(2 ** (jnp.finfo(dtype).nmant + 1), INT32_MAX)
+    return min(np.iinfo(dtype).max, INT32_MAX) if dtype.kind in "iu" else 0
 
 
 def _match(
@@ -179,9 +184,11 @@ def _spread(plan: OneHot, ids: Array) -> tuple[Array, Array]:
     missing = tuple(label for label in wanted if label not in plan.id_labels)
     ids = ids.reshape((*ids.shape, *[1] * len(missing)))
     ids = dots.rearranged(ids, plan.id_labels + missing, wanted)[..., 0]
-    ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
     ids = jnp.broadcast_to(ids, [plan.sizes[label] for label in wanted[:-1]])
-    return ids, (ids >= 0) & (ids < plan.sizes[plan.classes])
+    is_in_range = (ids >= 0) & (ids < plan.sizes[plan.classes])
+    if ids.dtype in FLOATS:
+        is_in_range &= ids == jnp.floor(ids)
+    return ids.astype(np.int32), is_in_range
 
 
 def _look_up(plan: OneHot, ids: Array, table: Array) -> Array:

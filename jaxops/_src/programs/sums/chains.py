@@ -39,10 +39,10 @@ class Chain(NamedTuple):
 Found = tuple[Chain, list[Value]]  # with its operands
 
 
-def find_chain(summed: Value, layout: Grouped, graph: Graph | None = None) -> Found | None:
+def find_chain(summed: Value, layout: Grouped, graph: Graph) -> Found | None:
     """`layout` groups the axes of `summed`, and the gathered rows must be grouped alike.
 
-    Given the graph, a product that the program also needs as an array is not computed again.
+    A product that the program also needs as an array is not computed again.
     """
     for product in products_in(summed, graph):
         wanted = regrouped(layout, product.shape, product.groups)

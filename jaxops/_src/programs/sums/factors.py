@@ -1,8 +1,8 @@
 """Reads the terms of a sum as `where(masks, rows * weights / divisors, 0)`, however it is spelt."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from jax.core import ShapedArray
@@ -12,6 +12,8 @@ from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.sums import dots, fusion, views
 from jaxops._src.programs.sums.accesses import FLOATS, Axes, Grouped, Shape
 from jaxops._src.programs.sums.views import View, Viewed
+
+Reading = TypeVar("Reading")
 
 # More would not be one product in practice. The limit also bounds the search for each site.
 _MOST_FACTORS = 6
@@ -81,7 +83,17 @@ def products_in(terms: Value, graph: Graph | None = None) -> Iterator[Product]:
         yield from _products(terms.aval.shape, [start], graph, None)
 
 
-def products_of(reduction: Reduction, graph: Graph) -> Iterator[Product]:
+def first_reading(
+    site: Equation, graph: Graph, read: Callable[[Reduction, Product], Reading | None]
+) -> Reading | None:
+    """What `read` first makes of the terms of a sum over gathered rows."""
+    if (reduction := reduction_of_gathered(site, graph)) is None:
+        return None
+    readings = (read(reduction, product) for product in _products_of(reduction, graph))
+    return next(filter(None, readings), None)
+
+
+def _products_of(reduction: Reduction, graph: Graph) -> Iterator[Product]:
     total = reduction.total
     if total.name == "reduce_sum":
         return products_in(total.operands[0], graph)
@@ -135,10 +147,10 @@ def _sum_before(value: Value, graph: Graph) -> tuple[Equation | None, float]:
         if step.name == "reduce_sum":
             return step, divisor
         number = number_in(step.operands[1]) if step.name == "div" else 1
-        is_count = isinstance(number, int | float) and 1 <= number < np.inf
-        if not is_count or step.operands[0].aval.size != value.aval.size:
+        keeps_size = step.operands[0].aval.size == value.aval.size
+        if not (keeps_size and isinstance(number, int | float) and 1 <= number < np.inf):
             break
-        divisor *= float(np.real(number))
+        divisor *= number
         value = step.operands[0]
     return None, 1
 

@@ -18,6 +18,12 @@ from jaxops._src.programs.sums import dots, respelling
 from jaxops._src.programs.sums.accesses import Access, Mode
 from jaxops._src.programs.sums.dots import Labels
 
+_MODE_NAMES = {
+    Mode.CLIP: "clip",
+    Mode.FILL_OR_DROP: "fill",
+    Mode.PROMISE_IN_BOUNDS: "promise_in_bounds",
+}
+
 
 class Part(NamedTuple):
     """Of the concatenation. Its operands are a table and ids, or else the part itself."""
@@ -164,7 +170,7 @@ def _ends_and_places(
     extremes = jnp.stack([jnp.minimum(ids.min(), 0), jnp.maximum(ids.max(), count - 1)])
     mode = part.access.mode
     ends = table.at[(*[slice(None)] * axis, extremes)].get(
-        mode=mode,
+        mode=_MODE_NAMES[mode],
         fill_value=part.fill if mode is Mode.FILL_OR_DROP else None,
         unique_indices=count > 1 and not plan.avoids_scatters,
         wrap_negative_indices=False,
