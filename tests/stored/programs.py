@@ -102,6 +102,15 @@ def _check_graph(results, x, bias, sources, targets):
     check_attention(results, x, x, x, bias, sources.ids, targets, x, 0.25)
 
 
+def _pool(x, edges):
+    return jax.ops.segment_max(x[edges[0]], edges[1], ROWS)
+
+
+def _check_pool(results, *arguments):
+    expected = in_float64(helpers.with_gradients(_pool), *arguments)
+    jax.tree.map(functools.partial(assert_close, terms=80), results, expected)
+
+
 def _layer(problem):
     def sized(n):
         return dataclasses.replace(problem, time=n + 1, batch=n)
@@ -263,6 +272,14 @@ PROGRAMS = {
         (None, None),
         lambda rng, n: (rng.integers(0, 8, 2**17, np.int32), quarters(rng, 2**17)),
         lambda result, ids, weights: assert_equal(result, np.bincount(ids, wide(weights))),
+        sizes=(1,),
+        platforms=("cuda",),
+    ),
+    "ties": Program(
+        helpers.with_gradients(jaxops.accelerate(_pool, reproducible=True, platform="cuda")),
+        (None, None),
+        lambda rng, n: (quarters(rng, (ROWS, WIDTH)), rng.integers(0, ROWS, (2, 4000), np.int32)),
+        _check_pool,
         sizes=(1,),
         platforms=("cuda",),
     ),

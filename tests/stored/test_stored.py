@@ -62,7 +62,9 @@ def test_every_target_is_stored_or_ready_for_the_next_format(request):
             exported = program.export(platform)
             check_export(name, exported.serialize(), request)
             modules.append(exported.mlir_module())
-    targets = native.TARGETS if platform == "cuda" else native.SHARED_TARGETS
+    # Only `accelerate` has ties, and its export for a CPU holds no kernel.
+    on_cpu = [target for target in native.SHARED_TARGETS if "_ties_" not in target]
+    targets = native.TARGETS if platform == "cuda" else on_cpu
     assert set(re.findall(r"@(jaxops_\w+)\(", "".join(modules))) >= set(targets)
 
 

@@ -31,6 +31,8 @@ SHARED_TARGETS = (
     "jaxops_rows_step",
     "jaxops_attention_forward",
     "jaxops_attention_backward",
+    "jaxops_ties_extremum",
+    "jaxops_ties_sum",
     "jaxops_recurrence_forward",
     "jaxops_recurrence_backward",
     "jaxops_scan_forward",
