@@ -48,5 +48,17 @@ nav:
       - reference/flax.md
       - reference/arithmetic.md
       - reference/meshes.md
-  - Performance: performance.md
+  - Performance:
+      - Summary: performance.md
+      - performance/programs.md
+      - performance/loops.md
+      - performance/sums.md
+      - performance/recurrent.md
+      - performance/indexing.md
+      - performance/graphs.md
+      - performance/broadcast.md
+      - performance/training.md
+      - performance/scaling.md
+      - performance/cpu.md
+      - performance/method.md
   - Design: design.md

@@ -1,7 +1,8 @@
-"""Turns saved results into the tables and the chart of docs/performance.md.
+"""Turns saved results into the tables and the charts of docs/performance/.
 
 `python -m benchmarks.report results.json` rewrites both, in the sections that the file has rows
-for. It needs matplotlib, and no GPU.
+for. It needs matplotlib, and no GPU. The ranges in docs/performance.md and README.md are left
+to be updated by hand.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
-DOCS = Path(__file__).parents[1] / "docs"
+PAGES = Path(__file__).parents[1] / "docs" / "performance"
 _UPPER_LIMITS = ("extra", "flat", "plain")
 _TARGETS = ("Must", "Goal", "Met", "At most")
 _WITH_CHART = ("rows", "broadcast", "recurrent", "graphs", "training")
@@ -127,7 +128,7 @@ def _scaling_line(row: Row, bandwidth: float) -> list[Any]:
 
 
 def sections(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The results, by the part of the page that shows them."""
+    """The results, by the part of the manual that shows them."""
     rows: dict[str, list[Row]] = {}
     for row in results["rows"]:
         rows.setdefault(row["section"], []).append(row)
@@ -233,19 +234,25 @@ def draw_chart(section: str, results: dict[str, Any]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     peers = "lax.scan and cuDNN" if section == "recurrent" else "XLA and PyTorch"
     axes.set_xlabel(f"Speed-up over the faster of {peers}\n{results['device']}")
-    figure.savefig(DOCS / f"performance-{section}.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(PAGES / f"{section}.svg", metadata={"Date": None, "Creator": None})
+
+
+def write_tables(section: str, text: str) -> None:
+    """Replaces what stands between the section's markers, on whichever page has them."""
+    start, end = f"<!-- {section} -->\n", f"<!-- end of {section} -->"
+    pages = [page for page in PAGES.glob("*.md") if start in page.read_text("utf-8")]
+    if len(pages) != 1:
+        sys.exit(f"One page of {PAGES} must hold {start.strip()}, but {len(pages)} do.")
+    before, rest = pages[0].read_text("utf-8").split(start)
+    _, after = rest.split(end)
+    pages[0].write_text(f"{before}{start}{text}\n{end}{after}", "utf-8")
 
 
 def main() -> None:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    page = DOCS / "performance.md"
     for section, results in sections(json.loads(Path(sys.argv[1]).read_text())).items():
-        before, rest = page.read_text("utf-8").split(start := f"<!-- {section} -->\n")
-        _, after = rest.split(end := f"\n<!-- end of {section} -->")
-        page.write_text(
-            before + start + without_targets(tables(section, results)) + end + after, "utf-8"
-        )
+        write_tables(section, without_targets(tables(section, results)))
         if section in _WITH_CHART:
             draw_chart(section, results)
 

@@ -55,7 +55,7 @@ class Workload:
     must: float
     goal: float | None = None
     target: str = "ratio"
-    section: str = "rows"  # of docs/performance.md
+    section: str = "rows"  # names its markers in docs/performance/
 
 
 def normal(shape: tuple[int, ...], dtype: Any = np.float32, seed: int = 0) -> Array:
