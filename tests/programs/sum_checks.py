@@ -46,7 +46,8 @@ def check(function, *arguments, is_taken=True):
         return lambda *a: (inside(*a), around(*a), tangent(wrap(function))(*a))
 
     actual, plain = jax.jit(all_ways(accelerated))(*arguments), all_ways(lambda f: f)
-    assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, jax.jit(plain)(*arguments))
+    types = jax.make_jaxpr(plain)(*arguments).out_avals
+    assert [jax.typeof(leaf) for leaf in jax.tree.leaves(actual)] == list(types)
     jax.tree.map(assert_rounded_once, actual, in_float64(plain, *arguments))
     found = sites(with_gradients(accelerated(function)), *arguments)
     assert any(site.startswith("taken") for site in found) == is_taken, found

@@ -240,6 +240,23 @@ def test_second_derivatives(dtype, rng, at_any_size):
     jax.tree.map(assert_equal, actual, in_float64(twice(edge_layer), *arguments))
 
 
+@pytest.mark.parametrize("function", [edge_layer, lookup])
+def test_vmap_and_linear_transpose_outside(function, rng, at_any_size):
+    x, w = halves(rng, (3, 2), BF16), halves(rng, (4, 2), BF16)
+    ids = draw_ids(rng, (2, 5), 3, "int32")
+
+    def transformed(function):
+        def transposed(x, w, ids):
+            return jax.linear_transpose(lambda x: function(x, w, ids), x)(function(x, w, ids))
+
+        return jax.vmap(
+            lambda *given: (transposed(*given), with_gradients(function)(*given)), (None, None, 0)
+        )
+
+    actual = jax.jit(transformed(everything(function)))(x, w, ids)
+    jax.tree.map(assert_equal, actual, in_float64(transformed(function), x, w, ids))
+
+
 @pytest.mark.parametrize("kind", ["explicit", "auto", "shard_map"])
 def test_on_a_mesh(kind, rng, at_any_size):
     data, whole = jax.P("data"), jax.P()
@@ -250,7 +267,8 @@ def test_on_a_mesh(kind, rng, at_any_size):
     if kind == "shard_map":
         function = jax.shard_map(function, in_specs=(data, whole, data), out_specs=data)
     with jax.set_mesh(make_mesh("auto" if kind == "auto" else "explicit")):
-        arguments = halves(rng, (8, 3, 2)), halves(rng, (4, 2)), draw_ids(rng, (8, 5), 3, "int32")
+        floats = halves(rng, (8, 3, 2), BF16), halves(rng, (4, 2), BF16)
+        arguments = *floats, draw_ids(rng, (8, 5), 3, "int32")
         arguments = jax.device_put(arguments, (data, whole, data))
         found = products(everything(function, platform="cuda"), *arguments)
         assert len(found) == 2 and all(site.startswith("taken") for site in found), found
