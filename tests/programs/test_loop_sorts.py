@@ -59,6 +59,18 @@ def test_constant_ids_are_sorted_once(loop, wrap, rows, rng):
     jax.tree.map(assert_equal, jax.jit(program)(*arguments), expected)
 
 
+def test_a_loop_that_carries_a_token_keeps_its_sort(rng):
+    def function(x, s, r):
+        def step(carry, _):
+            return (carry[0], spread(carry[1], s, r)), None
+
+        return lax.scan(step, (lax.create_token(), x), length=2)[0][1]
+
+    arguments = halves(rng, (4, 3)), *draw_ids(rng, (2, 9), 4, "int32")
+    assert are_grouped_in_loops(for_gpu(function), *arguments) == {False}
+    assert_equal(jax.jit(for_gpu(function))(*arguments), jax.jit(function)(*arguments))
+
+
 def test_ids_that_change_are_sorted_in_each_step(rng):
     def function(x, s, r):
         return lax.scan(lambda x, r: (spread(x, s, r), None), x, r)[0]

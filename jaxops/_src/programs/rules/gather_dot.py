@@ -93,8 +93,9 @@ def _match(reduction: Reduction, product: Product) -> Match[GatherDot] | None:
 
     heads = layout.size(layout.width[: -len(summed)])
     sides = first[0]._replace(heads=heads), second[0]._replace(heads=heads)
-    dtype = jnp.promote_types(sides[0].table.dtype, sides[1].table.dtype)
-    if accumulation_dtype(dtype).itemsize < reduction.result.dtype.itemsize:
+    dtype = sides[0].table.dtype
+    is_too_narrow = accumulation_dtype(dtype).itemsize < reduction.result.dtype.itemsize
+    if is_too_narrow or sides[1].table.dtype != dtype:
         dtype = reduction.result.dtype
     if not all(_suits_kernel(side, dtype) for side in sides):
         return None

@@ -29,6 +29,7 @@ from jaxops._src.primitives.rows.map_base import RowMap
 from jaxops._src.primitives.rows.ordering import has_few_rows
 from jaxops._src.programs import calls, inlining, splicing
 from jaxops._src.programs.loops.sites import check_site
+from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import LeftAloneError
 from jaxops._src.programs.splicing import Splice
 
@@ -50,6 +51,8 @@ def with_sorts_before(splice: Splice) -> Splice:
 
 
 def _can_be_rebuilt(loop: Equation) -> bool:
+    if why_pinned(loop):
+        return False
     try:
         check_site(loop)
     except LeftAloneError:
@@ -107,6 +110,8 @@ def _groups(loop: Equation, *operands: Array) -> Groups:
 
 
 def _makes_ids(equation: Equation) -> bool:
+    if why_pinned(equation):
+        return False
     is_call = bool(jaxprs.bodies_of(equation.traced))
     has_floats = any(is_inexact(result.aval.dtype) for result in equation.results)
     return not has_floats and (not is_call or jaxprs.is_jit(equation.traced))

@@ -99,7 +99,7 @@ def _product(plan: GatheredProduct, is_derived: bool, weights: Array, *operands:
         if part.access is None:
             others.append((_cast(array, part.dtypes), block))
         elif is_derived and _is_narrowed(part):
-            dtype = jnp.promote_types(array.dtype, wide)
+            dtype = array.dtype if array.dtype.itemsize > wide.itemsize else wide
             prepare = functools.partial(_rounded, dtypes=part.dtypes)
             table = array.astype(dtype)
             terms.append(_term(plan, part, table, next(remaining), block, prepare, dtype))
