@@ -44,7 +44,7 @@ Sum = Callable[[Array, Array, Array], Array]  # of the values or their table, so
 
 class Case(NamedTuple):
     width: int
-    count: int
+    entries: int
     rows: int
     gathers: bool  # its values, from a table with as many rows as its result
 
@@ -56,7 +56,7 @@ class Timing(NamedTuple):
 
 def cases() -> Iterator[Case]:
     for case in itertools.starmap(Case, itertools.product(WIDTHS, COUNTS, ROWS, (False, True))):
-        if case.width * max(case.count, 2 * case.rows) <= _MOST_ELEMENTS:
+        if case.width * max(case.entries, 2 * case.rows) <= _MOST_ELEMENTS:
             yield case
 
 
@@ -89,11 +89,11 @@ def _ids(count: int, rows: int, kind: str) -> Array:
 
 
 def _input_shape(case: Case) -> tuple[int, int]:
-    return case.rows if case.gathers else case.count, case.width
+    return case.rows if case.gathers else case.entries, case.width
 
 
 def _types(case: Case) -> list[jax.ShapeDtypeStruct]:
-    ids = jax.ShapeDtypeStruct((case.count,), np.int32)
+    ids = jax.ShapeDtypeStruct((case.entries,), np.int32)
     return [jax.ShapeDtypeStruct(_input_shape(case), np.float32), ids, ids]
 
 
@@ -112,11 +112,11 @@ def _device_time(total: Sum, arguments: Sequence[Array]) -> float:
 
 
 def _timing(case: Case, sums: dict[str, Sum]) -> Timing:
-    x, sources = jnp.ones(_input_shape(case)), _ids(case.count, case.rows, "sources")
+    x, sources = jnp.ones(_input_shape(case)), _ids(case.entries, case.rows, "sources")
     contenders = dict.fromkeys(SKEWS, ("XLA", "SORT", "ATOMICS"))
     microseconds = {}
     for kind, names in (*contenders.items(), ("sorted", tuple(sums))):
-        arguments = x, sources, _ids(case.count, case.rows, kind)
+        arguments = x, sources, _ids(case.entries, case.rows, kind)
         counts = np.bincount(arguments[2], minlength=case.rows)
         for name in set(names) & set(Route.__members__):
             np.testing.assert_array_equal(sums[name](*arguments)[:, -1], counts, f"{name} {case}")

@@ -79,7 +79,7 @@ def test_taken_means_that_a_kernel_runs(has_gradient):
     report = jaxops.explain(program, HALF, IDS)
     (row,) = [row for row in report.rows if row.op == "gather"]
     assert report.platform == "cuda" and row.form == ("taken" if has_gradient else "left")
-    assert ("jaxops_rows_map" in lowered_for_cuda(program, HALF, IDS)) == has_gradient
+    assert ("@jaxops_rows_" in lowered_for_cuda(program, HALF, IDS)) == has_gradient
     assert row.source.startswith("test_explain.py:")
     assert row.library.startswith("flax/linen/linear.py:") and row.library in str(report)
 

@@ -51,8 +51,10 @@ class GatherRule:
             return None
         gradient = gradient_of(site)
         target, given = as_given(gradient.target, site.operands[1])
+        is_ready = fusion.has_cotangent_in_memory(result, graph) and not target.values.is_transposed
         gradient = gradient._replace(
             target=target,
+            has_values_ready=is_ready,
             adds_values=not fusion.leads_to_memory(result, graph),
             has_ids_ready=fusion.is_in_memory(before_reshapes(given)),
             sort_users=count_sort_users(site, given, graph),

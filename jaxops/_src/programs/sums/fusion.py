@@ -9,6 +9,7 @@ _UNFUSED = {
     *("dot_general", "ragged_dot_general", "conv_general_dilated", "fft", "sort", "ffi_call"),
     *("scan", "while", "cond", "custom_linear_solve", "shard_map", "pallas_call"),
 }
+_RESHAPES = ("reshape", "squeeze")
 
 
 def _is_unfused(equation: Equation) -> bool:
@@ -32,7 +33,7 @@ def _is_as_large(value: Value, reference: Value) -> bool:
 
 def is_in_memory(value: Value) -> bool:
     """Else XLA may compute it inside whatever reads it."""
-    while value.producer and value.producer.name in ("reshape", "squeeze"):
+    while value.producer and value.producer.name in _RESHAPES:
         value = value.producer.operands[0]
     return value.producer is None or _is_unfused(value.producer)
 
@@ -41,6 +42,13 @@ def is_written_out(value: Value, graph: Graph, besides: Equation | None = None) 
     """Whether the program gives it as a result, or to an equation that XLA runs apart."""
     users = (user for user in graph.users[value] if user is not besides)
     return value in graph.results or any(map(_is_unfused, users))
+
+
+def has_cotangent_in_memory(value: Value, graph: Graph) -> bool:
+    """Whether its one use is as a result, or in an equation that XLA runs apart."""
+    while len(users := graph.users[value]) == 1 and users[0].name in _RESHAPES:
+        value = users[0].results[0]
+    return len(users) + graph.results.count(value) == 1 and all(map(_is_unfused, users))
 
 
 def comes_from_temporary(value: Value) -> bool:
