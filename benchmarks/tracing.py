@@ -3,6 +3,7 @@
 Each time is of a new process's first trace, in the best of five that take turns.
 """
 
+import gc
 import itertools
 import subprocess
 import sys
@@ -41,6 +42,8 @@ def _seconds(kind: str, layers: str, form: str) -> float:
     model, ids = Model(kind, int(layers)), jax.ShapeDtypeStruct((2, 128), np.int32)
     variables = jax.eval_shape(model.init, jax.random.key(0), ids)
     loss: Any = jaxops.accelerate(model.apply) if "accelerate" in form else model.apply
+    # A full collection takes a tenth of a second, and would fall into either trace by chance.
+    gc.collect()
     start = time.perf_counter()
     jax.jit(jax.grad(loss) if "grad" in form else loss).trace(variables, ids)
     return time.perf_counter() - start

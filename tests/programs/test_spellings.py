@@ -177,7 +177,7 @@ OUTER_PRODUCTS = [
 
 @pytest.mark.parametrize("seed", range(4))
 def test_generated_sums_of_outer_products(seed, monkeypatch):
-    monkeypatch.setattr(outer_products, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(outer_products, "LEAST_BYTES", 0)
     rng = np.random.default_rng(seed)
     dtype = BF16 if seed == 2 else np.float32
 
@@ -201,7 +201,7 @@ MATRIX_PRODUCTS = [
 
 @pytest.mark.parametrize("seed", range(4))
 def test_generated_products_of_gathered_matrices(seed, monkeypatch):
-    monkeypatch.setattr(outer_products, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(outer_products, "LEAST_BYTES", 0)
     rng = np.random.default_rng(seed)
     dtype = BF16 if seed == 2 else np.float32
 
@@ -214,7 +214,7 @@ def test_generated_products_of_gathered_matrices(seed, monkeypatch):
 
 
 def test_training_on_forces_holds_no_outer_product(rng, monkeypatch):
-    monkeypatch.setattr(outer_products, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(outer_products, "LEAST_BYTES", 0)
 
     def forces(rows, w, ids):
         def energy(rows, w):

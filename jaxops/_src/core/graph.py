@@ -75,6 +75,11 @@ class Graph:
                 users[operand].append(equation)
         return users
 
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """Of its equations."""
+        return frozenset(equation.name for equation in self.equations)
+
     def between(self, arguments: Iterable[Value], results: Iterable[Value]) -> "Graph":
         """With the equations that lead from `arguments` to `results`, and those with effects."""
         arguments, results = list(arguments), list(results)

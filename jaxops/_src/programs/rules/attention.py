@@ -77,7 +77,7 @@ class AttentionRule:
 
     def match(self, site: Equation, graph: Graph) -> Match[Attention] | None:
         base, targets, messages = site.operands
-        target = row_access_of(site)
+        target = row_access_of(site) if "scatter-max" in graph.names else None
         if target is None or messages.aval.dtype not in FLOATS or not leading_axes(target.values):
             return None
         reader = SoftmaxReader(naming_of(site, target), target.values)

@@ -15,7 +15,7 @@ from jaxops._src.core.sharding import is_divided
 from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.primitives import rows
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
-from jaxops._src.programs.sums import chains, costs, entries, factors
+from jaxops._src.programs.sums import chains, costs, entries, factors, outer_products
 from jaxops._src.programs.sums.accesses import Access, Axes, summing_access_of
 from jaxops._src.programs.sums.factors import Product
 from jaxops._src.programs.sums.outer_products import Matrices, Vector, vector_of
@@ -35,8 +35,11 @@ class OuterSumRule:
     sites = frozenset({"scatter-add"})
 
     def match(self, site: Equation, graph: Graph) -> Match[OuterSum] | None:
-        target = summing_access_of(site)
         base, ids, values = site.operands
+        size = values.aval.size * values.aval.dtype.itemsize
+        if isinstance(size, int) and size < outer_products.LEAST_BYTES:
+            return None
+        target = summing_access_of(site)
         result = site.results[0].aval
         has_base = number_in(base) != 0
         # A base of half precision would be added to a sum that is already rounded.

@@ -22,7 +22,7 @@ from jaxops._src.programs.sums.factors import Factor
 # The sort of the longer list of entries costs as much as to add up rows of about 32 elements.
 _LEAST_LONG = 64
 _LEAST_SHORT = 3
-_LEAST_BYTES = 2**26  # Fewer outer products stay in the L2 cache.
+LEAST_BYTES = 2**26  # Fewer outer products stay in the L2 cache.
 
 
 class Vector(NamedTuple):
@@ -57,7 +57,7 @@ class Matrices(NamedTuple):
         if access.batch() or len(access.id_axes) != 1:
             return False
         rows, short, _, long = self.shape
-        is_large = access.entries * access.width * self.dtype.itemsize >= _LEAST_BYTES
+        is_large = access.entries * access.width * self.dtype.itemsize >= LEAST_BYTES
         fits = short * max(access.entries, rows) < INT32_MAX
         # The table is transposed, which must cost little beside the entries.
         has_few_rows = rows < access.entries
