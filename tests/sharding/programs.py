@@ -98,6 +98,69 @@ def until_all_are_small(rates, x):
     return lax.while_loop(is_going, lambda state: jnp.sin(state * rates), x[:, 0])
 
 
+def _rows(table, ids):
+    """Explicit axes must be told where a gather's result lies."""
+    sharding = jax.typeof(ids).sharding
+    return table.at[ids].get(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+
+
+def _added(base, ids, values, method="add"):
+    sharding = jax.typeof(base).sharding
+    update = lambda *arrays: getattr(arrays[0].at[arrays[1]], method)(arrays[2])  # noqa: E731
+    if sharding.mesh.explicit_axes:
+        update = jax.sharding.auto_axes(update, out_sharding=sharding)
+    return update(base, ids, values)
+
+
+def lookup(table, sources, targets):
+    return _rows(table, sources) ** 2
+
+
+def bags(table, sources, targets):
+    return _rows(table, sources).sum(1)
+
+
+def messages(table, sources, targets):
+    return _added(jnp.zeros_like(table), targets, _rows(table, sources))
+
+
+def scores(table, sources, targets):
+    return (_rows(table, sources) * _rows(table, targets)).sum(-1)
+
+
+def maxima(table, sources, targets):
+    return _added(table, targets, _rows(table, sources), "max")
+
+
+def in_each_graph(layer):
+    def mapped(table, sources, targets):
+        return jax.vmap(lambda *ids: layer(table * (1 + ids[0][0] % 2), *ids))(sources, targets)
+
+    return mapped
+
+
+def _pooled(x, sources, targets):
+    return x.at[targets].max(x[sources])
+
+
+def _attended(x, sources, targets):
+    logits = (x[targets] * x[sources]).sum(-1) / 64
+    powers = jnp.exp(logits - jax.ops.segment_max(logits, targets, len(x))[targets])
+    weights = powers / jax.ops.segment_sum(powers, targets, len(x))[targets]
+    return jax.ops.segment_sum(weights[:, None] * x[sources], targets, len(x))
+
+
+# Each takes a table, and two arrays of ids that are [batch, entries]. With the op that it becomes.
+SUMS = {
+    "lookup": (lookup, "index_select"),
+    "bags": (bags, "embedding_bag"),
+    "messages": (messages, "gather_reduce"),
+    "scores": (scores, "gather_dot"),
+    "maxima": (maxima, "gather_reduce"),
+    "maxima_in_each_graph": (in_each_graph(_pooled), "segment_max"),
+    "attention_in_each_graph": (in_each_graph(_attended), "gather_attention"),
+}
+
 CELL = {"jaxops_cell_forward", "jaxops_cell_backward"}
 SCAN = {"jaxops_scan_forward", "jaxops_scan_backward"}
 LOOPS = {

@@ -10,10 +10,11 @@ from jaxops._src.core import auto_axes, sharding
 from tests.loops import emulation
 from tests.programs.helpers import in_float64, with_gradients
 from tests.programs.loop_checks import for_cuda
+from tests.programs.sum_checks import halves
 from tests.sharding import programs
-from tests.sharding.meshes import DATA, Program, make_mesh
-from tests.sharding.programs import LOOPS, SPECS
-from tests.tolerance import assert_close_after_steps
+from tests.sharding.meshes import DATA, WHOLE, Program, make_mesh
+from tests.sharding.programs import LOOPS, SPECS, SUMS
+from tests.tolerance import assert_close, assert_close_after_steps
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("cpu_module", "as_users_write")]
 
@@ -31,18 +32,57 @@ def assert_same(actual, expected):
     jax.tree.map(lambda *pair: assert_close_after_steps(*pair, np.float32, 576), actual, expected)
 
 
-def check_on_mesh(kind, ours, plain, arguments):
+def assert_sums(actual, expected):
+    jax.tree.map(lambda *pair: assert_close(*pair, 1024), actual, expected)
+
+
+def check_on_mesh(kind, ours, plain, arguments, specs=SPECS, check=assert_same):
     """Both passes. Returns the program, whose sites must be those of one device."""
     ours, plain = with_gradients(ours), with_gradients(plain)
     expected, on_one_device = in_float64(plain, *arguments), forms(ours, *arguments)
     assert "taken" in dict(on_one_device).values()
     with jax.set_mesh(make_mesh(kind)):
-        placed = jax.device_put(arguments, SPECS)
+        placed = jax.device_put(arguments, specs)
         assert forms(ours, *placed) == on_one_device
         assert jax.eval_shape(ours, *placed) == jax.eval_shape(plain, *placed)
         program = Program.of(ours, *placed)
-    assert_same(program.result, expected)
+    check(program.result, expected)
     return program
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_sums(name, kind, rng):
+    function, op = SUMS[name]
+    arguments = halves(rng, (6, 32)), *rng.integers(0, 6, (2, 8, 5), np.int32)
+    ours = jaxops.accelerate(function, reproducible=True, platform="cpu")
+    assert (op, "kernel") in forms(ours, *arguments) or name == "lookup"
+    program = check_on_mesh(kind, ours, function, arguments, (WHOLE, DATA, DATA), assert_sums)
+    assert program.is_native() and " scatter(" not in program.text
+    assert max(program.all_reduces()) == arguments[0].size
+
+
+def test_a_sum_is_costed_by_one_shard(kind):
+    """On a CPU, a kernel sums rows of 256 from 2^20 elements on."""
+    ours = with_gradients(jaxops.accelerate(programs.lookup, platform="cpu"))
+
+    def form(count, mesh):
+        with jax.set_mesh(mesh):
+            ids = jax.device_put(jnp.zeros(count, np.int32), DATA if mesh else None)
+            return dict(forms(ours, jnp.zeros((9, 256)), ids, ids))["gather"]
+
+    mesh = make_mesh(kind)
+    assert [form(2**12, None), form(2**12, mesh), form(2**14, mesh)] == ["taken", "left", "taken"]
+
+
+def test_a_table_by_rows_stays_divided(kind, rng):
+    arguments = halves(rng, (52, 32)), *rng.integers(0, 52, (2, 8, 2), np.int32)
+    ours = jaxops.accelerate(programs.bags, reproducible=True, platform="cpu")
+    with jax.set_mesh(make_mesh(kind, data=2, model=2)):
+        placed = jax.device_put(arguments, (jax.P("model"), DATA, DATA))
+        shardings = (DATA, ({0: jax.P("model")},))
+        program = Program.of(with_gradients(ours), *placed, out_shardings=shardings)
+    assert_same(program.result, in_float64(with_gradients(programs.bags), *arguments))
+    assert program.is_native() and not program.holds(52, 32)
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -186,3 +226,25 @@ def test_steps_on_explicit_axes(update, is_current, rng):
         assert dict(forms(ours, *placed))["scan"] == on_one_device
         actual = jax.jit(ours)(*placed)
     assert_same(actual, in_float64(with_gradients(function), *arguments))
+
+
+def test_a_sum_in_a_loop(kind, rng):
+    """Its ids are sorted before the loop."""
+
+    def function(table, sources, targets):
+        step = lambda _, table: programs.messages(table, sources, targets) / 4  # noqa: E731
+        return jax.lax.fori_loop(0, 3, step, table)
+
+    arguments = halves(rng, (6, 32)), *rng.integers(0, 6, (2, 8, 5), np.int32)
+    ours = with_gradients(jaxops.accelerate(function, reproducible=True, platform="cuda"))
+    with jax.set_mesh(make_mesh(kind)):
+        program = Program.of(ours, *jax.device_put(arguments, (WHOLE, DATA, DATA)))
+    assert_sums(program.result, in_float64(with_gradients(function), *arguments))
+    assert program.is_native() and program.all_reduces()
+
+
+def test_an_eager_gradient_in_an_array_on_no_mesh(kind):
+    ours = jaxops.accelerate(lambda table: table[np.array([0, 1, 1])].sum(), reproducible=True)
+    with jax.set_mesh(make_mesh(kind)):
+        gradient = jax.grad(lambda table: ours(table) + ours(table))(np.ones((3, 1), np.float32))
+    assert gradient.tolist() == [[2], [4], [0]]

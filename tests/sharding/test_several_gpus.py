@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 import jaxops
 from tests.programs.loop_checks import for_cuda
 from tests.sharding.meshes import DATA, WHOLE, Program
-from tests.sharding.programs import LOOPS, until_all_are_small
+from tests.sharding.programs import LOOPS, SUMS, until_all_are_small
 
 pytestmark = pytest.mark.usefixtures("cuda_module", "as_users_write")
 
@@ -53,7 +53,8 @@ def like(mesh, array, spec):
 
 
 def compiled(function, *arguments):
-    return Program(None, jax.jit(function).lower(*arguments).compile().as_text())
+    with jax.sharding.use_abstract_mesh(arguments[0].sharding.mesh.abstract_mesh):
+        return Program(None, jax.jit(function).lower(*arguments).compile().as_text())
 
 
 def gradient_program(mesh, function, weights, *batch):
@@ -73,6 +74,14 @@ def test_accelerated_loops(name, mesh):
     # The pendulum's cost is a sum over the batch, and so is its cotangent.
     scalars = 2 * (name == "pendulum")
     assert sum(program.all_reduces()) <= np.prod(plain.weights) + scalars
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_accelerated_sums(name, mesh):
+    table, ids = (256, 128), ((512, 4096), np.int32)
+    dtype = jnp.bfloat16 if name == "lookup" else np.float32  # XLA's atomics win in float32.
+    program = gradient_program(mesh, for_cuda(SUMS[name][0]), (table, dtype), ids, ids)
+    assert program.is_native() and max(program.all_reduces()) == np.prod(table)
 
 
 def test_a_loop_whose_examples_wait_for_each_other(mesh):

@@ -32,6 +32,8 @@ class Value:
     constant: object = None
     # Printing it would print every path through the program before it.
     producer: "Equation | None" = dataclasses.field(default=None, repr=False)
+    # In a twin of programs/explicit_axes.py: the type that it has on Explicit axes, if it has one.
+    explicit: ShapedArray | None = None
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -26,10 +26,15 @@ def _refuse_unreduced(arrays: Any) -> None:
             )
 
 
+def with_static_keywords(body: Callable[..., Result]) -> Callable[..., Result]:
+    """Jits a body, whose positional arguments are arrays and whose keywords are static."""
+    return jax.jit(body, static_argnames=inspect.getfullargspec(inspect.unwrap(body)).kwonlyargs)
+
+
 def jitted(
     layout: Callable[..., Layout],
 ) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
-    """Jits a body, whose positional arguments are arrays and whose keywords are static.
+    """As `with_static_keywords`, for an op.
 
     One `jit` makes an eager call a single dispatch. On a mesh with explicit axes, `layout` is
     called with the same arguments first, and the body's `caller` gets the split. See `Split`.
@@ -55,6 +60,6 @@ def jitted(
                 # A residual would leave a `shard_map` with the wrong mesh, so none is saved.
                 return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*arrays)
 
-        return jax.jit(on_any_mesh, static_argnames=inspect.getfullargspec(body).kwonlyargs)
+        return with_static_keywords(on_any_mesh)
 
     return decorate

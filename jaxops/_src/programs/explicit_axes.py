@@ -1,8 +1,9 @@
-"""Lets the rules for loops work on a mesh with Explicit axes.
+"""Lets the rules work on a mesh with Explicit axes.
 
-Those rules take a step apart and trace its pieces at other shapes, which types that name mesh axes
-would refuse. So they see a twin of the program, with those axes made Auto. Their replacement runs
-in `auto_axes`, which gives its results the site's own shardings.
+There, JAX puts a change of types around most gathers, which would hide a pattern. And the rules for
+loops trace pieces of a step at other shapes, which types that name mesh axes would refuse. So the
+rules see a twin of the program, with those axes made Auto. A replacement runs on those too, and its
+results get the site's own types.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
@@ -24,28 +25,30 @@ from jaxops._src.core.graph import Equation, Graph, Value
 from jaxops._src.core.jaxprs import AnyJaxpr
 from jaxops._src.primitives.loop.reading import flattening
 from jaxops._src.programs import bodies, calls, custom_rules
-from jaxops._src.programs.associative import sites as associative_sites
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Rule, Settings
 
 Jaxpr = TypeVar("Jaxpr", bound=AnyJaxpr)
 Result = TypeVar("Result")
 
-_SITES = frozenset({*calls.LOOPS, associative_sites.NAME, "cudnn_lstm"})
 # Their bodies get twins too. Any other that holds a program keeps its Explicit axes.
 _CONTAINERS = {*jaxprs.CALLS, *calls.LOOPS, "cond"}
 _MOVES = ("reshard", "sharding_constraint")
 _OF_SCALARS = ("scatter", "reduce", "select_and_scatter")  # prefixes; their bodies have no axes
 
 
-def for_site(rule: Rule[Any], site: Equation) -> Rule[Any]:
+def for_site(rule: Rule[Any], site: Equation, graph: Graph) -> Rule[Any]:
     """`rule`, or one that shows it the site's twin."""
-    mesh = _explicit_mesh_of(site.traced) if site.name in _SITES else None
-    return rule if mesh is None else _OnTwin(rule, mesh)
+    if graph not in _MESHES:
+        found = (_explicit_mesh_of(equation.traced) for equation in graph.equations)
+        _MESHES[graph] = next(filter(None, found), None)
+    mesh = _MESHES[graph]
+    is_on_no_mesh = all(one.empty for one in _meshes_of(site.traced))
+    return rule if mesh is None or is_on_no_mesh else _OnTwin(rule, mesh)
 
 
 class _Plan(NamedTuple):
     of_twin: Hashable
-    specs: tuple[jax.P, ...]  # of the site's results
+    shardings: tuple[NamedSharding, ...]  # of the site's results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,14 +64,18 @@ class _OnTwin:
         if graph not in _TWINS:
             _TWINS[graph] = _Twins(_automatic(self.mesh)).of_graph(graph)
         twin = _TWINS[graph]
+        if (twin_site := twin.site_for(site)) is None:
+            return None
         with jax.sharding.use_abstract_mesh(_automatic(self.mesh)):
-            match = self.rule.match(twin.site_for(site), twin.graph)
+            match = self.rule.match(twin_site, twin.graph)
         if match is None:
             return None
         if not all(value in twin.originals for value in match.operands):
             raise LeftAloneError("it reads from a call that keeps its Explicit axes")
-        specs = tuple(result.aval.sharding.spec for result in site.results)
-        return Match(_Plan(match.plan, specs), [twin.originals[value] for value in match.operands])
+        shardings = tuple(result.aval.sharding for result in site.results)
+        return Match(
+            _Plan(match.plan, shardings), [twin.originals[value] for value in match.operands]
+        )
 
     def cost(self, plan: _Plan, settings: Settings) -> Gain:
         with jax.sharding.use_abstract_mesh(_automatic(self.mesh)):
@@ -77,13 +84,31 @@ class _OnTwin:
     def emit(
         self, plan: _Plan, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
-        def emit(*operands: Array) -> list[Array]:
-            return list(self.rule.emit(plan.of_twin, operands, settings, rewrite))
+        current, automatic = jax.sharding.get_abstract_mesh(), _automatic(self.mesh)
+        # What is on no mesh goes on the site's, so that no cotangent or result has the twin's.
+        whole = NamedSharding(self.mesh if current.empty else current, jax.P())
+        arrays = [_on_a_mesh(operand, whole.mesh) for operand in operands]
+        arrays = [_retyped(array, NamedSharding(automatic, jax.P())) for array in arrays]
+        with jax.sharding.use_abstract_mesh(automatic):
+            results = self.rule.emit(plan.of_twin, arrays, settings, rewrite)
+        shardings = (whole if sharding.mesh.empty else sharding for sharding in plan.shardings)
+        return list(map(_retyped, results, shardings))
 
-        shardings = [NamedSharding(self.mesh, spec) for spec in plan.specs]
-        axes = self.mesh.explicit_axes
-        with jax.sharding.use_abstract_mesh(self.mesh):
-            return jax.sharding.auto_axes(emit, axes=axes, out_sharding=shardings)(*operands)
+
+def _on_a_mesh(array: Array, mesh: AbstractMesh) -> Array:
+    """Not by `reshard`, whose transpose on jax 0.10 leaves a cotangent on any mesh of the call."""
+    if not jax.typeof(array).sharding.mesh.empty:
+        return array
+    with jax.sharding.use_abstract_mesh(mesh):
+        return lax.squeeze(lax.expand_dims(array, [0]), [0])
+
+
+def _retyped(array: Array, sharding: NamedSharding) -> Array:
+    """Along Auto axes, nothing moves."""
+    if jax.typeof(array).sharding.mesh == sharding.mesh:
+        return array
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.reshard(array, sharding)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,19 +122,22 @@ class _Twin:
         """Of a value that is only resharded, the first."""
         return {twin: value for value, twin in reversed(self.values.items())}
 
-    def site_for(self, site: Equation) -> Equation:
+    def site_for(self, site: Equation) -> Equation | None:
+        """None if it vanished, as a cast that only moved its operand does."""
         if refusal := self.refusals.get(site):
             raise refusal
+        operands = [self.values[value] for value in site.operands]
         results = [self.values[value] for value in site.results]
         last = results[-1].producer
+        if site is site.results[-1].producer:
+            return last if last and last.name == site.name and results != operands else None
         assert last is not None
-        if last.name == site.name:
-            return last
-        twin = Equation(last.traced, [self.values[value] for value in site.operands], results)
+        twin = Equation(last.traced, operands, results)  # of a site that is several equations
         twin.name = site.name
         return twin
 
 
+_MESHES = weakref.WeakKeyDictionary[Graph, AbstractMesh | None]()
 _TWINS = weakref.WeakKeyDictionary[Graph, _Twin]()
 
 
@@ -117,10 +145,16 @@ def _automatic(mesh: AbstractMesh) -> AbstractMesh:
     return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
 
-def _explicit_mesh_of(equation: core.JaxprEqn) -> AbstractMesh | None:
+def _meshes_of(equation: core.JaxprEqn) -> list[AbstractMesh]:
+    """Those of its arrays, and the one that was current."""
     avals = (atom.aval for atom in (*equation.invars, *equation.outvars))
-    meshes = (aval.sharding.mesh for aval in avals if isinstance(aval, ShapedArray))
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    with equation.ctx.manager:
+        current = jax.sharding.get_abstract_mesh()
+    return [*(aval.sharding.mesh for aval in avals if isinstance(aval, ShapedArray)), current]
+
+
+def _explicit_mesh_of(equation: core.JaxprEqn) -> AbstractMesh | None:
+    return next((mesh for mesh in _meshes_of(equation) if mesh.explicit_axes), None)
 
 
 def _check_types(equation: Equation) -> None:
@@ -163,6 +197,9 @@ class _Twins:
             equations += added.equations
             values.update(zip(equation.results, added.results, strict=True))
         results = list(map(twin_of, graph.results))
+        for value, twin in values.items():
+            if isinstance(value.aval, ShapedArray) and value.aval.sharding.mesh.explicit_axes:
+                twin.explicit = value.aval
         return _Twin(Graph(arguments, equations, results), values, refusals)
 
     def _opaque(self, equation: Equation, operands: list[Value]) -> Graph:

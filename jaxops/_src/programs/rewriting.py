@@ -91,13 +91,13 @@ def _rewritten(jaxpr: Jaxpr, settings: Settings, tangent_count: int = 0) -> Jaxp
     return cast(Jaxpr, graphs.to_jaxpr(splicing.assemble(graph, splices[::-1]), jaxpr))
 
 
-def _rules_for(site: Equation) -> list[Rule[Any]]:
-    return [explicit_axes.for_site(rule, site) for rule in RULES if site.name in rule.sites]
+def _rules_for(site: Equation, graph: Graph) -> list[Rule[Any]]:
+    return [explicit_axes.for_site(rule, site, graph) for rule in RULES if site.name in rule.sites]
 
 
 def _operands_taken(settings: Settings, site: Equation, graph: Graph) -> Sequence[Value] | None:
     """Those of the first rule that would take the site."""
-    for rule in _rules_for(site):
+    for rule in _rules_for(site, graph):
         with contextlib.suppress(LeftAloneError), site.traced.ctx.manager:
             if judged := _judged(rule, site, graph, settings):
                 return judged[0].operands
@@ -106,7 +106,7 @@ def _operands_taken(settings: Settings, site: Equation, graph: Graph) -> Sequenc
 
 def _changed(equation: Equation, graph: Graph, settings: Settings) -> Splice | None:
     site = _site(equation, graph)
-    rules = _rules_for(site)
+    rules = _rules_for(site, graph)
     is_checked = reproducibility.is_required(settings)
     if not (rules or is_checked or calls.is_entered(equation.traced)):
         return None

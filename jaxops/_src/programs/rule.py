@@ -19,6 +19,8 @@ Plan = TypeVar("Plan", bound=Hashable)
 # Applies all rules to a part of the user's program that a replacement runs as it is.
 Rewrite = Callable[[ClosedJaxpr], ClosedJaxpr]
 
+OUT_OF_REACH = "XLA cannot divide a kernel here; put it in shard_map over all axes"
+
 
 class LeftAloneError(Exception):
     """Says why a site stays as it is. `obstacle` is the equation in the way, if there is one."""

@@ -11,7 +11,6 @@ from jax.extend.source_info_util import SourceInfo
 
 from jaxops._src.core import graph as graphs
 from jaxops._src.core.graph import Equation, Graph, Value
-from jaxops._src.core.sharding import NO_MESH
 
 
 class Splice(NamedTuple):
@@ -37,14 +36,18 @@ def replaced(
 def has_same_types(splice: Splice) -> bool:
     if splice.jaxpr is None:
         return True
-    expected = [_without_auto_mesh(result.aval) for result in splice.equation.results]
-    return list(map(_without_auto_mesh, splice.jaxpr.out_avals)) == expected
+    expected = [result.aval for result in splice.equation.results]
+    found = splice.jaxpr.out_avals
+    return len(found) == len(expected) and all(map(_can_stand_for, found, expected))
 
 
-def _without_auto_mesh(aval: ShapedArray) -> ShapedArray:
-    """Without a current mesh, a type names one only if an operand did. JAX takes both for equal."""
-    is_auto = isinstance(aval, ShapedArray) and aval.sharding.mesh.are_all_axes_auto
-    return aval.update(sharding=jax.NamedSharding(NO_MESH, jax.P())) if is_auto else aval
+def _can_stand_for(new: ShapedArray, old: ShapedArray) -> bool:
+    """A type may name no mesh. JAX takes it for equal to one that is whole on any mesh."""
+    if new == old or not isinstance(old, ShapedArray):
+        return new == old
+    is_whole = not any(new.sharding.spec) and not any(old.sharding.spec)
+    is_either_unplaced = new.sharding.mesh.empty or old.sharding.mesh.empty
+    return is_whole and is_either_unplaced and new.update(sharding=old.sharding) == old
 
 
 def with_weak_type_of(aval: ShapedArray, array: Array) -> Array:

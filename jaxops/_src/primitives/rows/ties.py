@@ -10,9 +10,10 @@ its transpose is itself with the sides swapped. The kernels' other end is src/ff
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxops._src.core import custom_call
 from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype, extreme_value
 from jaxops._src.core.primitive import Caller, Primitive
+from jaxops._src.core.sharding import OnShards, Split
 from jaxops._src.primitives.rows import ffi, ordering, xla_form
 from jaxops._src.primitives.rows.entries import BY_POSITION, Entries, Side
 from jaxops._src.primitives.rows.extremum import extremum_rows
@@ -32,6 +34,7 @@ from jaxops._src.primitives.rows.flatten import (
     flatten,
 )
 from jaxops._src.primitives.rows.map_and_dot import sum_rows
+from jaxops._src.primitives.rows.meshes.division import Division
 
 
 def shared_extremum_rows(
@@ -146,6 +149,14 @@ def _by_one_scatter(x: Array, entries: Entries, base: Array, is_min: bool) -> Ar
     return xla_form.scatter_rows("min" if is_min else "max", flat_base, x, flat).reshape(base.shape)
 
 
+def _division(split: Split, entries: Entries, source: Shape, target: Shape) -> Division:
+    """Ties are counted over all of a row's entries, so only examples and columns are divided."""
+    sizes = target[: len(target) - 2 - entries.target.row_axes]
+    batch = map(split.dividing, split.batch[len(split.batch) - len(sizes) :], sizes)
+    apart = dataclasses.replace(split, rows=(), entries=(), batch=tuple(batch))
+    return Division(apart, entries, source, target)
+
+
 class _Extremum(Primitive):
     """With `counts_ties` it also gives each element's sharers, and whether the base is one."""
 
@@ -208,6 +219,17 @@ class _Extremum(Primitive):
         sharers = jnp.where(best == out, counts, 0) + has_base.astype(np.int32)
         return [out, jnp.maximum(sharers, 1), has_base]
 
+    def on_shards(
+        self, operands: _ExtremumOperands, split: Split, *, shape: Shape, **params: Any
+    ) -> OnShards:
+        x, entries, base = operands
+        division = _division(split, entries, x.shape, shape)
+        result = division.target.array_spec()
+        specs = division.source.array_spec(), division.specs(), None if base is None else result
+        bind = functools.partial(self, shape=split.local_shape(shape, result), **params)
+        results = [result] * len(self.results(operands, shape=shape, **params))
+        return OnShards(bind, _ExtremumOperands._make(specs), results)
+
     def batch(
         self,
         operands: _ExtremumOperands,
@@ -268,6 +290,12 @@ class _TiedSum(Primitive):
             return [_composed_sum(operands, inner)]
         more = [_matrix(y), _matrix(values), jnp.isfinite(values).all()]
         return _call("jaxops_ties_sum", x, entries, y.shape, more, [values.dtype])
+
+    def on_shards(self, operands: _SumOperands, split: Split, **params: Any) -> OnShards:
+        division = _division(split, operands.entries, operands.x.shape, operands.y.shape)
+        source, target = division.source.array_spec(), division.target.array_spec()
+        specs = _SumOperands._make((source, source, target, division.specs()))
+        return OnShards(functools.partial(self, **params), specs, [target])
 
     def batch(self, operands: _SumOperands, size: int, **params: Caller) -> list[Array]:
         values, x, y, entries = operands

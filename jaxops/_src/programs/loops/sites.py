@@ -6,7 +6,7 @@ from jax.core import ShapedArray
 
 from jaxops._src.core import auto_axes
 from jaxops._src.core.graph import Equation
-from jaxops._src.programs.rule import LeftAloneError, refuse_unknown_parameters
+from jaxops._src.programs.rule import OUT_OF_REACH, LeftAloneError, refuse_unknown_parameters
 
 # In any version of JAX.
 _PARAMETERS = {
@@ -28,4 +28,4 @@ def check_site(loop: Equation) -> None:
 
 def check_mesh(avals: Sequence[ShapedArray]) -> None:
     if auto_axes.is_out_of_reach(avals):
-        raise LeftAloneError("XLA cannot divide a kernel here; put it in shard_map over all axes")
+        raise LeftAloneError(OUT_OF_REACH)

@@ -16,8 +16,7 @@ from jax.core import ShapedArray
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.graph import Equation, Graph, Value, number_in
 from jaxops._src.core.primitive import Caller
-from jaxops._src.core.sharding import is_divided
-from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.jit import with_static_keywords
 from jaxops._src.primitives import attention
 from jaxops._src.primitives.rows import Entries, Side
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
@@ -36,6 +35,7 @@ from jaxops._src.programs.sums.lookups import (
     read_lookup,
 )
 from jaxops._src.programs.sums.namings import naming_of, row_access_of
+from jaxops._src.programs.sums.shares import Shares, shares_of
 from jaxops._src.programs.sums.softmaxes import Softmax, SoftmaxReader, both_orders, operands_of
 
 # A lane of the kernel reads 16 bytes of one head.
@@ -57,7 +57,7 @@ class Attention(NamedTuple):
     heads: int
     gives_zeros: bool  # for a target whose logits are all -inf, and else NaN
     has_base: bool  # that is not known to be zeros
-    is_on_mesh: bool
+    shares: Shares
     keys: Keys | None
     bias_shape: Shape | None  # to which the bias broadcasts. Without keys, it is the logits.
 
@@ -97,7 +97,7 @@ class AttentionRule:
             heads,
             softmax.gives_zeros,
             has_base=number_in(base) != 0,
-            is_on_mesh=is_divided(operand.aval for operand in site.operands),
+            shares=shares_of(target, site.results[0], targets),
             keys=None,
             bias_shape=softmax.logits.aval.shape,
         )
@@ -109,7 +109,7 @@ class AttentionRule:
 
     def cost(self, plan: Attention, settings: Settings) -> Gain:
         dtype = plan.result.dtype
-        work = costs.Work(plan.target, dtype, False, plan.is_on_mesh, has_values_ready=True)
+        work = costs.Work(plan.target, dtype, False, plan.shares, has_values_ready=True)
         times = segment_costs.attention_times(work, plan.heads, has_keys=plan.keys is not None)
         reason = segment_costs.why_better(work, times, settings)
         lookups = [plan.value, plan.keys.key] if plan.keys else [plan.value]
@@ -201,12 +201,7 @@ def _with_keys(
     return None
 
 
-def _layout(operands: _Operands, *, plan: Attention, caller: Caller) -> Layout:
-    split = entries.split_of(plan.target, plan.result, operands.targets)
-    return plan.result.sharding.spec, split | {"rows": (), "width": ()}
-
-
-@jitted(_layout)
+@with_static_keywords
 def _attend(operands: _Operands, *, plan: Attention, caller: Caller) -> Array:
     target = plan.target
     dtype = plan.result.dtype

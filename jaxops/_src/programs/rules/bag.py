@@ -13,8 +13,7 @@ from jax.core import ShapedArray
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.graph import Equation, Graph
 from jaxops._src.core.primitive import Caller
-from jaxops._src.core.sharding import is_divided
-from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.jit import with_static_keywords
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import Addressing, Side
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
@@ -22,6 +21,7 @@ from jaxops._src.programs.sums import chains, costs, entries, factors, fusion
 from jaxops._src.programs.sums.accesses import Grouped
 from jaxops._src.programs.sums.chains import Chain
 from jaxops._src.programs.sums.factors import Product, Reduction
+from jaxops._src.programs.sums.shares import Shares, shares_of
 
 # In shorter rows, the weights and the bags' bounds are as much to read as the rows themselves.
 _LEAST_WIDTH = 16
@@ -34,11 +34,11 @@ class Bag(NamedTuple):
     bags: Grouped  # the values' axes, with size 1 where they are summed
     divisor: float  # of a mean
     result: ShapedArray
-    is_on_mesh: bool
+    shares: Shares
 
     @property
     def gradient(self) -> costs.Work:
-        return costs.gradient_of_chain(self.chain, self.result, self.is_on_mesh)
+        return costs.gradient_of_chain(self.chain, self.result, self.shares)
 
 
 class BagRule:
@@ -51,8 +51,6 @@ class BagRule:
         """The gradient decides."""
         chain = plan.chain
         gradient = plan.gradient
-        if plan.is_on_mesh:
-            raise LeftAloneError("on a mesh, only its gather is taken")
         if chain.access.width < _LEAST_WIDTH and gradient.values_bytes <= fusion.MOST_ADDED_BYTES:
             raise LeftAloneError("for rows this short, only its gather is taken")
         reason = f"as embedding_bag, for its gradient: {costs.gain_of(gradient, settings).reason}"
@@ -84,16 +82,12 @@ def _match(reduction: Reduction, product: Product) -> Match[Bag] | None:
         return None
     if not costs.is_worth_fusing(chain, result.dtype):
         return None
-    is_on_mesh = is_divided(operand.aval for operand in operands)
+    shares = shares_of(chain.access, *operands[:2])
     bags = factors.summed_along(layout, summed)
-    return Match(Bag(chain, bags, reduction.divisor, result, is_on_mesh), operands)
+    return Match(Bag(chain, bags, reduction.divisor, result, shares), operands)
 
 
-def _layout(operands: list[Array], *, plan: Bag, caller: Caller) -> Layout:
-    return plan.result.sharding.spec, {}
-
-
-@jitted(_layout)
+@with_static_keywords
 def _sum_bags(operands: list[Array], *, plan: Bag, caller: Caller) -> Array:
     chain = plan.chain
     batch = chain.access.batch()

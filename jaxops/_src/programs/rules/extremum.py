@@ -10,14 +10,14 @@ from jax.core import ShapedArray
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.graph import Equation, Graph, number_in
 from jaxops._src.core.primitive import Caller
-from jaxops._src.core.sharding import is_divided
-from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.jit import with_static_keywords
 from jaxops._src.primitives.rows import BY_POSITION, Entries, ties
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import costs, entries, fusion, segment_costs
 from jaxops._src.programs.sums.accesses import Access, summing_access_of
 from jaxops._src.programs.sums.ids import as_given
 from jaxops._src.programs.sums.lookups import Lookup, find_lookup, read_lookup
+from jaxops._src.programs.sums.shares import Shares, shares_of
 from jaxops._src.programs.sums.shifts import is_only_a_shift
 
 
@@ -29,7 +29,7 @@ class Extremum(NamedTuple):
     is_min: bool
     has_base: bool  # that is not known to be the infinity that loses
     is_shift: bool  # of a softmax, so that it needs no derivative
-    is_on_mesh: bool
+    shares: Shares
     lookup: Lookup | None = None
     # Without a lookup:
     has_values_ready: bool = False  # in memory, as the kernel reads them
@@ -45,7 +45,7 @@ class Extremum(NamedTuple):
     def work(self) -> costs.Work:
         is_ready = self.has_values_ready or self.lookup is not None
         dtype = self.result.dtype
-        return costs.Work(self.target, dtype, False, self.is_on_mesh, has_values_ready=is_ready)
+        return costs.Work(self.target, dtype, False, self.shares, has_values_ready=is_ready)
 
 
 class ExtremumRule:
@@ -64,7 +64,7 @@ class ExtremumRule:
             is_min,
             has_base=number_in(base) != (math.inf if is_min else -math.inf),
             is_shift=is_only_a_shift(result, graph),
-            is_on_mesh=is_divided(operand.aval for operand in site.operands),
+            shares=shares_of(target, result, ids),
         )
         sources = [values]
         found = find_lookup(values, target.values)
@@ -106,13 +106,13 @@ def _is_worth_fusing(lookup: Lookup, plan: Extremum) -> bool:
 def _added_bytes(plan: Extremum, settings: Settings) -> int:
     work = plan.work
     # XLA updates a base in place. The kernel's result is compared with it afterwards.
-    added = work.result_bytes if plan.has_base else 0
+    added = plan.result.size * work.dtype.itemsize if plan.has_base else 0
     # A half-precision gradient has 4 bytes for each count of ties, and for each cotangent.
     is_widened = work.dtype.itemsize == 2 and not plan.is_shift
     if is_widened and work.result_bytes > work.values_bytes:
         added += 8 * plan.result.size
     if plan.lookup is None:  # On a CPU, XLA writes out the values of every scatter.
-        return added + work.values_bytes * (plan.adds_values and settings.platform != "cpu")
+        return added + work.most_values_bytes * (plan.adds_values and settings.platform != "cpu")
     table_gradient = 4 * plan.lookup.table.size if is_widened else 0
     return added + max(plan.lookup.copied_bytes(work.dtype), table_gradient)
 
@@ -123,16 +123,7 @@ def _gains_without_gradient(plan: Extremum, settings: Settings) -> bool:
     return segment_costs.extremum_times(plan.work, with_gradient=False).gains
 
 
-def _layout(
-    base: Array | None, ids: Array, sources: list[Array], *, plan: Extremum, **_: object
-) -> Layout:
-    split = entries.split_of(plan.target, plan.result, ids)
-    if plan.lookup:  # Its table need not be divided as the result is.
-        split |= {"rows": (), "width": ()}
-    return plan.result.sharding.spec, split
-
-
-@jitted(_layout)
+@with_static_keywords
 def _reduce(
     base: Array | None,
     ids: Array,

@@ -13,8 +13,7 @@ from jax.core import ShapedArray
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.graph import Equation, Graph
 from jaxops._src.core.primitive import Caller
-from jaxops._src.core.sharding import is_divided
-from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.jit import with_static_keywords
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Entries
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
@@ -22,6 +21,7 @@ from jaxops._src.programs.sums import costs, entries, fusion
 from jaxops._src.programs.sums.accesses import summing_access_of
 from jaxops._src.programs.sums.chains import fill_of
 from jaxops._src.programs.sums.ids import as_given, before_reshapes, count_sort_users
+from jaxops._src.programs.sums.shares import shares_of
 
 
 class Gather(NamedTuple):
@@ -34,11 +34,13 @@ class Gather(NamedTuple):
 
 
 def gradient_of(gather: Equation) -> costs.Work:
+    access = summing_access_of(gather)
+    table, ids = gather.operands
     return costs.Work(
-        summing_access_of(gather),
+        access,
         gather.results[0].aval.dtype,
         promises_sorted_ids=gather.params["indices_are_sorted"],
-        is_on_mesh=is_divided(operand.aval for operand in gather.operands),
+        shares=shares_of(access, table, ids),
     )
 
 
@@ -80,12 +82,7 @@ class GatherRule:
         return [_gather(plan, caller, *operands)]
 
 
-def _layout(table: Array, ids: Array, *, plan: Gather, fill: float, caller: Caller) -> Layout:
-    split = entries.split_of(plan.gradient.target, jax.typeof(table), ids)
-    return plan.result.sharding.spec, split
-
-
-@jitted(_layout)
+@with_static_keywords
 def _look_up(table: Array, ids: Array, *, plan: Gather, fill: float, caller: Caller) -> Array:
     access = plan.gradient.target
     terms = Entries(access.side(ids), BY_POSITION)

@@ -16,8 +16,7 @@ from jax.core import ShapedArray
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.graph import Equation, Graph
 from jaxops._src.core.primitive import Caller
-from jaxops._src.core.sharding import is_divided
-from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.jit import with_static_keywords
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import Entries, Side
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rewrite, Settings
@@ -25,6 +24,7 @@ from jaxops._src.programs.sums import chains, costs, entries, factors
 from jaxops._src.programs.sums.accesses import Axes, Grouped
 from jaxops._src.programs.sums.chains import Chain, Found
 from jaxops._src.programs.sums.factors import Product, Reduction
+from jaxops._src.programs.sums.shares import Shares, shares_of
 
 # In shorter rows, the ids and the products are as much to read and write as the rows themselves.
 _LEAST_WIDTH = 16
@@ -39,12 +39,12 @@ class GatherDot(NamedTuple):
     weights: tuple[Axes, ...]  # which multiply whole products
     divisors: tuple[int, ...]
     result: ShapedArray
-    is_on_mesh: bool
+    shares: Shares
 
     def gradient_in(self, side: Chain, other: Chain) -> costs.Work:
         """A sum of the other side's rows, weighted, into this side's table."""
         weighted = other._replace(weights=(side.access.values.rows,), fill=0)
-        return costs.Work(side.access, self.dtype, False, self.is_on_mesh, weighted)
+        return costs.Work(side.access, self.dtype, False, self.shares, weighted)
 
 
 class GatherDotRule:
@@ -56,8 +56,10 @@ class GatherDotRule:
     def cost(self, plan: GatherDot, settings: Settings) -> Gain:
         """The gradient decides."""
         first, second = plan.sides
-        if plan.is_on_mesh:
-            raise LeftAloneError("on a mesh, only its gathers are taken")
+        if plan.shares.divides_entries and not second.has_ids:
+            raise LeftAloneError(
+                "its repeated rows lie on other devices, so only its gather is taken"
+            )
         if first.access.width < _LEAST_WIDTH:
             raise LeftAloneError("for rows this short, only its gathers are taken")
         gradient = plan.gradient_in(first, second)
@@ -108,7 +110,7 @@ def _match(reduction: Reduction, product: Product) -> Match[GatherDot] | None:
         weights=tuple(weight.axes for weight in weights),
         divisors=factors.places_of_divisors(weights),
         result=reduction.result,
-        is_on_mesh=is_divided(operand.aval for operand in operands),
+        shares=shares_of(sides[0].access, *operands[:2]),
     )
     return Match(plan, operands)
 
@@ -146,11 +148,7 @@ def _read(side: Chain, operands: Sequence[Array], dtype: np.dtype) -> tuple[Arra
     return jnp.concatenate([table, fill], -3), dataclasses.replace(source, index=(ids,), wrap=False)
 
 
-def _layout(operands: list[Array], *, plan: GatherDot, caller: Caller) -> Layout:
-    return plan.result.sharding.spec, {}
-
-
-@jitted(_layout)
+@with_static_keywords
 def _dot(operands: list[Array], *, plan: GatherDot, caller: Caller) -> Array:
     first, second = plan.sides
     x, source = _read(first, operands, plan.dtype)

@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 from jaxops._src.core.graph import Equation, Graph
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import is_divided
-from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.jit import with_static_keywords
 from jaxops._src.primitives import rows
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import chains, costs, entries, factors
@@ -80,11 +80,7 @@ def _match(reduction: Reduction, product: Product) -> Match[GatheredMatrices] | 
     return Match(plan, [*gather.operands, *(weight.value for weight in product.weights)])
 
 
-def _layout(operands: list[Array], *, plan: GatheredMatrices, caller: Caller) -> Layout:
-    return plan.result.sharding.spec, {}
-
-
-@jitted(_layout)
+@with_static_keywords
 def _multiply(operands: list[Array], *, plan: GatheredMatrices, caller: Caller) -> Array:
     matrices = plan.matrices
     table, ids, *vector = operands

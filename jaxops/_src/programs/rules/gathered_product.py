@@ -3,7 +3,6 @@
 The product of a concatenation is the sum of its parts' products, each with its own rows of `w`.
 """
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -13,9 +12,10 @@ from jax.core import ShapedArray
 
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.graph import Equation, Graph, Value, broadcast_source
+from jaxops._src.core.sharding import device_count
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
-from jaxops._src.programs.sums import costs, dots, factors, fusion, rates, respelling
+from jaxops._src.programs.sums import costs, dots, factors, fusion, rates
 from jaxops._src.programs.sums.accesses import FLOATS, Access, Shape, why_nothing_collides
 from jaxops._src.programs.sums.chains import access_or_none, fill_of
 from jaxops._src.programs.sums.dots import Labels
@@ -46,8 +46,7 @@ class GatheredProductRule:
         self, plan: GatheredProduct, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
         plan = plan._replace(avoids_scatters=settings.reproducible)
-        product = functools.partial(multiply, plan, settings, rewrite)
-        return [respelling.on_any_mesh(operands, function=product, result=plan.result)]
+        return [multiply(plan, settings, rewrite, *operands)]
 
 
 def _before_casts(value: Value) -> list[Value]:
@@ -188,8 +187,12 @@ def _is_needed_elsewhere(path: Sequence[Value], graph: Graph) -> bool:
 
 
 def _times(plan: GatheredProduct, part: Part, speed: rates.Rates) -> tuple[float, float]:
-    """XLA's and ours, for a gathered part's value with its gradient."""
-    share = _share_of_rows(part)
+    """XLA's and ours, for a gathered part's value with its gradient, on one device."""
+    assert part.access is not None
+    devices = device_count([plan.result])
+    # Where the devices divide an example's entries, each of them multiplies all of its rows.
+    repeats = devices // math.gcd(devices, part.access.table.size(part.access.table.examples))
+    share = _share_of_rows(part) * repeats
     sizes = dict(zip(plan.weight_labels, plan.weights.shape, strict=True))
     columns = math.prod(size for label, size in sizes.items() if label not in plan.row_labels)
     rows_bytes = _bytes_of(plan, part)
@@ -199,7 +202,7 @@ def _times(plan: GatheredProduct, part: Part, speed: rates.Rates) -> tuple[float
     passes = 3 if part.is_needed_elsewhere or columns == 1 else 7
     xla = products + passes * rows_bytes / speed.bytes_per_us
     moved = share * (6 * rows_bytes + 4 * _wide_bytes(plan)) + 2 * _wide_bytes(plan)
-    return xla, share * products + moved / speed.bytes_per_us
+    return xla / devices, (share * products + moved / speed.bytes_per_us) / devices
 
 
 def _share_of_rows(part: Part) -> float:

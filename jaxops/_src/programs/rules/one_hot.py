@@ -16,6 +16,7 @@ from jax.core import ShapedArray
 
 from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype
 from jaxops._src.core.graph import Equation, Graph, broadcast_source
+from jaxops._src.core.sharding import share_of
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import costs, dots, rates, respelling
@@ -74,7 +75,7 @@ class OneHotRule:
 
     def cost(self, plan: OneHot, settings: Settings) -> Gain:
         speed = rates.rates_for(settings, plan.dense.dtype)
-        ids = plan.size(plan.examples + plan.entries)
+        ids = share_of(plan.size(plan.examples + plan.entries), [plan.result])
         hot_size = ids * plan.sizes[plan.classes]
         width = plan.size(plan.columns)
         rows_bytes = ids * width * plan.result.dtype.itemsize
@@ -90,11 +91,8 @@ class OneHotRule:
     def emit(
         self, plan: OneHot, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
-        def product(*operands: Array) -> Array:
-            by_ids = functools.partial(_look_up if plan.is_lookup else _add_up, plan)
-            return respelling.rewritten(by_ids, operands, rewrite)(*operands)[0]
-
-        return [respelling.on_any_mesh(operands, function=product, result=plan.result)]
+        by_ids = functools.partial(_look_up if plan.is_lookup else _add_up, plan)
+        return respelling.rewritten(by_ids, operands, rewrite)(*operands)
 
 
 def _before_moves(operand: dots.Operand) -> dots.Operand:

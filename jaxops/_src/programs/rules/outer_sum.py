@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 from jaxops._src.core.graph import Equation, Graph, number_in
 from jaxops._src.core.primitive import Caller
 from jaxops._src.core.sharding import is_divided
-from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.jit import with_static_keywords
 from jaxops._src.primitives import rows
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import chains, costs, entries, factors, outer_products
@@ -75,11 +75,7 @@ def _matrices(target: Access, product: Product, result: ShapedArray) -> Matrices
     return matrices if are_short and matrices.suit_kernels else None
 
 
-def _layout(operands: list[Array], *, plan: OuterSum, caller: Caller) -> Layout:
-    return plan.result.sharding.spec, {}
-
-
-@jitted(_layout)
+@with_static_keywords
 def _add(operands: list[Array], *, plan: OuterSum, caller: Caller) -> Array:
     matrices = plan.matrices
     ids, x, *weights = operands[plan.has_base :]

@@ -8,8 +8,7 @@ from jax.core import ShapedArray
 
 from jaxops._src.core.graph import Equation, Graph, number_in
 from jaxops._src.core.primitive import Caller
-from jaxops._src.core.sharding import is_divided
-from jaxops._src.ops.jit import Layout, jitted
+from jaxops._src.ops.jit import with_static_keywords
 from jaxops._src.primitives import rows
 from jaxops._src.primitives.rows import BY_POSITION, Entries
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
@@ -17,6 +16,7 @@ from jaxops._src.programs.sums import costs, entries, fusion
 from jaxops._src.programs.sums.accesses import summing_access_of
 from jaxops._src.programs.sums.chains import find_chain, find_repeated_rows
 from jaxops._src.programs.sums.ids import as_given, before_reshapes, count_sort_users
+from jaxops._src.programs.sums.shares import shares_of
 
 
 class ScatterAdd(NamedTuple):
@@ -47,7 +47,7 @@ class ScatterAddRule:
             target,
             base.aval.dtype,
             promises_sorted_ids=site.params["indices_are_sorted"],
-            is_on_mesh=is_divided(operand.aval for operand in site.operands),
+            shares=shares_of(target, site.results[0], ids),
             has_values_ready=is_ready,
             adds_values=not is_ready and not fusion.comes_from_temporary(values),
             has_ids_ready=fusion.is_in_memory(before_reshapes(ids)),
@@ -56,7 +56,9 @@ class ScatterAddRule:
 
         sources = [values]
         found = find_chain(values, target.values, graph)
-        if not found and work.adds_values and work.values_bytes > fusion.MOST_ADDED_BYTES:
+        is_too_large = work.adds_values and work.most_values_bytes > fusion.MOST_ADDED_BYTES
+        # A kernel would gather rows that it reads by position from all devices.
+        if not found and is_too_large and not work.shares.divides_entries:
             found = find_repeated_rows(values, target.values)
         if found and costs.is_worth_fusing(found[0], work.dtype, is_negated=subtracts):
             chain, sources = found
@@ -82,22 +84,13 @@ class ScatterAddRule:
 def _with_routes(plan: ScatterAdd, settings: Settings) -> costs.Work:
     work = plan.work
     if chain := work.chain:
-        gradient = costs.gradient_of_chain(chain, plan.result, work.is_on_mesh)
+        gradient = costs.gradient_of_chain(chain, plan.result, work.shares)
         gradient = gradient._replace(dtype=work.dtype, sort_users=work.sort_users)
         chain = chain._replace(access=costs.routed(gradient, settings))
     return work._replace(target=costs.routed(work, settings), chain=chain)
 
 
-def _layout(
-    base: Array | None, ids: Array, sources: list[Array], *, plan: ScatterAdd, caller: Caller
-) -> Layout:
-    split = entries.split_of(plan.work.target, plan.result, ids)
-    if plan.work.chain:  # Its table need not be divided as the result is.
-        split |= {"rows": (), "width": ()}
-    return plan.result.sharding.spec, split
-
-
-@jitted(_layout)
+@with_static_keywords
 def _add(
     base: Array | None, ids: Array, sources: list[Array], *, plan: ScatterAdd, caller: Caller
 ) -> Array:

@@ -6,11 +6,12 @@ import numpy as np
 from jax.core import ShapedArray
 
 from jaxops._src.primitives.rows import Route
-from jaxops._src.programs.rule import Gain, LeftAloneError, Settings
+from jaxops._src.programs.rule import OUT_OF_REACH, Gain, LeftAloneError, Settings
 from jaxops._src.programs.sums import estimate, fusion
 from jaxops._src.programs.sums.accesses import Access
 from jaxops._src.programs.sums.chains import Chain
 from jaxops._src.programs.sums.estimate import RATES, Rates, Sizes
+from jaxops._src.programs.sums.shares import Shares
 
 _MARGIN = 1.1
 # A sum that is about as fast as XLA's on even ids is taken for what it gains on padded ones.
@@ -29,12 +30,15 @@ _LEAST_FOR_CHAIN_ON_CPU = {32: 2**22, 64: 2**20}
 
 
 class Work(NamedTuple):
-    """A sum, as far as its cost goes: a scatter-add, or the one that is a gather's gradient."""
+    """A sum, as far as its cost goes: a scatter-add, or the one that is a gather's gradient.
+
+    On a mesh, its sizes are one device's.
+    """
 
     target: Access
     dtype: np.dtype
     promises_sorted_ids: bool
-    is_on_mesh: bool
+    shares: Shares
     chain: Chain | None = None  # that the kernel reads, in place of an array of values
     # Without a chain:
     has_values_ready: bool = False  # in memory, as the kernel reads them
@@ -44,33 +48,49 @@ class Work(NamedTuple):
 
     @property
     def entries(self) -> int:
-        return self.target.entries * self.target.values.size(self.target.values.examples)
+        values = self.target.values
+        return values.size(values.examples + values.rows) // self.shares.ids
 
     @property
     def values_bytes(self) -> int:
-        return self.target.values.size(self.target.values.order) * self.dtype.itemsize
+        values = self.target.values
+        return values.size(values.order) * self.dtype.itemsize // self.shares.values
 
     @property
     def result_bytes(self) -> int:
-        return self.target.table.size(self.target.table.order) * self.dtype.itemsize
+        table = self.target.table
+        return table.size(table.order) * self.dtype.itemsize // self.shares.table
+
+    @property
+    def most_values_bytes(self) -> int:
+        """For the promise on memory, which must hold even if Auto axes divide nothing."""
+        return self.values_bytes * (self.shares.values if self.shares.is_assumed else 1)
+
+    @property
+    def wide_parts_bytes(self) -> int:
+        """Devices add up a half-precision sum in float32, from a wide copy of what they read."""
+        if self.dtype.itemsize > 2 or not self.shares.divides_entries:
+            return 0
+        read = self.chain.table.size * self.dtype.itemsize if self.chain else self.values_bytes
+        return 2 * (self.result_bytes + read)
 
     @property
     def sizes(self) -> Sizes:
-        table = self.target.table
+        table, shares = self.target.table, self.shares
         return Sizes(
             self.entries,
-            rows=table.size(table.examples + table.rows),
-            width=self.target.width,
-            slices=table.size(table.outer),
+            rows=max(table.size(table.examples + table.rows) // shares.examples // shares.rows, 1),
+            width=self.target.width // shares.width,
+            slices=table.size(table.outer) // shares.outer,
             itemsize=self.dtype.itemsize,
             gathered_bytes=self.chain.table.size * self.dtype.itemsize if self.chain else 0,
         )
 
 
-def gradient_of_chain(chain: Chain, result: ShapedArray, is_on_mesh: bool) -> Work:
+def gradient_of_chain(chain: Chain, result: ShapedArray, shares: Shares) -> Work:
     """In its table: a sum of the result's cotangents, each read as the chain reads a row."""
     cotangents = chain._replace(table=result, fill=0)
-    return Work(chain.access, chain.table.dtype, False, is_on_mesh, cotangents)
+    return Work(chain.access, chain.table.dtype, False, shares, cotangents)
 
 
 def copied_bytes(chain: Chain, dtype: np.dtype) -> int:
@@ -171,13 +191,17 @@ def _why_faster_on_cpu(work: Work) -> str:
     return "it is faster for so many long rows"
 
 
+def check_mesh(work: Work) -> None:
+    if not work.shares.has_kernels:
+        raise LeftAloneError(OUT_OF_REACH)
+
+
 def _why_better(work: Work, settings: Settings) -> str:
     if work.dtype.itemsize == 2:
         return "XLA would round each partial sum to half precision"
     if settings.reproducible:
         return "reproducible is set"
-    if work.is_on_mesh:
-        raise LeftAloneError("on a mesh, its cost is known only inside shard_map")
+    check_mesh(work)
     return (
         _why_faster_on_cpu(work)
         if settings.platform == "cpu"
@@ -190,8 +214,8 @@ def gain_of(work: Work, settings: Settings) -> Gain:
     if work.chain:
         added = copied_bytes(work.chain, work.dtype)
     else:  # On a CPU, XLA writes out the values of every scatter.
-        added = work.values_bytes if work.adds_values and settings.platform != "cpu" else 0
-    return within_memory(Gain(reason, added), settings)
+        added = work.most_values_bytes if work.adds_values and settings.platform != "cpu" else 0
+    return within_memory(Gain(reason, added + work.wide_parts_bytes), settings)
 
 
 def within_memory(gain: Gain, settings: Settings) -> Gain:

@@ -5,13 +5,10 @@ import math
 import operator
 from collections.abc import Collection, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import ShapedArray
 
-from jaxops._src.core import sharding
 from jaxops._src.core.dtypes import accumulation_dtype
 from jaxops._src.core.primitive import Caller
 from jaxops._src.primitives import rows
@@ -25,23 +22,6 @@ def caller_for(op: str, settings: Settings) -> Caller:
     """On a GPU only the kernels are reproducible, so then nothing may choose the XLA form."""
     needs_kernel = settings.reproducible and settings.platform == "cuda"
     return settings.caller(op, "native" if needs_kernel else None)
-
-
-def split_of(access: Access, table: ShapedArray, ids: Array) -> dict[str, object]:
-    """The fields of a `Split`: the mesh axes that divide each of the engine's dimensions."""
-
-    def along(aval: ShapedArray, axes: Axes) -> sharding.Axes:
-        like = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding)
-        return sharding.merged(sharding.axes_of(like)[axis] for axis in axes)
-
-    groups = access.table
-    batch = [axes for axes in (groups.examples, groups.outer) if groups.size(axes) != 1]
-    return {
-        "batch": tuple(along(table, axes) for axes in batch),
-        "rows": along(table, groups.rows[:1]),
-        "width": along(table, groups.width),
-        "entries": along(jax.typeof(ids), access.id_order[len(groups.examples) : -1]),
-    }
 
 
 def shown_to_checkify(access: Access, ids: Array) -> Array:

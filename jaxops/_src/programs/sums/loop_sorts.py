@@ -98,7 +98,8 @@ def _groups(loop: Equation, *operands: Array) -> Groups:
         if _is_opened(equation):
             return _body_of(equation).run(given, apply)
         if _is_sum(equation.traced):
-            groups.append(_grouped_sides(equation, given, names))
+            with equation.traced.ctx.manager:  # On Explicit axes, a sum runs with them made Auto.
+                groups.append(_grouped_sides(equation, given, names))
         elif _makes_ids(equation) and all(operand is not None for operand in given):
             return graphs.bind(equation, given)
         return [None] * len(equation.results)

@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array
-from jax.core import ShapedArray
 from jax.extend import core
 
 from jaxops._src.core import notes
-from jaxops._src.ops.jit import Layout, jitted
 from jaxops._src.programs.rule import Rewrite
 
 Function = Callable[..., Array]
@@ -20,16 +18,6 @@ def rewritten(
     """`function`, for operands like these, after all rules. It gives a list of arrays."""
     with notes.paused():  # Its gathers and scatters are no sites of the user's.
         return core.jaxpr_as_fun(rewrite(jax.make_jaxpr(function)(*operands)))
-
-
-def _layout(operands: Sequence[Array], *, function: Function, result: ShapedArray) -> Layout:
-    return result.sharding.spec, {}
-
-
-@jitted(_layout)
-def on_any_mesh(operands: Sequence[Array], *, function: Function, result: ShapedArray) -> Array:
-    """`function(*operands)`, which need not say how its arrays lie on Explicit axes."""
-    return function(*operands)
 
 
 def rows_at(table: Array, ids: Array, examples: int) -> Array:

@@ -44,14 +44,15 @@ def attention_times(work: Work, heads: int, *, has_keys: bool) -> Times:
 
 
 def is_by_estimate(work: Work, settings: Settings) -> bool:
-    """Or else it is judged as a sum is, for its mesh, its platform or the settings."""
-    return settings.platform == "cuda" and not (work.is_on_mesh or settings.reproducible)
+    """Or else it is judged as a sum is, for its platform or the settings."""
+    return settings.platform == "cuda" and not settings.reproducible
 
 
 def why_better(work: Work, times: Times, settings: Settings, *, has_sums: bool = True) -> str:
     """With `has_sums`, in its value or its gradient, half precision gains in exactness."""
     if not is_by_estimate(work, settings) or (has_sums and work.dtype.itemsize == 2):
         return costs.gain_of(work, settings).reason
+    costs.check_mesh(work)
     estimate = f"an estimated {times.ours:.0f} us with its sort, and {times.xla:.0f} in XLA"
     if not times.gains:
         raise LeftAloneError(f"the kernel would take {estimate}")
