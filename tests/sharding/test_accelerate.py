@@ -7,6 +7,9 @@ import pytest
 
 import jaxops
 from jaxops._src.core import auto_axes, sharding
+from jaxops._src.primitives.loop import forced_team
+from jaxops._src.primitives.loop.reading import examples
+from tests.cases import normal
 from tests.loops import emulation
 from tests.programs.helpers import in_float64, with_gradients
 from tests.programs.loop_checks import for_cuda
@@ -151,6 +154,24 @@ def test_a_loop_kernel_on_each_shard(launches, rng):
     function = programs.pendulum
     check_on_mesh("auto", for_cuda(function), function, LOOPS["pendulum"].draw(rng))
     assert launches == [4, 4]
+
+
+def _is_lean_only_in_tiles(program, tiles, shares):
+    return all(tile > 1 or not shares[dimension] for dimension, tile in tiles.items())
+
+
+def test_no_tile_of_examples_straddles_two_shards(launches, monkeypatch, rng):
+    """40 examples would go in tiles of 4, but each device has 10."""
+    monkeypatch.setattr(examples, "_is_lean", _is_lean_only_in_tiles)
+    arguments = normal(rng, 4) / 4, normal(rng, (40, 12, 4)) / 2
+
+    def function(gains, pushes):
+        step = lambda angle, push: (jnp.sin(angle * gains.sum()) + push,) * 2  # noqa: E731
+        return programs.over_time(step, pushes[:, 0].sum(1), pushes.sum(2))
+
+    with forced_team(1):
+        program = check_on_mesh("auto", for_cuda(function), function, arguments)
+    assert launches == [4, 4] and program.all_reduces()
 
 
 def test_examples_that_wait_for_those_of_other_shards(launches, rng):

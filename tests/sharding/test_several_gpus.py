@@ -53,7 +53,7 @@ def like(mesh, array, spec):
 
 
 def compiled(function, *arguments):
-    with jax.sharding.use_abstract_mesh(arguments[0].sharding.mesh.abstract_mesh):
+    with jax.set_mesh(arguments[0].sharding.mesh):
         return Program(None, jax.jit(function).lower(*arguments).compile().as_text())
 
 

@@ -141,6 +141,6 @@ def quickest_plan(program: Program, examples: Examples) -> Plan:
 
 def choose_plan(program: Program, devices: int = 1) -> Plan:
     """For one of so many devices that share its examples."""
-    plan = quickest_plan(program, find_examples(program).among(devices))
+    plan = quickest_plan(program, find_examples(program, devices))
     check_gain(plan.microseconds(), plan)
     return plan

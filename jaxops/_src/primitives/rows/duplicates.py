@@ -96,7 +96,7 @@ class _Duplicates(Primitive):
             source = dataclasses.replace(source, side=side)
         return [form.describe_duplicates(source, flat.count, dtype).reshape(shape)]
 
-    def always_gathers(self, entries: Entries, **params: Any) -> bool:
+    def always_gathers(self, operands: Entries, **params: Any) -> bool:
         return True
 
     def on_shards(

@@ -73,7 +73,7 @@ class _Group(Primitive):
         pairs = zip(found, self.results(ids, **params), strict=True)
         return [array.reshape(like.shape).astype(like.dtype) for array, like in pairs]
 
-    def always_gathers(self, ids: Array, **params: Any) -> bool:
+    def always_gathers(self, operands: Array, **params: Any) -> bool:
         return True
 
     def on_shards(self, ids: Array, split: Split, **params: Any) -> OnShards:

@@ -206,7 +206,7 @@ def _is_linear(equation: Equation, is_share: list[bool]) -> bool:
     return True
 
 
-def find_examples(program: Program) -> Examples:
+def find_examples(program: Program, devices: int = 1) -> Examples:
     """Of the choices that the carries suggest, the one that leaves an example the least work."""
     analysis = _Analysis(program)
     carried = [list(analysis.axes[carry].values()) for carry in program.loop.carries]
@@ -215,22 +215,26 @@ def find_examples(program: Program) -> Examples:
     shares = {dimension: values for dimension, values in found.items() if values is not None}
 
     choices = {tuple(one for one in dimensions if one in shares): None for dimensions in carried}
-    tilings = [_finest_tiles(program, dimensions, shares) for dimensions in choices or [()]]
+    tilings = [_finest_tiles(program, one, shares, devices) for one in choices or [()]]
     candidates = [analysis.examples(tiles, shares) for tiles in tilings]
     best = min(candidates, key=lambda examples: _elements(program, examples))
     leading = [dimensions[0] for dimensions in carried if dimensions and not best.tiles]
-    return dataclasses.replace(best, mixing=leading[0].obstacle if leading else None)
+    return dataclasses.replace(best, mixing=leading[0].obstacle if leading else None).among(devices)
 
 
 def _finest_tiles(
-    program: Program, dimensions: Sequence[Dimension], shares: dict[Dimension, set[Value]]
+    program: Program,
+    dimensions: Sequence[Dimension],
+    shares: dict[Dimension, set[Value]],
+    devices: int,
 ) -> Tiles:
     """An example with several positions of a dimension adds up their shares by itself."""
 
     def options(dimension: Dimension) -> list[int]:
         if not shares[dimension]:
             return [1]
-        divisors = [tile for tile in _TILES if dimension.size % tile == 0]
+        on_device = dimension.size // math.gcd(dimension.size, devices)  # No tile straddles two.
+        divisors = [tile for tile in _TILES if on_device % tile == 0]
         tiles = [tile for tile in divisors if dimension.size // tile >= _FEWEST_TILES]
         return [1, *tiles, dimension.size]
 
