@@ -269,3 +269,13 @@ def test_an_eager_gradient_in_an_array_on_no_mesh(kind):
     with jax.set_mesh(make_mesh(kind)):
         gradient = jax.grad(lambda table: ours(table) + ours(table))(np.ones((3, 1), np.float32))
     assert gradient.tolist() == [[2], [4], [0]]
+
+
+@pytest.mark.parametrize("name", ["lstm", "pendulum"])
+def test_an_export_holds_no_callback(name, kind, rng):
+    function, arguments = LOOPS[name].function, LOOPS[name].draw(rng)
+    ours = with_gradients(for_cuda(function))
+    with jax.set_mesh(make_mesh(kind)):
+        placed = jax.device_put(arguments, SPECS)
+        actual = jax.export.export(jax.jit(ours), platforms=["cpu", "cuda"])(*placed).call(*placed)
+    assert_same(actual, in_float64(with_gradients(function), *arguments))

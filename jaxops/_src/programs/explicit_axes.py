@@ -87,7 +87,7 @@ class _OnTwin:
         current, automatic = jax.sharding.get_abstract_mesh(), _automatic(self.mesh)
         # What is on no mesh goes on the site's, so that no cotangent or result has the twin's.
         whole = NamedSharding(self.mesh if current.empty else current, jax.P())
-        arrays = [_on_a_mesh(operand, whole.mesh) for operand in operands]
+        arrays = [_on_a_mesh(operand, whole.mesh.abstract_mesh) for operand in operands]
         arrays = [_retyped(array, NamedSharding(automatic, jax.P())) for array in arrays]
         with jax.sharding.use_abstract_mesh(automatic):
             results = self.rule.emit(plan.of_twin, arrays, settings, rewrite)
@@ -107,7 +107,7 @@ def _retyped(array: Array, sharding: NamedSharding) -> Array:
     """Along Auto axes, nothing moves."""
     if jax.typeof(array).sharding.mesh == sharding.mesh:
         return array
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         return jax.sharding.reshard(array, sharding)
 
 
