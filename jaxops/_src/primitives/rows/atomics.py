@@ -1,6 +1,7 @@
 """Sums on a GPU that need no sort, for the sides whose `Route` allows that."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +13,15 @@ from jaxops._src.primitives.rows import ffi, ordering
 from jaxops._src.primitives.rows.entries import Addressing, Operation, Route, Side
 from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide, rows_of_entries
 
+_MOST_WIDE_BYTES = 2**27
 
-def can_sum(entries: FlatEntries, operation: Operation, strict: bool) -> bool:
+
+def has_room(size: int, dtype: np.dtype) -> bool:
+    """For a result of so many elements. One of half precision needs a float32 twin."""
+    return dtype.itemsize > 2 or 4 * size <= _MOST_WIDE_BYTES
+
+
+def can_sum(entries: FlatEntries, dtype: np.dtype, operation: Operation, strict: bool) -> bool:
     source, target = entries.source.side, entries.target.side
     if target.route is Route.SORT or not custom_call.is_for_gpu():
         return False
@@ -27,6 +35,7 @@ def can_sum(entries: FlatEntries, operation: Operation, strict: bool) -> bool:
         and all(extra is None for extra in extras)
         and all(isinstance(size, int) and size < INT32_MAX for size in sizes)
         and 1 in (entries.examples, outer)
+        and has_room(math.prod(entries.target.shape), dtype)
     )
 
 

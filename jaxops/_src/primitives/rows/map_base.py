@@ -90,7 +90,7 @@ class RowMap(Primitive):
         )
         x = x.reshape(flat.source.shape)
         base = None if base is None else base.reshape(flat.target.shape)
-        if native and atomics.can_sum(flat, operation, strict):
+        if native and atomics.can_sum(flat, x.dtype, operation, strict):
             return [atomics.sum_rows(x, flat, base, operation).reshape(shape)]
         if for_order:
             has_bags = entries.source.addressing is Addressing.OFFSETS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.core import ShapedArray
 
-from jaxops._src.primitives.rows import Route
+from jaxops._src.primitives.rows import Route, atomics
 from jaxops._src.programs.rule import OUT_OF_REACH, Gain, LeftAloneError, Settings
 from jaxops._src.programs.sums import estimate, fusion
 from jaxops._src.programs.sums.accesses import Access
@@ -151,10 +151,10 @@ def _routes_for(work: Work, settings: Settings) -> list[Route]:
     must_repeat = settings.reproducible or settings.xla_is_deterministic
     if must_repeat or settings.platform != "cuda" or len(work.target.batch()) > 1:
         return [Route.SORT]
-    if work.dtype.itemsize == 2:
-        has_room = 2 * work.result_bytes <= fusion.MOST_ADDED_BYTES // 2
-        return [Route.SORT, Route.ATOMICS] if has_room else [Route.SORT]
-    return list(Route) if work.promises_sorted_ids else [Route.SORT, Route.ATOMICS]
+    if not atomics.has_room(work.result_bytes // work.dtype.itemsize, work.dtype):
+        return [Route.SORT]
+    can_check = work.promises_sorted_ids and work.dtype.itemsize > 2
+    return list(Route) if can_check else [Route.SORT, Route.ATOMICS]
 
 
 def route_of(work: Work, settings: Settings, rates: Rates = RATES) -> Route:
