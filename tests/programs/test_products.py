@@ -118,6 +118,16 @@ def test_the_parts_of_a_half_precision_product_are_added_before_it_is_rounded(
     assert value.ravel().tolist() == everything(function)(*arguments).ravel().tolist() == [1, 2, 0]
 
 
+@pytest.mark.parametrize(("dtype", "huge"), [(np.uint32, 2**32 - 1), (np.int64, 2**32)])
+def test_an_id_that_int32_does_not_hold_is_clipped_to_the_last_row(dtype, huge, at_any_size):
+    def function(x, ids):
+        return jnp.take(x, ids, 0, mode="clip") @ jnp.ones((1, 1), x.dtype)
+
+    with jax.enable_x64(dtype == np.int64):
+        found = everything(function)(np.float32([[1], [2]]), np.array([0, huge, 0], dtype))
+    assert found.tolist() == [[1], [2], [1]]
+
+
 def test_a_narrowing_cast_stays_and_the_table_keeps_its_wide_gradient(at_any_size):
     dense, ids = linen.Dense(1, use_bias=False, dtype=BF16), np.zeros(257, np.int32)
 

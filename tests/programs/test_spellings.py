@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.experimental import sparse
 from jax.ops import segment_sum
 
@@ -264,6 +265,31 @@ def test_messages_that_are_needed_as_an_array_are_not_computed_twice(other_use, 
     arguments = halves(rng, (4, 16)), halves(rng, (6, 1)), np.int32([0, 2, 2, 3, 1, 0])
     (site,) = sites(everything(function), *arguments, op="scatter-add")
     assert site.startswith("taken: as segment_sum")
+
+
+def transposed(array):
+    return lax.broadcast_in_dim(array, array.shape[::-1], (1, 0))
+
+
+TRANSPOSED_BY_A_BROADCAST = {
+    "ids": lambda x, ids: x.at[transposed(jnp.where(ids < 0, ids + 4, ids))].get(
+        wrap_negative_indices=False
+    ),
+    "rows": lambda x, ids: jax.ops.segment_max(transposed(x[ids.ravel()]), ids[0] % 2, 2),
+    "bags": lambda x, ids: transposed(x[ids].astype(np.float32).sum(1)).astype(x.dtype),
+}
+
+
+@pytest.mark.parametrize("name", TRANSPOSED_BY_A_BROADCAST)
+def test_a_broadcast_that_transposes_is_no_reshape(name):
+    x = np.arange(12).reshape(4, 3).astype(BF16)
+    ids = jnp.int32(np.array([[0, -1, 2], [1, 1, 0]]))
+
+    def pushed(wrap):  # JAX has no gradient for such a broadcast.
+        function = wrap(TRANSPOSED_BY_A_BROADCAST[name])
+        return lambda x: jax.jvp(lambda x: function(x, ids), [x], [x])
+
+    jax.tree.map(assert_equal, jax.jit(pushed(everything))(x), in_float64(pushed(jax.jit), x))
 
 
 def bcoo(w, ends, shape):

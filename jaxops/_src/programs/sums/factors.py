@@ -11,6 +11,7 @@ from jaxops._src.core.graph import Equation, Graph, Value, number_in
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.sums import dots, fusion, views
 from jaxops._src.programs.sums.accesses import FLOATS, Axes, Grouped, Shape
+from jaxops._src.programs.sums.ids import is_reshape
 from jaxops._src.programs.sums.views import View, Viewed
 
 Reading = TypeVar("Reading")
@@ -140,7 +141,7 @@ def _sum_before(value: Value, graph: Graph) -> tuple[Equation | None, float]:
     """The `reduce_sum` from which nothing but `value` is made, and the number that divides it."""
     divisor = 1.0
     while (step := value.producer) and not why_pinned(step):
-        if step.name not in ("reduce_sum", "div", "broadcast_in_dim"):
+        if step.name not in ("reduce_sum", "div") and not is_reshape(step):
             break
         if len(graph.users[value]) != 1 or value in graph.results:
             break

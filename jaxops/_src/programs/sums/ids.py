@@ -18,16 +18,23 @@ _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 _MOST_SORT_USERS = 8  # With so many, a sort costs each next to nothing.
 
 
-def _is_reshape(equation: Equation) -> bool:
-    transposes = equation.name == "reshape" and equation.params["dimensions"] is not None
-    if equation.name not in _RESHAPES or transposes:
+def _transposes(equation: Equation) -> bool:
+    if equation.name == "reshape":
+        return equation.params["dimensions"] is not None
+    places = list(equation.params.get("broadcast_dimensions", ()))
+    return places != sorted(places)
+
+
+def is_reshape(equation: Equation) -> bool:
+    """Whether it gives the same elements in the same order."""
+    if equation.name not in _RESHAPES or _transposes(equation):
         return False
     keeps_size = equation.operands[0].aval.size == equation.results[0].aval.size
     return keeps_size and not why_pinned(equation)
 
 
 def before_reshapes(value: Value) -> Value:
-    while value.producer and _is_reshape(value.producer):
+    while value.producer and is_reshape(value.producer):
         value = value.producer.operands[0]
     return value
 
@@ -70,7 +77,7 @@ def _accesses_by(ids: Value, graph: Graph) -> Iterator[Equation]:
             seen.add(user)
             if user.name == "gather" or user.name.startswith("scatter"):
                 yield user
-            elif _is_reshape(user) or _is_wrap(user):
+            elif is_reshape(user) or _is_wrap(user):
                 pending.append(iter(graph.users[user.results[0]]))
 
 

@@ -12,7 +12,8 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._src.core.dtypes import accumulation_dtype
+from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype
+from jaxops._src.primitives.rows.flatten import signed
 from jaxops._src.programs.rule import Rewrite, Settings
 from jaxops._src.programs.sums import dots, respelling
 from jaxops._src.programs.sums.accesses import Access, Mode
@@ -166,8 +167,9 @@ def _ends_and_places(
     """
     assert part.access is not None
     count = table.shape[axis]
-    ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
+    ids = signed(ids)
     extremes = jnp.stack([jnp.minimum(ids.min(), 0), jnp.maximum(ids.max(), count - 1)])
+    extremes = jnp.clip(extremes, -INT32_MAX, INT32_MAX)  # Indexing may convert them to int32.
     mode = part.access.mode
     ends = table.at[(*[slice(None)] * axis, extremes)].get(
         mode=_MODE_NAMES[mode],
