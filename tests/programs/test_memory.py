@@ -69,3 +69,35 @@ def test_rows_that_xla_holds_too_are_taken():
     arguments = S((1000, 1024), jnp.bfloat16), S((2**18,), np.int32), S((1024, 1024), jnp.bfloat16)
     step = jax.value_and_grad(jaxops.accelerate(loss, platform="cuda"))
     assert [site.split(":")[0] for site in sites(step, *arguments)] == ["taken", "taken"]
+
+
+# Of rows [edges, 4, 64], weights of that shape, and a matrix. Does the kernel get them as they lie?
+WEIGHTS_FOR_EACH_FEATURE = {
+    "an argument": (lambda rows, w, m: rows * w, True),
+    "a product's result": (lambda rows, w, m: rows * jnp.tanh(w @ m), True),
+    "the same for all heads": (lambda rows, w, m: rows * w[:, :1], False),
+    "two weights": (lambda rows, w, m: rows * w * w[:, :1, :1], False),
+    "a divisor": (lambda rows, w, m: rows / w, False),
+    "a function of an argument": (lambda rows, w, m: rows * jnp.tanh(w), False),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS_FOR_EACH_FEATURE)
+def test_large_weights_that_xla_never_builds_are_left(name):
+    weigh, is_taken = WEIGHTS_FOR_EACH_FEATURE[name]
+
+    def function(x, w, m, ids):
+        return jax.ops.segment_sum(weigh(x[ids], w, m), ids, len(x))
+
+    floats = [S(shape, jnp.bfloat16) for shape in [(1000, 4, 64), (2**20, 4, 64), (64, 64)]]
+    accelerated = jaxops.accelerate(function, platform="cuda")
+    (site,) = sites(accelerated, *floats, S((2**20,), np.int32), op="scatter-add")
+    assert ("taken: as gather_reduce" if is_taken else "537 MB that XLA never builds") in site
+
+
+@pytest.mark.parametrize(("short", "form"), [(4, "taken"), (64, "left")])
+def test_outer_products_count_the_entries_that_they_add(short, form):
+    long, ids = S((2**19, 64), jnp.bfloat16), S((2**19,), np.int32)
+    accelerated = jaxops.accelerate(outer_products, platform="cuda")
+    (site,) = sites(accelerated, long, ids, S((2**19, short), jnp.bfloat16))
+    assert site.startswith(form)

@@ -10,6 +10,7 @@ from jax.core import ShapedArray
 from jaxops._src.core.graph import Equation, Graph, Value
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import LeftAloneError
+from jaxops._src.programs.sums import fusion
 from jaxops._src.programs.sums.accesses import Access, Axes, Grouped, Mode, Shape, access_of
 from jaxops._src.programs.sums.factors import Factor, Product, places_of_divisors, products_in
 from jaxops._src.programs.sums.ids import as_given
@@ -123,6 +124,27 @@ def _suits_kernels(product: Product, layout: Grouped) -> bool:
     return masks_suit and _count_heads(by_column, layout) == 1
 
 
+def _bytes_to_join(weights: Sequence[Factor], layout: Grouped) -> int:
+    """The kernels read one array with a weight for each entry and head. XLA never builds it."""
+    if not weights:
+        return 0
+    varies_outside = any(axis in layout.outer for weight in weights for axis in weight.axes)
+    by_entry = layout.examples + layout.rows + (layout.outer if varies_outside else ())
+    heads = _count_heads(weights, layout)
+    size = layout.size(by_entry) * heads
+    whole = [weight for weight in weights if weight.value.aval.size == size]
+    itemsize = max(weight.value.aval.dtype.itemsize for weight in weights)
+    is_alone = len(whole) == len(weights) == 1 and not weights[0].is_inverted
+    if is_alone and (itemsize >= 4 or 1 < heads == layout.size(layout.width)):
+        is_in_order = list(weights[0].axes) == sorted(weights[0].axes, key=layout.order.index)
+        if is_in_order and fusion.is_in_memory(weights[0].value):
+            return 0
+    else:
+        itemsize = max(itemsize, 4)
+    replaced = [one.value.aval.dtype for one in whole if fusion.comes_from_temporary(one.value)]
+    return size * (itemsize - max((dtype.itemsize for dtype in replaced), default=0))
+
+
 def fill_of(gather: Equation) -> float:
     """NaN is always the same object, so that plans which hold it are equal."""
     if gather.params["mode"] is not Mode.FILL_OR_DROP:
@@ -145,6 +167,8 @@ def access_or_none(gather: Equation) -> Access | None:
 def chain_of(product: Product, access: Access, *, has_ids: bool = True) -> Found | None:
     """`access` reads the product's rows."""
     if not _suits_kernels(product, access.values):
+        return None
+    if _bytes_to_join(product.weights, access.values) > fusion.MOST_ADDED_BYTES:
         return None
     gather = product.rows.value.producer if has_ids else None
     read = [product.rows.value]

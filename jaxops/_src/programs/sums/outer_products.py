@@ -66,9 +66,10 @@ class Matrices(NamedTuple):
 
     @property
     def added_bytes(self) -> int:
-        """The long vectors and the table's copy."""
+        """The long vectors, the table's copy, and a weight and three ids for each new entry."""
         rows, short, _, long = self.shape
-        return (self.access.entries + rows * short) * long * self.dtype.itemsize
+        arrays = (self.access.entries + rows * short) * long * self.dtype.itemsize
+        return arrays + 16 * self.access.entries * short
 
     def as_table(self, table: Array) -> Array:
         values = self.access.values
