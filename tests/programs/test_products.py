@@ -147,6 +147,7 @@ ONE_HOTS = [
     lambda ids, count, dtype: jax.nn.one_hot(ids, count).astype(dtype),
     lambda ids, count, dtype: (ids[..., None] == jnp.arange(count)).astype(dtype),
     lambda ids, count, dtype: jnp.array(lax.iota(np.int32, count) == ids[..., None], dtype),
+    lambda ids, count, dtype: jnp.where(ids[..., None] == jnp.arange(count), 1, 0),
 ]
 ONE_HOT_PRODUCTS = {
     "blv,vd->bld": "as a lookup",
@@ -183,6 +184,31 @@ def test_a_lookup_reads_only_the_rows_that_it_names(at_any_size):
     assert found.tolist() == [[2, 3], [0, 0], [0, 0], [np.inf, 5]]
 
 
+# Of a table [4, 2], weights [6, 2] and ids [6].
+OF_TWO_DTYPES = {
+    "a float32 one-hot array": lambda x, w, ids: jax.nn.one_hot(ids, 4, dtype=np.float32) @ x,
+    "booleans": lambda x, w, ids: (ids == jnp.arange(4)[:, None]) @ w,
+    "joins of joins": lambda x, w, ids: jnp.hstack([jnp.hstack([x[ids], x[-ids]]), x[ids]]) @ w,
+    "a bag": lambda x, w, ids: jnp.einsum(
+        "bk,bkd->bd", w, jnp.tile(x, 8)[ids[:, None] + jnp.arange(2)]
+    ),
+}
+
+
+@pytest.mark.parametrize("dtypes", [(BF16, np.float32), (np.float32, BF16), (BF16, np.float16)])
+@pytest.mark.parametrize("name", OF_TWO_DTYPES)
+def test_operands_of_two_dtypes(name, dtypes, rng, at_any_size):
+    x, w = halves(rng, (4, 2), dtypes[0]), halves(rng, (6, 2), dtypes[1])
+    arguments = x, w, draw_ids(rng, 6, 4, "int32")
+    function = OF_TWO_DTYPES[name]
+    (site,) = products(everything(function), *arguments)
+    assert site.startswith("taken")
+    actual = jax.jit(with_gradients(everything(function)))(*arguments)
+    types = jax.make_jaxpr(with_gradients(function))(*arguments).out_avals
+    assert [jax.typeof(leaf) for leaf in jax.tree.leaves(actual)] == list(types)
+    jax.tree.map(assert_equal, actual, in_float64(with_gradients(function), *arguments))
+
+
 def test_ids_that_are_floats(at_any_size):
     """As Keras gives them to `one_hot`."""
 
@@ -204,6 +230,7 @@ NEAR_MISSES = {
     "a count from 1": lambda x, w, ids: (ids[:, None] == jnp.arange(4) + 1) @ x,
     "an inequality": lambda x, w, ids: (ids[:, None] >= jnp.arange(4)) @ x,
     "ids for each class": lambda x, w, ids: (ids[:4] == jnp.arange(4))[None].repeat(2, 0) @ x,
+    "all but one": lambda x, w, ids: jnp.where(ids[:, None] == jnp.arange(4), 0, 1) @ x,
     "smoothed labels": lambda x, w, ids: (jax.nn.one_hot(ids, 4, dtype=x.dtype) + 0.5) @ x,
     "a count that is rounded": lambda x, w, ids: (
         ((ids[:, None] + 254).astype(BF16) == jnp.arange(260).astype(BF16)) @ jnp.tile(x, (65, 1))

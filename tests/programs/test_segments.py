@@ -235,6 +235,21 @@ def test_a_maximum_that_cancels_counts_no_ties(name):
     ) == cancels
 
 
+@pytest.mark.parametrize("is_infinite", [jnp.isinf, jnp.isneginf])
+def test_the_maximum_may_be_guarded_by_a_test_for_infinity(is_infinite):
+    def guarded(logits, ids, rows):
+        largest = segment_max(logits, ids, rows)
+        powers = jnp.exp(logits - jnp.where(is_infinite(largest), 0, largest)[ids])
+        return powers / segment_sum(powers, ids, rows)[ids]
+
+    function = functools.partial(attend, softmax=guarded)
+    check(function, *graph(), terms=1024)
+    assert is_attention(function, *graph())
+    alone = reverse_mode(everything(functools.partial(guarded, rows=2), platform="cuda"))
+    text = lowered_for_cuda(alone, np.zeros(4, np.float32), np.zeros(4, np.int32))
+    assert "jaxops_ties_extremum" not in text
+
+
 def test_a_softmax_under_its_own_jit_is_part_of_attention():
     function = functools.partial(attend, softmax=jax.jit(softmax, static_argnums=2))
     check(function, *graph(), terms=1024)

@@ -21,7 +21,7 @@ from jaxops._src.primitives import attention
 from jaxops._src.primitives.rows import Entries, Side
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import costs, entries, segment_costs
-from jaxops._src.programs.sums.accesses import FLOATS, Access, Shape
+from jaxops._src.programs.sums.accesses import FLOATS, Access, Shape, is_held_by
 from jaxops._src.programs.sums.ids import as_given
 from jaxops._src.programs.sums.logits import Products, find_products
 from jaxops._src.programs.sums.lookups import (
@@ -29,7 +29,6 @@ from jaxops._src.programs.sums.lookups import (
     Lookup,
     before_widening,
     gather_behind,
-    is_held_by,
     leading_axes,
     lookup_of,
     read_lookup,

@@ -23,6 +23,7 @@ from jaxops._src.programs.sums.row_products import GatheredProduct, Part, multip
 
 # A product that is this many times as long as the row costs more to gather than to compute again.
 _MOST_GROWTH = 4
+_LONGEST_PATH = 8  # of casts and joins. A dense network joins each layer to all before it.
 
 
 class GatheredProductRule:
@@ -102,19 +103,19 @@ def _match(
     parts = []
     operands = [weights.value]
     labels = rows.labels, weights.labels
-    for piece in source.operands if is_joined else whole[:1]:
-        path = _before_casts(piece) + whole
+    dtype = dots.working_dtype(site) if is_dot else weights.value.aval.dtype
+    for path in _pieces(whole, axis):
+        piece = path[0]
         gathered = _before_reshape(path[0]) + path
         gather = gathered[0].producer
         access = gather and _row_access(gather, piece.aval.shape)
         if gather and access and _is_movable(access, *labels, result):
             is_needed = _is_needed_elsewhere(gathered, graph)
-            part = Part(
-                piece.aval.shape[axis], _dtypes(gathered), access, fill_of(gather), is_needed
-            )
+            dtypes = *_dtypes(gathered), dtype
+            part = Part(piece.aval.shape[axis], dtypes, access, fill_of(gather), is_needed)
             operands += gather.operands
         else:
-            part = Part(piece.aval.shape[axis], _dtypes(path))
+            part = Part(piece.aval.shape[axis], (*_dtypes(path), dtype))
             operands.append(path[0])
         parts.append(part)
     if not any(part.access for part in parts):
@@ -123,9 +124,22 @@ def _match(
     precision = site.params["precision"] if is_dot else (lax.Precision.HIGHEST,) * 2
     sizes = dict(zip(rows.labels, rows.value.aval.shape, strict=True))
     shape = weights.value.aval.shape if is_dot else tuple(map(sizes.__getitem__, weights.labels))
-    weight_type = ShapedArray(shape, weights.value.aval.dtype)
+    weight_type = ShapedArray(shape, dtype)
     plan = GatheredProduct(tuple(parts), axis, *labels, weight_type, precision, result)
     return Match(plan, operands)
+
+
+def _pieces(path: list[Value], axis: int) -> Iterator[list[Value]]:
+    """What `path[0]` joins along that axis, each with the values from it to the end of `path`."""
+    pending = [path]
+    while pending:
+        path = pending.pop()
+        join = path[0].producer
+        is_join = join and join.name == "concatenate" and join.params["dimension"] == axis
+        if join and is_join and not why_pinned(join) and len(path) <= _LONGEST_PATH:
+            pending += [_before_casts(piece) + path for piece in reversed(join.operands)]
+        else:
+            yield path
 
 
 def _dtypes(path: Sequence[Value]) -> tuple[np.dtype, ...]:

@@ -15,7 +15,7 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype
-from jaxops._src.core.graph import Equation, Graph, broadcast_source
+from jaxops._src.core.graph import Equation, Graph, broadcast_source, number_in
 from jaxops._src.core.sharding import share_of
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
@@ -107,13 +107,22 @@ def _before_moves(operand: dots.Operand) -> dots.Operand:
         operand = dots.Operand(move.operands[0], tuple(operand.labels[axis] for axis in order))
 
 
+def _chooses_one_or_zero(choice: Equation) -> bool:
+    """As `where(mask, 1, 0)` does."""
+    if choice.name != "select_n":
+        return False
+    mask, *cases = choice.operands
+    return mask.aval.shape == cases[0].aval.shape and list(map(number_in, cases)) == [0, 1]
+
+
 def _comparison_behind(hot: dots.Operand) -> dots.Operand | None:
-    """The result of `a == b` that it is a cast of. Every dtype holds 0 and 1."""
+    """The result of `a == b` that it holds as 1 and 0. Every dtype has those."""
     while (producer := (hot := _before_moves(hot)).value.producer) and not why_pinned(producer):
         if producer.name == "eq":
             return hot
         dtype = hot.value.aval.dtype
-        if producer.name not in _COPIES or not (dtype in FLOATS or dtype.kind in "biu"):
+        is_copy = producer.name in _COPIES or _chooses_one_or_zero(producer)
+        if not is_copy or not (dtype in FLOATS or dtype.kind in "biu"):
             return None
         hot = hot._replace(value=producer.operands[0])
     return None
@@ -145,7 +154,7 @@ def _most_counted(dtype: np.dtype) -> int:
 def _match(
     site: Equation, hot: dots.Operand, comparison: dots.Operand, dense: dots.Operand
 ) -> Match[OneHot] | None:
-    if not dots.is_plain(site):
+    if not dots.is_plain(site, one_hot=hot.value):
         return None
     result = site.results[0].aval
     sizes = dots.sizes_of(site)

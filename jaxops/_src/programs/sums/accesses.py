@@ -24,6 +24,13 @@ _PARAMETERS = {
 }
 
 
+def is_held_by(dtype: np.dtype, wider: np.dtype) -> bool:
+    """Whether a cast keeps every number."""
+    return dtype == wider or (
+        dtype in FLOATS and wider in FLOATS and dtype.itemsize < wider.itemsize
+    )
+
+
 class Grouped(NamedTuple):
     """An array's axes, in the four groups of the engine's `[examples, outer, *rows, 1, width]`."""
 

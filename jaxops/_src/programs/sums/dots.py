@@ -9,7 +9,7 @@ from jax.core import ShapedArray
 
 from jaxops._src.core.graph import Equation, Value
 from jaxops._src.programs.placement import why_pinned
-from jaxops._src.programs.sums.accesses import FLOATS
+from jaxops._src.programs.sums.accesses import FLOATS, is_held_by
 
 # One for each axis. Label i < result.ndim is axis i of the result, and the others are contracted.
 Labels = tuple[int, ...]
@@ -23,17 +23,27 @@ class Operand(NamedTuple):
     labels: Labels
 
 
-def is_plain(dot: Equation) -> bool:
-    """Whether it only multiplies and adds floats. An algorithm may also round its operands."""
+def is_plain(dot: Equation, one_hot: Value | None = None) -> bool:
+    """Whether it only multiplies and adds floats. An algorithm may also round its operands.
+
+    An operand that is `one_hot` may have any dtype, since all hold 0 and 1.
+    """
     if not _PARAMETERS.issuperset(dot.params) or why_pinned(dot):
         return False
-    left, right = (operand.aval for operand in dot.operands)
     result = dot.results[0].aval
-    if not all(aval.dtype in FLOATS and has_known_size(aval) for aval in (left, right, result)):
+    if result.dtype not in FLOATS:
         return False
-    is_widening = left.dtype == result.dtype or left.dtype.itemsize < result.dtype.itemsize
+    has_sizes = all(has_known_size(value.aval) for value in (*dot.operands, *dot.results))
+    floats = [operand for operand in dot.operands if operand is not one_hot] or dot.operands
+    is_widening = all(is_held_by(operand.aval.dtype, result.dtype) for operand in floats)
     has_algorithm = not isinstance(dot.params["precision"], tuple | None)
-    return left.dtype == right.dtype and is_widening and not has_algorithm
+    return has_sizes and is_widening and not has_algorithm
+
+
+def working_dtype(dot: Equation) -> np.dtype:
+    """That of its operands, which JAX converts to the result's if they differ."""
+    left, right = (operand.aval.dtype for operand in dot.operands)
+    return np.dtype(left if left == right else dot.results[0].aval.dtype)
 
 
 def has_known_size(aval: ShapedArray) -> bool:

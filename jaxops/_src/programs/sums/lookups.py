@@ -14,7 +14,7 @@ from jaxops._src.primitives.rows import Side
 from jaxops._src.primitives.rows.flatten import signed
 from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.sums import entries
-from jaxops._src.programs.sums.accesses import FLOATS, Access, Axes, Grouped, Mode
+from jaxops._src.programs.sums.accesses import Access, Axes, Grouped, Mode, is_held_by
 from jaxops._src.programs.sums.chains import fill_of
 from jaxops._src.programs.sums.ids import as_given, before_reshapes
 from jaxops._src.programs.sums.namings import row_access_of
@@ -60,13 +60,6 @@ def have_same_entries(first: Grouped, second: Grouped) -> bool:
     """For arrays that are reshapes of one another, or that differ in their widths."""
     leading = leading_axes(first)
     return first == second or (leading is not None and leading == leading_axes(second))
-
-
-def is_held_by(dtype: np.dtype, wider: np.dtype) -> bool:
-    """Whether a cast keeps every number."""
-    return dtype == wider or (
-        dtype in FLOATS and wider in FLOATS and dtype.itemsize < wider.itemsize
-    )
 
 
 def before_widening(value: Value) -> Value:

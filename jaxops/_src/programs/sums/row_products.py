@@ -89,9 +89,8 @@ def _product(plan: GatheredProduct, is_derived: bool, weights: Array, *operands:
     wide = accumulation_dtype(plan.result.dtype)
     held = plan.result.dtype if is_derived and plan.result.dtype == jnp.bfloat16 else wide
     weight_axis = plan.weight_labels.index(plan.row_labels[plan.joined_axis])
-    blocks = lax.split(
-        weights.reshape(plan.weights.shape), [part.length for part in plan.parts], weight_axis
-    )
+    weights = weights.reshape(plan.weights.shape).astype(plan.weights.dtype)
+    blocks = lax.split(weights, [part.length for part in plan.parts], weight_axis)
     remaining = iter(operands)
     terms = []
     others = []

@@ -73,10 +73,17 @@ def _has_derivative(equation: Equation) -> bool:
     return equation.name != "stop_gradient" and any(is_inexact(aval.dtype) for aval in avals)
 
 
+def _only_tests(equation: Equation, graph: Graph) -> bool:
+    """Whether it ends all derivatives, as `isfinite` does, or the `abs` in `isinf`."""
+    if equation.name != "abs" or equation.results[0] in graph.results:
+        return not _has_derivative(equation)
+    return not any(map(_has_derivative, graph.users[equation.results[0]]))
+
+
 def _after_guards(value: Value, graph: Graph) -> Value:
     """Such as `where(isfinite(m), m, 0)`. What cancels for any shift does so for that one too."""
     while value not in graph.results:
-        users = [user for user in graph.users[value] if _has_derivative(user)]
+        users = [user for user in graph.users[value] if not _only_tests(user, graph)]
         if len(users) != 1 or users[0].name not in _GUARDS:
             break
         value = users[0].results[0]

@@ -72,16 +72,24 @@ def _before_floor(value: Value) -> Value | None:
     return None
 
 
+def _finds_infinity(test: Value, value: Value) -> bool:
+    """Whether it is `value == -inf` or `isinf(value)`."""
+    if not (compared := operands_of(test, "eq")):
+        return False
+    if operands_of(compared[0], "abs") == [value]:
+        return number_in(compared[1]) == math.inf
+    return compared[0] is value and number_in(compared[1]) == -math.inf
+
+
 def _before_guard(value: Value) -> Value | None:
-    """`where(isfinite(m), m, 0)` or `where(m == -inf, 0, m)`, with any finite number."""
+    """`where(isfinite(m), m, 0)`, or by `m == -inf` or `isinf(m)`, with any finite number."""
     choice = operands_of(value, "select_n")
     if len(choice) != 3:
         return None
     test, if_false, if_true = choice
-    compared = operands_of(test, "eq")
     if operands_of(test, "is_finite") == [if_true]:
         kept, replacement = if_true, number_in(if_false)
-    elif compared and compared[0] is if_false and number_in(compared[1]) == -math.inf:
+    elif _finds_infinity(test, if_false):
         kept, replacement = if_false, number_in(if_true)
     else:
         return None
