@@ -184,6 +184,12 @@ def test_a_lookup_reads_only_the_rows_that_it_names(at_any_size):
     assert found.tolist() == [[2, 3], [0, 0], [0, 0], [np.inf, 5]]
 
 
+def test_the_transpose_of_a_half_precision_lookup_is_rounded_once(at_any_size):
+    table, ids = jnp.ones((2, 1), BF16), np.zeros(512, np.int32)
+    transpose = jax.linear_transpose(everything(lambda x: lookup(x, None, ids)), table)
+    assert transpose(jnp.ones((512, 1), BF16))[0].tolist() == [[512], [0]]
+
+
 # Of a table [4, 2], weights [6, 2] and ids [6].
 OF_TWO_DTYPES = {
     "a float32 one-hot array": lambda x, w, ids: jax.nn.one_hot(ids, 4, dtype=np.float32) @ x,

@@ -6,9 +6,10 @@ does not name stays out of that id's result, where the product would spread it o
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -92,7 +93,27 @@ class OneHotRule:
         self, plan: OneHot, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
     ) -> list[Array]:
         by_ids = functools.partial(_look_up if plan.is_lookup else _add_up, plan)
-        return respelling.rewritten(by_ids, operands, rewrite)(*operands)
+        product = respelling.rewritten(by_ids, operands, rewrite)
+        if plan.is_lookup and plan.result.dtype.itemsize == 2 and not settings.on_tangents:
+            product = _with_wide_transpose(plan, product)
+        return product(*operands)
+
+
+def _with_wide_transpose(
+    plan: OneHot, look_up: Callable[..., list[Array]]
+) -> Callable[..., list[Array]]:
+    """`linear_transpose` asks for no derivative, and turns the value's gather into XLA's scatter.
+
+    That must add in float32, as the product does. XLA fuses the casts into the gather.
+    """
+    wide = plan._replace(result=plan.result.update(dtype=accumulation_dtype(plan.result.dtype)))
+
+    @jax.custom_jvp
+    def function(ids: Array, table: Array) -> list[Array]:
+        return [_look_up(wide, ids, table).astype(plan.result.dtype)]
+
+    function.defjvp(lambda primals, tangents: jax.jvp(look_up, primals, tangents))
+    return function
 
 
 def _before_moves(operand: dots.Operand) -> dots.Operand:
