@@ -101,3 +101,14 @@ def test_outer_products_count_the_entries_that_they_add(short, form):
     accelerated = jaxops.accelerate(outer_products, platform="cuda")
     (site,) = sites(accelerated, long, ids, S((2**19, short), jnp.bfloat16))
     assert site.startswith(form)
+
+
+@pytest.mark.parametrize(("rows", "form"), [(2**10, "taken"), (2**21, "left")])
+def test_a_subtraction_counts_its_negated_table(rows, form):
+    def function(base, x, ids):
+        return base.at[ids].subtract(x[ids])
+
+    floats = S((1000, 128), jnp.bfloat16), S((rows, 128), jnp.bfloat16)
+    accelerated = jaxops.accelerate(function, platform="cuda")
+    (site,) = sites(accelerated, *floats, S((2**22,), np.int32), op="scatter-sub")
+    assert site.startswith(form)

@@ -70,7 +70,10 @@ class ScatterAddRule:
 
     def cost(self, plan: ScatterAdd, settings: Settings) -> Gain:
         gain = costs.gain_of(plan.work, settings)
-        return gain._replace(reason=f"as {plan.op}: {gain.reason}")
+        added = gain.added_bytes
+        if plan.subtracts and (chain := plan.work.chain):  # The kernel reads a negated table.
+            added = max(added, chain.table.size * plan.work.dtype.itemsize)
+        return costs.within_memory(Gain(f"as {plan.op}: {gain.reason}", added), settings)
 
     def emit(
         self, plan: ScatterAdd, operands: Sequence[Array], settings: Settings, rewrite: Rewrite
