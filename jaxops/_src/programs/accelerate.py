@@ -21,7 +21,8 @@ def accelerate(
 ) -> Function:
     """Computes what `fn` does, with jaxops' kernels where they are faster or more exact.
 
-    It takes row gathers, scatter-adds and recurrences, and changes a result only by rounding.
+    It takes loops, gathers, sums and maxima by ids, attention over edges, and one-hot and sparse
+    products, and changes a result only by rounding.
     Put it inside `grad`, and `jit` outside. `explain` shows what it takes and what it leaves.
 
     Args:
