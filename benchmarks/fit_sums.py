@@ -155,6 +155,12 @@ def fit(timings: Sequence[Timing]) -> Rates:
     def rates(ids: str, contender: str) -> Amounts:
         return Amounts(*_best_rates(amounts, times(ids, contender)))
 
+    def rates_of_atomics(is_held: bool) -> Amounts:
+        chosen = [estimate.holds_all_rows(one) == is_held for one in sizes]
+        some_amounts = list(itertools.compress(amounts, chosen))
+        some_times = list(itertools.compress(times("even", "ATOMICS"), chosen))
+        return Amounts(*_best_rates(some_amounts, some_times))
+
     both = [
         (*amount, *estimate.sort_amounts_of(one)[1:])
         for amount, one in zip(amounts, sizes, strict=True)
@@ -166,7 +172,8 @@ def fit(timings: Sequence[Timing]) -> Rates:
         xla=rates("even", "XLA"),
         xla_padded=rates("half padding", "XLA"),
         xla_sorted=rates("sorted", "XLA sorted"),
-        atomics=rates("even", "ATOMICS"),
+        atomics=rates_of_atomics(False),
+        held_atomics=rates_of_atomics(True),
         checked=rates("sorted", "CHECKED"),
         after_sort=Amounts(calls / 2, *with_sort[:of_sum]),
         sort=SortAmounts(calls / 2, *with_sort[of_sum:]),

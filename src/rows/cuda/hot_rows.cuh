@@ -54,8 +54,9 @@ class HotRows {
   // Gives slots to the rows that several threads have as their `sample`, which may be kNoRow. Says
   // whether those are enough to be worth it. All threads must call it.
   __device__ bool Choose(uint32_t sample) const {
-    // Evenly spread ids have this many repeats among 256 only if there are under 10,000 rows.
-    constexpr int kLeastRepeats = 5;
+    // Of 256 samples, a row with a share of 4% has so many after its first two. So have evenly
+    // spread ids, if there are under 500 rows.
+    constexpr int kLeastRecurrences = 8;
     __shared__ uint32_t seen[cuda::kBlockSize];
     seen[threadIdx.x] = kNoRow;
     for (int slot = threadIdx.x; slot < plan_.slots(); slot += cuda::kBlockSize) {
@@ -65,8 +66,8 @@ class HotRows {
       __syncthreads();
       const bool repeats =
           sample != kNoRow && atomicExch(seen + (Hash(sample) >> 24), sample) == sample;
-      if (repeats) atomicExch(rows_ + SlotOf(sample), sample);
-      if (__syncthreads_count(repeats) < kLeastRepeats) return false;
+      const bool recurs = repeats && atomicExch(rows_ + SlotOf(sample), sample) == sample;
+      if (__syncthreads_count(recurs) < kLeastRecurrences) return false;
     }
     const int count = plan_.slots() * kSize * plan_.slot_lanes();
     for (int i = threadIdx.x; i < count; i += cuda::kBlockSize) sums_[i] = 0;

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxops._src.primitives.rows.entries import Addressing, MapOperands, Operation
+from jaxops._src.primitives.rows.entries import Addressing, MapOperands, Operation, Route
 from jaxops._src.primitives.rows.flatten import Shape
 
 
@@ -31,4 +31,7 @@ def why_slower(
     is_lookup = target.addressing is Addressing.POSITION and source.has_ids
     if is_lookup and isinstance(size := math.prod(shape), int) and size <= 2**20:
         return "a lookup of up to 2^20 elements is faster fused into XLA's next kernel"
+    # Atomics may only keep up with XLA's own, and then their gradient must not fall behind.
+    if is_lookup and source.route is Route.ATOMICS:
+        return "the gradient of a sum without a sort is faster fused into XLA's next kernel"
     return None

@@ -14,8 +14,9 @@ from jaxops._src.programs.sums.estimate import RATES, Rates, Sizes
 from jaxops._src.programs.sums.shares import Shares
 
 _MARGIN = 1.1
-# A sum that is about as fast as XLA's on even ids is taken for what it gains on padded ones.
-_MOST_LOSS, _UNNOTICED, _LEAST_GAIN_ON_PADDING = 1.08, 0, 2
+# A sum that about keeps up with XLA's on even ids is taken for what it gains on padded ones.
+_MOST_LOSS_FACTOR, _MOST_LOSS_TIME = 1.11, 1
+_LEAST_GAIN_FACTOR, _LEAST_GAIN_TIME = 2, 30
 _PER_WRITTEN_BYTE = 0.6e-6  # of an array that XLA would not build, and a kernel reads again
 _WAYS = {
     Route.SORT: "with its sort",
@@ -129,7 +130,10 @@ def _time_on(route: Route, work: Work, rates: Rates) -> float:
     if route is Route.ATOMICS:
         if work.dtype.itemsize == 2:  # It is summed in float32, and rounded in another pass.
             time += _PER_WRITTEN_BYTE * 1.5 * work.result_bytes
-        return time + estimate.microseconds(amounts, rates.atomics)
+        is_held = estimate.holds_all_rows(work.sizes)
+        return time + estimate.microseconds(
+            amounts, rates.held_atomics if is_held else rates.atomics
+        )
     # Weights are read through the sort's order, a sector of 8 numbers at a time.
     if work.chain and (work.chain.weights or work.chain.masks):
         time += 1e-5 * work.entries * max(work.chain.heads / 8, 1)
@@ -174,8 +178,9 @@ def why_faster_on_gpu(work: Work, settings: Settings, rates: Rates = RATES) -> s
     if xla >= _MARGIN * ours:
         return times
     padded = estimate.microseconds(estimate.amounts_of(work.sizes), rates.xla_padded)
-    is_near = ours <= _MOST_LOSS * xla + _UNNOTICED
-    if is_near and padded >= _LEAST_GAIN_ON_PADDING * ours and not work.promises_sorted_ids:
+    keeps_up = ours <= _MOST_LOSS_FACTOR * xla + _MOST_LOSS_TIME
+    gains_on_padding = padded >= _LEAST_GAIN_FACTOR * ours + _LEAST_GAIN_TIME
+    if keeps_up and gains_on_padding and not work.promises_sorted_ids:
         return f"{times}, or {padded:.0f} if half of the ids are the same"
     raise LeftAloneError(f"the sum would take {times}")
 

@@ -12,6 +12,8 @@ _CACHED_BYTES = 24e6  # A larger array no longer stays in the L2 cache.
 _SECTOR_BYTES = 32  # the least that the cache moves
 _QUEUE_BYTES = 1024  # Atomic additions to neighbouring addresses wait in one queue.
 _MOST_SORTED_IN_ONE_LAUNCH = 2**16  # as in src/rows/cuda/small_sorts.cuh
+# As in atomic_sum.cu and hot_rows.cuh there:
+_BLOCKS, _TILE_WIDTH, _HELD_FLOATS, _LEAST_REPLICAS, _LEAST_SLOTS = 660, 128, 8192, 8, 32
 
 
 class Sizes(NamedTuple):
@@ -50,19 +52,21 @@ class Rates(NamedTuple):
     xla_padded: Amounts  # where half of the ids are the same
     xla_sorted: Amounts  # with a true promise of sorted ids
     atomics: Amounts
+    held_atomics: Amounts  # where a block `holds_all_rows`
     checked: Amounts  # with sorted ids
     after_sort: Amounts
     sort: SortAmounts
 
 
 RATES = Rates(
-    xla=Amounts(4.16, 10.4, 0.315, 0.39, 7.53, 5.09, 2.01, 25.2, 287),
-    xla_padded=Amounts(3.49, 916, 0.351, 1.44, 40.4, 5.38, 0, 18.2, 113),
-    xla_sorted=Amounts(6.26, 36.4, 0.376, 0.439, 2.67, 7.61, 0, 0, 151),
-    atomics=Amounts(5.58, 4.77, 0.293, 0.385, 7.86, 4.31, 3.27, 26.4, 0),
-    checked=Amounts(21.4, 11.4, 0.365, 0.308, 1.89, 3.98, 0, 0.611, 0),
-    after_sort=Amounts(11.9, 12.7, 0.423, 0.298, 1.85, 3.71, 0, 0.0184, 0),
-    sort=SortAmounts(11.9, 16.3, 13.9),
+    xla=Amounts(4.06, 8.98, 0.305, 0.377, 7.73, 5.09, 0.859, 13.8, 294),
+    xla_padded=Amounts(3.35, 912, 0.342, 1.42, 40.1, 5.62, 0, 13.3, 114),
+    xla_sorted=Amounts(6.09, 36.8, 0.359, 0.318, 2.46, 4.13, 0, 0, 152),
+    atomics=Amounts(4.94, 8.83, 0.297, 0.406, 8.67, 5.03, 0.809, 14, 325),
+    held_atomics=Amounts(6.22, 0, 119, 0.211, 3.88, 0, 3.01, 0, 0),
+    checked=Amounts(21.2, 10.6, 0.277, 0.212, 1.83, 2.91, 0, 0.333, 0.112),
+    after_sort=Amounts(11.75, 10.3, 0.328, 0.2, 1.79, 2.61, 0, 0.0739, 0),
+    sort=SortAmounts(11.75, 17.3, 12.3),
 )
 
 
@@ -88,6 +92,14 @@ def amounts_of(sizes: Sizes) -> Amounts:
         distant_sectors=added * _missed_share(result_bytes),
         queued_sectors=added / max(result_bytes / _QUEUE_BYTES, 1),
     )
+
+
+def holds_all_rows(sizes: Sizes) -> bool:
+    """Whether a block of the sum without a sort can keep each row in shared memory."""
+    slot_floats = min(_LEAST_REPLICAS * sizes.width, _TILE_WIDTH)
+    fits = 2 ** (sizes.rows - 1).bit_length() * slot_floats <= _HELD_FLOATS
+    block_entries = sizes.entries * sizes.slices * math.ceil(sizes.width / _TILE_WIDTH) / _BLOCKS
+    return sizes.rows <= _LEAST_SLOTS or (fits and 4 * sizes.rows <= block_entries)
 
 
 def sort_amounts_of(sizes: Sizes) -> SortAmounts:
