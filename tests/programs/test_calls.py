@@ -292,18 +292,18 @@ def test_equal_layers_are_rewritten_once_and_unequal_ones_apart():
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @pytest.mark.parametrize(
-    ("edges", "width", "dtype", "is_taken"),
+    ("edges", "width", "dtype", "taken_on"),
     [
-        (13_000, 64, np.float32, False),
-        (13_000, 64, jnp.bfloat16, True),
-        (2_500_000, 128, np.float32, True),
-        (2_500_000, 1, np.float32, False),
+        (13_000, 64, np.float32, []),
+        (13_000, 64, jnp.bfloat16, ["cpu", "cuda"]),
+        (2_500_000, 128, np.float32, ["cpu", "cuda"]),
+        (2_500_000, 1, np.float32, ["cuda"]),  # for what it gains where ids collide
     ],
 )
-def test_only_what_gains_is_taken(platform, edges, width, dtype, is_taken):
+def test_only_what_gains_is_taken(platform, edges, width, dtype, taken_on):
     arguments = S((edges // 15, width), dtype), S((edges,), np.int32), S((edges,), np.int32)
     jaxpr = jax.make_jaxpr(lambda x, s, t: jax.ops.segment_sum(x[s], t, len(x)))(*arguments)
-    assert (rewrite(jaxpr, Settings(platform)) is not jaxpr) == is_taken
+    assert (rewrite(jaxpr, Settings(platform)) is not jaxpr) == (platform in taken_on)
 
 
 @pytest.mark.quick
