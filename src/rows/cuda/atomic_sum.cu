@@ -50,7 +50,6 @@ __device__ void AddToMemory(Sum* address, const Sum (&values)[kSize]) {
 }
 
 // What one thread reads for the entries first, first + step, ..., as far as they are before `end`.
-// What is read only once is marked so, and leaves the caches to the rows of the two tables.
 template <typename T, int kSize>
 struct Terms {
   int32_t target_ids[kBatch];
@@ -64,22 +63,20 @@ struct Terms {
     Each<kBatch>([&](int k) {
       const uint32_t entry = first + k * step;
       sources[k] = entry < end ? entry : kNoRow;
-      target_ids[k] = entry < end ? __ldcs(args.target.ids + entry) : 0;
-      scales[k] = weights && entry < end ? __ldcs(weights + uint64_t{entry} * args.heads) : 1;
+      target_ids[k] = entry < end ? __ldg(args.target.ids + entry) : 0;
+      scales[k] = weights && entry < end ? __ldg(weights + uint64_t{entry} * args.heads) : 1;
     });
     if (args.source.ids) {
       int32_t from[kBatch];
       Each<kBatch>([&](int k) {
-        from[k] = sources[k] != kNoRow ? __ldcs(args.source.ids + sources[k]) : INT32_MAX;
+        from[k] = sources[k] != kNoRow ? __ldg(args.source.ids + sources[k]) : INT32_MAX;
       });
       Each<kBatch>([&](int k) { sources[k] = RowOf(args.source, from[k]); });
     }
     Each<kBatch>([&](int k) {
       values[k] = {};
       if (sources[k] == kNoRow) return;
-      using Word = typename Vector<T, kSize>::Storage;
-      const auto* word = reinterpret_cast<const Word*>(x + uint64_t{sources[k]} * args.row_size());
-      values[k] = {{args.source.ids ? __ldg(word) : __ldcs(word)}};
+      values[k] = Vector<T, kSize>::Load(x + uint64_t{sources[k]} * args.row_size());
     });
   }
 
