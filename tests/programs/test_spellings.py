@@ -253,7 +253,10 @@ def test_near_misses(name, rng):
     step = with_gradients(everything(function))
     fused = ("as gather_reduce", "as gather_dot", "as embedding_bag")
     assert not any(op in site for site in sites(step, *arguments) for op in fused)
-    assert_equal(jax.jit(step)(*arguments)[0], jax.jit(function)(*arguments))
+    # By default, XLA may drop a narrowing cast on a GPU.
+    options = {"xla_allow_excess_precision": False}
+    actual, expected = (jax.jit(f, compiler_options=options)(*arguments) for f in (step, function))
+    assert_equal(actual[0], expected)
 
 
 @pytest.mark.parametrize("other_use", [lambda m: m, lambda m: m @ m.T])

@@ -107,7 +107,7 @@ def _pool(x, edges):
 
 
 def _check_pool(results, *arguments):
-    expected = in_float64(helpers.with_gradients(_pool), *arguments)
+    expected = in_float64(_with_all_gradients(_pool), *arguments)
     jax.tree.map(functools.partial(assert_close, terms=80), results, expected)
 
 
@@ -276,7 +276,7 @@ PROGRAMS = {
         platforms=("cuda",),
     ),
     "ties": Program(
-        helpers.with_gradients(jaxops.accelerate(_pool, reproducible=True, platform="cuda")),
+        _with_all_gradients(jaxops.accelerate(_pool, reproducible=True, platform="cuda")),
         (None, None),
         lambda rng, n: (quarters(rng, (ROWS, WIDTH)), rng.integers(0, ROWS, (2, 4000), np.int32)),
         _check_pool,

@@ -11,7 +11,7 @@ from jaxops._src.core import custom_call
 from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype
 from jaxops._src.primitives.rows import ffi, ordering
 from jaxops._src.primitives.rows.entries import Addressing, Operation, Route, Side
-from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide, rows_of_entries
+from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide, by_ids, rows_of_entries
 
 _MOST_WIDE_BYTES = 2**27
 
@@ -72,9 +72,8 @@ def _with_plain_ids(flat: FlatSide, entries: FlatEntries) -> FlatSide:
     skips_a_row = side.skip is not None and (side.wrap or side.skip >= 0)
     if side.has_ids and side.index[0].dtype == np.int32 and not skips_a_row:
         return flat
-    ids = rows_of_entries(side, (flat.rows,), entries.count).astype(np.int32)
-    ids = ids.reshape(entries.examples, entries.example_entries)
-    return FlatSide(Side(Addressing.INDICES, (ids,), route=side.route), flat.shape)
+    listed = by_ids(flat, entries).side
+    return FlatSide(listed.with_index(listed.index[0].astype(np.int32)), flat.shape)
 
 
 def _sum_checked(x: Array, entries: FlatEntries, base: Array | None, operation: Operation) -> Array:

@@ -5,6 +5,7 @@ size it was given, so later kernels have to make do with what these formulas gra
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxops._src.core import custom_call
 from jaxops._src.core.dtypes import INT32_MAX, accumulation_dtype, index_dtype
 from jaxops._src.primitives.rows.entries import Addressing, Operation, Side
-from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide
+from jaxops._src.primitives.rows.flatten import FlatEntries, FlatSide, by_ids
 from jaxops._src.primitives.rows.terms import Term
 
 _SLACK = 4096  # for rounding each piece up to the alignment
@@ -124,6 +125,16 @@ def _weights(entries: FlatEntries, dtype: np.dtype) -> Array | None:
     return weights.astype(accumulation_dtype(dtype))
 
 
+def _needs_source_ids(entries: FlatEntries) -> bool:
+    """A GPU reads sources by offsets only where it sorts the targets, and in a plain repeat."""
+    source, target = entries.source.side, entries.target.side
+    if source.addressing is not Addressing.OFFSETS or not custom_call.is_for_gpu():
+        return False
+    is_scaled = entries.weights is not None or source.divisors is not None
+    is_plain_repeat = target.addressing is Addressing.POSITION and not is_scaled
+    return not (is_plain_repeat or target.addressing is Addressing.INDICES)
+
+
 def map_rows(
     x: Array,
     entries: FlatEntries,
@@ -134,6 +145,8 @@ def map_rows(
     keep_winners: bool,
 ) -> tuple[Array, Array | None]:
     _check_blocks(entries, operation)
+    if _needs_source_ids(entries):
+        entries = dataclasses.replace(entries, source=by_ids(entries.source, entries))
     source, target = entries.source.side, entries.target.side
     shape, order = entries.target.shape, None if operation is Operation.OVERWRITE else target.order
     base = None if base is None else base.reshape(_compact(shape))

@@ -125,6 +125,16 @@ def rows_of_entries(side: Side, rows: Shape, entries: int) -> Array:
     return row if side.skip is None else jnp.where(coordinate == side.skip, SKIPPED, row)
 
 
+def by_ids(flat: FlatSide, entries: FlatEntries) -> FlatSide:
+    """The same side, with each entry's row as its id. A negative one is absent."""
+    ids = rows_of_entries(flat.side, (flat.rows,), entries.count)
+    ids = ids.reshape(entries.examples, entries.example_entries)
+    side = dataclasses.replace(
+        flat.side, addressing=Addressing.INDICES, index=(ids,), wrap=False, skip=SKIPPED, run=None
+    )
+    return FlatSide(side, flat.shape)
+
+
 def is_in_range(side: Side, rows: int) -> Array:
     """For each of the ids of one coordinate."""
     (ids,) = side.index
