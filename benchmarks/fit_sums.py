@@ -155,10 +155,10 @@ def fit(timings: Sequence[Timing]) -> Rates:
     def rates(ids: str, contender: str) -> Amounts:
         return Amounts(*_best_rates(amounts, times(ids, contender)))
 
-    def rates_of_atomics(is_held: bool) -> Amounts:
+    def rates_of_atomics(ids: str, *, is_held: bool) -> Amounts:
         chosen = [estimate.holds_all_rows(one) == is_held for one in sizes]
         some_amounts = list(itertools.compress(amounts, chosen))
-        some_times = list(itertools.compress(times("even", "ATOMICS"), chosen))
+        some_times = list(itertools.compress(times(ids, "ATOMICS"), chosen))
         return Amounts(*_best_rates(some_amounts, some_times))
 
     both = [
@@ -172,8 +172,9 @@ def fit(timings: Sequence[Timing]) -> Rates:
         xla=rates("even", "XLA"),
         xla_padded=rates("half padding", "XLA"),
         xla_sorted=rates("sorted", "XLA sorted"),
-        atomics=rates_of_atomics(False),
-        held_atomics=rates_of_atomics(True),
+        atomics=rates_of_atomics("even", is_held=False),
+        held_atomics=rates_of_atomics("even", is_held=True),
+        sorted_atomics=rates_of_atomics("sorted", is_held=False),
         checked=rates("sorted", "CHECKED"),
         after_sort=Amounts(calls / 2, *with_sort[:of_sum]),
         sort=SortAmounts(calls / 2, *with_sort[of_sum:]),

@@ -122,6 +122,12 @@ def _time_for_extras(work: Work) -> float:
     return time
 
 
+def _rates_of_atomics(work: Work, rates: Rates) -> estimate.Amounts:
+    if estimate.holds_all_rows(work.sizes):
+        return rates.held_atomics
+    return rates.sorted_atomics if work.promises_sorted_ids else rates.atomics
+
+
 def _time_on(route: Route, work: Work, rates: Rates) -> float:
     amounts = estimate.amounts_of(work.sizes)
     time = _time_for_extras(work)
@@ -130,10 +136,7 @@ def _time_on(route: Route, work: Work, rates: Rates) -> float:
     if route is Route.ATOMICS:
         if work.dtype.itemsize == 2:  # It is summed in float32, and rounded in another pass.
             time += _PER_WRITTEN_BYTE * 1.5 * work.result_bytes
-        is_held = estimate.holds_all_rows(work.sizes)
-        return time + estimate.microseconds(
-            amounts, rates.held_atomics if is_held else rates.atomics
-        )
+        return time + estimate.microseconds(amounts, _rates_of_atomics(work, rates))
     # Weights are read through the sort's order, a sector of 8 numbers at a time.
     if work.chain and (work.chain.weights or work.chain.masks):
         time += 1e-5 * work.entries * max(work.chain.heads / 8, 1)
@@ -180,8 +183,10 @@ def why_faster_on_gpu(work: Work, settings: Settings, rates: Rates = RATES) -> s
     padded = estimate.microseconds(estimate.amounts_of(work.sizes), rates.xla_padded)
     keeps_up = ours <= _MOST_LOSS_FACTOR * xla + _MOST_LOSS_TIME
     gains_on_padding = padded >= _LEAST_GAIN_FACTOR * ours + _LEAST_GAIN_TIME
-    if keeps_up and gains_on_padding and not work.promises_sorted_ids:
-        return f"{times}, or {padded:.0f} if half of the ids are the same"
+    if keeps_up and gains_on_padding:
+        padding = f", or {padded:.0f} if half of the ids are the same"
+        # XLA's scatter for sorted ids slows down on long runs too, by less than `padded` says.
+        return times if work.promises_sorted_ids else times + padding
     raise LeftAloneError(f"the sum would take {times}")
 
 

@@ -1,7 +1,8 @@
-"""How long a sum by ids takes on an H100, in XLA and on each of our routes.
+"""How long a sum by ids takes on a GPU, in XLA and on each of our routes.
 
 A time is the sum of some amounts of work, each at its rate in microseconds. Ids are taken to be
 evenly spread, since our routes hardly depend on that. `benchmarks/fit_sums.py` fits the rates.
+These are an H200's, and on its grid they choose as well for an H100 as that card's own.
 """
 
 import math
@@ -53,6 +54,7 @@ class Rates(NamedTuple):
     xla_sorted: Amounts  # with a true promise of sorted ids
     atomics: Amounts
     held_atomics: Amounts  # where a block `holds_all_rows`
+    sorted_atomics: Amounts  # on sorted ids
     checked: Amounts  # with sorted ids
     after_sort: Amounts
     sort: SortAmounts
@@ -64,6 +66,7 @@ RATES = Rates(
     xla_sorted=Amounts(6.09, 36.8, 0.359, 0.318, 2.46, 4.13, 0, 0, 152),
     atomics=Amounts(4.94, 8.83, 0.297, 0.406, 8.67, 5.03, 0.809, 14, 325),
     held_atomics=Amounts(6.22, 0, 119, 0.211, 3.88, 0, 3.01, 0, 0),
+    sorted_atomics=Amounts(6.2, 2.2, 0.328, 0.297, 8.05, 0.839, 1.53, 7.78, 0),
     checked=Amounts(21.2, 10.6, 0.277, 0.212, 1.83, 2.91, 0, 0.333, 0.112),
     after_sort=Amounts(11.75, 10.3, 0.328, 0.2, 1.79, 2.61, 0, 0.0739, 0),
     sort=SortAmounts(11.75, 17.3, 12.3),
