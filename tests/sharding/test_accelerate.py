@@ -9,6 +9,7 @@ import jaxops
 from jaxops._src.core import auto_axes, sharding
 from jaxops._src.primitives.loop import forced_team
 from jaxops._src.primitives.loop.reading import examples
+from jaxops._src.programs.sums import outer_products
 from tests.cases import normal
 from tests.loops import emulation
 from tests.programs.helpers import in_float64, with_gradients
@@ -60,6 +61,30 @@ def test_sums(name, kind, rng):
     ours = jaxops.accelerate(function, reproducible=True, platform="cpu")
     assert (op, "kernel") in forms(ours, *arguments) or name == "lookup"
     program = check_on_mesh(kind, ours, function, arguments, (WHOLE, DATA, DATA), assert_sums)
+    assert program.is_native() and " scatter(" not in program.text
+    assert max(program.all_reduces()) == arguments[0].size
+
+
+def _outer_sum(table, long, short, ids):
+    options = {"out_sharding": WHOLE} if jax.typeof(ids).sharding.mesh.explicit_axes else {}
+    return table.at[ids].add(long[:, :, None] * short[:, None, :], **options)
+
+
+def _gathered_matrices(table, long, short, ids):
+    options = {"out_sharding": DATA} if jax.typeof(ids).sharding.mesh.explicit_axes else {}
+    matrices = table.at[ids].get(**options)
+    return (matrices * long[:, :, None]).sum(1), (matrices * short[:, None, :]).sum(2)
+
+
+@pytest.mark.parametrize("function", [_outer_sum, _gathered_matrices])
+def test_outer_products(function, kind, rng, monkeypatch):
+    monkeypatch.setattr(outer_products, "LEAST_BYTES", 0)
+    arguments = [halves(rng, shape) for shape in ((6, 64, 4), (40, 64), (40, 4))]
+    arguments.append(rng.integers(-6, 6, 40, np.int32))
+    ours = jaxops.accelerate(function, reproducible=True, platform="cpu")
+    assert "with no array of" in str(jaxops.explain(ours, *arguments))
+    specs = WHOLE, DATA, DATA, DATA
+    program = check_on_mesh(kind, ours, function, tuple(arguments), specs, assert_sums)
     assert program.is_native() and " scatter(" not in program.text
     assert max(program.all_reduces()) == arguments[0].size
 

@@ -60,8 +60,6 @@ def _match(reduction: Reduction, product: Product) -> Match[GatheredMatrices] | 
     access = chains.gathered(product.rows, product.shape)
     if gather is None or access is None or chains.fill_of(gather) != 0 or product.masks:
         return None
-    if is_divided(operand.aval for operand in gather.operands):
-        return None
     values = access.values
     given = product.axes_of(reduction.summed)
     summed = tuple(axis for axis in values.width if axis in given)
@@ -73,7 +71,8 @@ def _match(reduction: Reduction, product: Product) -> Match[GatheredMatrices] | 
     # The long vector is read in the table's dtype, to which a product would be rounded.
     if sums_long and (len(product.weights) != 1 or product.weights[0].is_inverted):
         return None
-    matrices = Matrices(access, summed if sums_long else kept, reduction.result.dtype)
+    is_on_mesh = is_divided(operand.aval for operand in gather.operands)
+    matrices = Matrices(access, summed if sums_long else kept, reduction.result.dtype, is_on_mesh)
     if not matrices.suit_kernels:
         return None
     plan = GatheredMatrices(matrices, summed, vector_of(product.weights), reduction.result)
@@ -87,11 +86,12 @@ def _multiply(operands: list[Array], *, plan: GatheredMatrices, caller: Caller) 
     table = matrices.as_table(table)
     if plan.summed == matrices.long:
         long = matrices.long_vectors(plan.vector.factors[0], vector[0])
-        found = rows.dot_rows(long, table, matrices.into_table(ids), caller)
+        found = matrices.restored_short(
+            rows.dot_rows(long, table, matrices.into_table(ids), caller)
+        )
     else:
         terms = matrices.into_table(ids, matrices.short_vectors(plan.vector, vector))
-        shape = (matrices.access.entries, *table.shape[-2:])
-        found = rows.sum_rows(table, terms.transposed(), shape, caller)
+        found = rows.sum_rows(table, terms.transposed(), matrices.long_shape, caller)
     found = factors.summed_along(matrices.access.values, plan.summed).restored(found)
     return found.astype(plan.result.dtype).reshape(plan.result.shape)
 

@@ -43,7 +43,7 @@ class OuterSumRule:
         result = site.results[0].aval
         has_base = number_in(base) != 0
         # A base of half precision would be added to a sum that is already rounded.
-        if (has_base and result.dtype.itemsize == 2) or is_divided([values.aval, result]):
+        if has_base and result.dtype.itemsize == 2:
             return None
         for product in factors.products_in(values, graph):
             if matrices := _matrices(target, product, result):
@@ -70,7 +70,7 @@ def _matrices(target: Access, product: Product, result: ShapedArray) -> Matrices
     terms = chains.regrouped(target.values, product.shape, product.groups)
     long = tuple(axis for axis in terms.width if axis in product.rows.axes)
     access = target._replace(values=terms, id_order=tuple(range(len(terms.rows) + 1)))
-    matrices = Matrices(access, long, result.dtype)
+    matrices = Matrices(access, long, result.dtype, is_divided([product.rows.value.aval, result]))
     are_short = all(set(weight.axes).isdisjoint(long) for weight in product.weights)
     return matrices if are_short and matrices.suit_kernels else None
 
