@@ -86,14 +86,21 @@ def test_distributions(plans):
 def test_several_streams(partitionable, plans, x64):
     def draws(first, second):
         kinds = itertools.product([np.uint8, np.uint32, np.uint64], [2, 4])
-        streams = [random.bits(first, (3,), dtype, num_streams=count) for dtype, count in kinds]
-        return streams, random.bits(second, (2,), np.uint32, order="unordered")
+        return [random.bits(first, (3,), dtype, num_streams=count) for dtype, count in kinds]
 
     def check(actual, expected):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
     with jax.threefry_partitionable(partitionable):
         compare(plans, jax.vmap(drawn(draws)), random.split(random.key(1), 3), 1, check)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="JAX has one order only")
+@pytest.mark.parametrize("partitionable", [True, False])
+def test_unordered_bits(partitionable, plans):
+    loop = drawn(lambda first, second: random.bits(second, (2,), np.uint32, order="unordered"))
+    with jax.threefry_partitionable(partitionable):
+        compare(plans, jax.vmap(loop), random.split(random.key(1), 3), 1, assert_equal)
 
 
 @pytest.mark.parametrize("partitionable", [True, False])
