@@ -8,6 +8,7 @@ import itertools
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,10 @@ from flax import linen
 from jax import Array
 
 import jaxops
+
+# CPython maps and unmaps memory whenever its stack crosses the edge of a chunk. That can double a
+# trace's time, by its depth alone. So each turn starts both traces at another depth.
+_DEPTHS = range(0, 100, 20)
 
 
 class Model(linen.Module):
@@ -38,14 +43,19 @@ class Model(linen.Module):
         return jnp.mean(x.astype(np.float32) ** 2)
 
 
-def _seconds(kind: str, layers: str, form: str) -> float:
+def _call_at(depth: int, function: Callable[[], object]) -> object:
+    return _call_at(depth - 1, function) if depth else function()
+
+
+def _seconds(kind: str, layers: str, form: str, depth: str) -> float:
     model, ids = Model(kind, int(layers)), jax.ShapeDtypeStruct((2, 128), np.int32)
     variables = jax.eval_shape(model.init, jax.random.key(0), ids)
     loss: Any = jaxops.accelerate(model.apply) if "accelerate" in form else model.apply
     # A full collection takes a tenth of a second, and would fall into either trace by chance.
     gc.collect()
+    jitted = jax.jit(jax.grad(loss) if "grad" in form else loss)
     start = time.perf_counter()
-    jax.jit(jax.grad(loss) if "grad" in form else loss).trace(variables, ids)
+    _call_at(int(depth), lambda: jitted.trace(variables, ids))
     return time.perf_counter() - start
 
 
@@ -59,7 +69,10 @@ def main() -> None:
     ):
         command = [sys.executable, "-m", "benchmarks.tracing", *model]
         forms = (form, f"{form} accelerate")
-        turns = [[float(subprocess.check_output([*command, f])) for f in forms] for _ in range(5)]
+        turns = [
+            [float(subprocess.check_output([*command, one, str(depth)])) for one in forms]
+            for depth in _DEPTHS
+        ]
         plain, ours = np.min(turns, axis=0)
         cells = *model, form, f"{plain * 1e3:,.0f}", f"{ours * 1e3:,.0f}", f"{ours / plain:.2f}"
         print(f"| {' | '.join(cells)} |", flush=True)

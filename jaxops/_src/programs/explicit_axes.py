@@ -39,11 +39,11 @@ _OF_SCALARS = ("scatter", "reduce", "select_and_scatter")  # prefixes; their bod
 def for_site(rule: Rule[Any], site: Equation, graph: Graph) -> Rule[Any]:
     """`rule`, or one that shows it the site's twin."""
     if graph not in _MESHES:
-        found = (_explicit_mesh_of(equation.traced) for equation in graph.equations)
-        _MESHES[graph] = next(filter(None, found), None)
+        _MESHES[graph] = _explicit_mesh_of(*(equation.traced for equation in graph.equations))
     mesh = _MESHES[graph]
-    is_on_no_mesh = all(one.empty for one in _meshes_of(site.traced))
-    return rule if mesh is None or is_on_no_mesh else _OnTwin(rule, mesh)
+    if mesh is None or all(one.empty for one in _meshes_of(site.traced)):
+        return rule
+    return _OnTwin(rule, mesh)
 
 
 class _Plan(NamedTuple):
@@ -145,16 +145,19 @@ def _automatic(mesh: AbstractMesh) -> AbstractMesh:
     return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
 
-def _meshes_of(equation: core.JaxprEqn) -> list[AbstractMesh]:
-    """Those of its arrays, and the one that was current."""
-    avals = (atom.aval for atom in (*equation.invars, *equation.outvars))
-    with equation.ctx.manager:
-        current = jax.sharding.get_abstract_mesh()
-    return [*(aval.sharding.mesh for aval in avals if isinstance(aval, ShapedArray)), current]
+def _meshes_of(*equations: core.JaxprEqn) -> list[AbstractMesh]:
+    """Those of their arrays, and those that were current."""
+    # A long program has few distinct types and contexts.
+    avals = dict.fromkeys(atom.aval for one in equations for atom in (*one.invars, *one.outvars))
+    meshes = [aval.sharding.mesh for aval in avals if isinstance(aval, ShapedArray)]
+    for context in dict.fromkeys(equation.ctx for equation in equations):
+        with context.manager:
+            meshes.append(jax.sharding.get_abstract_mesh())
+    return meshes
 
 
-def _explicit_mesh_of(equation: core.JaxprEqn) -> AbstractMesh | None:
-    return next((mesh for mesh in _meshes_of(equation) if mesh.explicit_axes), None)
+def _explicit_mesh_of(*equations: core.JaxprEqn) -> AbstractMesh | None:
+    return next((mesh for mesh in _meshes_of(*equations) if mesh.explicit_axes), None)
 
 
 def _check_types(equation: Equation) -> None:

@@ -175,7 +175,8 @@ def _by_rule(
     match, gain = judged
     types = tuple(result.aval for result in site.results)
     replacement = _replacement(rule, match.plan, settings, types)
-    splice = splicing.replaced(site, replacement, match.operands)
+    jaxpr = replacement.trace(*(operand.aval for operand in match.operands)).jaxpr
+    splice = Splice(site, match.operands, site.traced.source_info, jaxpr)
     if not splicing.has_same_types(splice):
         raise LeftAloneError("its result would not keep its type")
     return splice, gain
@@ -184,7 +185,7 @@ def _by_rule(
 @functools.lru_cache(maxsize=256)
 def _replacement(
     rule: Rule[Any], plan: Hashable, settings: Settings, types: tuple[ShapedArray, ...]
-) -> Callable[..., list[Array]]:
+) -> jax.stages.Wrapped:
     """One function for equal sites, such as those of a model's layers, so JAX traces it once."""
 
     @jax.jit
@@ -194,5 +195,5 @@ def _replacement(
         results = rule.emit(plan, operands, settings, rewrite_part)
         return [splicing.with_weak_type_of(*pair) for pair in zip(types, results, strict=True)]
 
-    # Given a jitted function itself, `make_jaxpr` would give its body, and not a call of it.
-    return lambda *operands: accelerated(*operands)
+    # The trace of `accelerated` itself would be its body, and not a call of it.
+    return jax.jit(lambda *operands: accelerated(*operands))
