@@ -116,6 +116,12 @@ QUOTIENTS = {
     "epsilon": lambda powers, totals, ids: powers / (totals[ids] + 1e-9),
     "floor": lambda powers, totals, ids: powers / jnp.maximum(totals, 1e-6)[ids],
 }
+# What divides the weighted sum, if the weights are not divided.
+DIVISORS = {
+    "totals": lambda totals: totals,
+    "totals and epsilon": lambda totals: totals + 1e-9,
+    "totals or floor": lambda totals: jnp.maximum(totals, 0.5),
+}
 # Each is no softmax, or not only one, so that attention must not take it.
 NEAR_MISSES = (
     *("large epsilon", "other maxima", "other totals", "no shift", "half the shift"),
@@ -189,14 +195,23 @@ class Attention:
         return logits + bias if self.has_bias else logits
 
     def weights(self, logits, targets, others):
-        """And the totals."""
+        """And the totals. With one of the DIVISORS, the weights are not yet divided."""
         miss = self.near_miss
         shifts = SHIFTS[self.shift](logits, others if miss == "other maxima" else targets)
         powers = jnp.exp(logits - {"no shift": 0, "half the shift": shifts / 2}.get(miss, shifts))
         totals = segment_sum(powers, others if miss == "other totals" else targets, TARGETS)
         changed = {"large epsilon": totals + 0.25, "stopped totals": lax.stop_gradient(totals)}
         powers = powers * powers if miss == "squared" else powers
-        return QUOTIENTS[self.quotient](powers, changed.get(miss, totals), targets), totals
+        totals = changed.get(miss, totals)
+        if self.quotient in DIVISORS:
+            return powers, totals
+        return QUOTIENTS[self.quotient](powers, totals, targets), totals
+
+    def _divided(self, sums, totals):
+        divide = DIVISORS[self.quotient]
+        if self.messages == "repeated":
+            return sums / jnp.repeat(divide(totals), self.width, axis=1)
+        return sums.reshape(TARGETS, HEADS, self.width) / divide(totals[..., None])
 
     def _messages(self, weights, value, sources):
         if self.messages == "repeated":
@@ -218,4 +233,6 @@ class Attention:
             out = base.at[into].add(messages, wrap_negative_indices=False)
         else:
             out = segment_sum(messages, into, TARGETS)
+        if self.quotient in DIVISORS:
+            out = self._divided(out, totals)
         return out, {"weights returned": weights, "totals returned": totals}.get(self.near_miss)

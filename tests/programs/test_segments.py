@@ -16,9 +16,15 @@ import jaxops
 from jaxops._src.programs.sums import segment_costs
 from tests.programs.derivatives import forward_mode, reverse_mode
 from tests.programs.generated_chains import DERIVATIVES
-from tests.programs.generated_segments import NEAR_MISSES, Attention, Extremum, mapped_over
+from tests.programs.generated_segments import (
+    DIVISORS,
+    NEAR_MISSES,
+    Attention,
+    Extremum,
+    mapped_over,
+)
 from tests.programs.helpers import has_atomics, in_float64, lowered_for_cuda, sites
-from tests.programs.sum_checks import everything, halves
+from tests.programs.sum_checks import everything, halves, pick
 from tests.sharding.meshes import make_mesh
 from tests.tolerance import assert_close, assert_equal, assert_rounded_once
 
@@ -47,8 +53,8 @@ def derivative_for(seed):
 
 
 def is_attention(function, *arguments):
-    found = sites(everything(function), *arguments, op="scatter-add")
-    return any(site.startswith("taken: as gather_attention") for site in found)
+    rows = jaxops.explain(everything(function), *arguments).rows
+    return any(row.form == "taken" and "as gather_attention" in row.reason for row in rows)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -64,10 +70,12 @@ def test_generated_extrema(seed):
     assert ("jaxops_ties_sum" in text) == (program.read != "alone" and program.mapped != "ids")
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(42))
 def test_generated_attention(seed):
     rng = np.random.default_rng(seed)
     program = Attention.draw(rng)
+    if seed >= 24:
+        program = dataclasses.replace(program, quotient=pick(rng, list(DIVISORS)), has_base=False)
     arguments = program.arguments(rng)
     options = {"terms": 1024, "may_be_finite": program.strays}
     check(program, *arguments, derivative=derivative_for(seed), **options)
@@ -79,9 +87,12 @@ def test_generated_attention(seed):
 
 
 @pytest.mark.parametrize("near_miss", NEAR_MISSES)
-def test_near_misses_of_attention(near_miss):
+@pytest.mark.parametrize("divides_last", [False, True])
+def test_near_misses_of_attention(near_miss, divides_last):
     rng = np.random.default_rng(NEAR_MISSES.index(near_miss))
     changes = {"near_miss": near_miss, "shift": "plain", "special": "none", "strays": False}
+    if divides_last:
+        changes |= {"quotient": "totals or floor", "has_base": False}
     program = dataclasses.replace(Attention.draw(rng), **changes)
     arguments = program.arguments(rng)
     check(program, *arguments, terms=4096)
@@ -103,6 +114,13 @@ def attend(x, sources, targets, softmax=softmax):
     """`x` is [nodes, heads, width]."""
     weights = softmax((x[targets] * x[sources]).sum(-1) / 4, targets, len(x))
     return segment_sum(weights[..., None] * x[sources], targets, len(x))
+
+
+def attend_and_divide(x, sources, targets, base=0, divisor=lambda totals: totals[..., None]):
+    logits = (x[targets] * x[sources]).sum(-1) / 4
+    powers = jnp.exp(logits - jnp.full_like(x[..., 0], -np.inf).at[targets].max(logits)[targets])
+    sums = jnp.full_like(x, base).at[targets].add(powers[..., None] * x[sources])
+    return sums / divisor(jnp.zeros_like(x[..., 0]).at[targets].add(powers))
 
 
 def graph(nodes=6, edges=20, row=(2, 4), dtype=np.float32):
@@ -165,7 +183,7 @@ def test_long_segments_count_all_their_ties(dtype, width):
             jax.tree.map(assert_rounded_once, actual, in_float64(derivative(program), *arguments))
 
 
-@pytest.mark.parametrize("function", [pool, attend])
+@pytest.mark.parametrize("function", [pool, attend, attend_and_divide])
 @pytest.mark.parametrize("mapped", ["floats", "ids", "both"])
 def test_vmap_around_accelerate(function, mapped):
     x, *ids = graph()
@@ -250,6 +268,31 @@ def test_the_maximum_may_be_guarded_by_a_test_for_infinity(is_infinite):
     assert "jaxops_ties_extremum" not in text
 
 
+LAST_DIVISIONS = {
+    "by its totals": ({}, True),
+    "of a sum onto ones": ({"base": 1}, False),
+    "by another axis": ({"divisor": lambda totals: totals[:, None]}, False),
+    "by other heads": ({"divisor": lambda totals: totals[:, ::-1, None]}, False),
+    "into more axes": ({"divisor": lambda totals: totals[..., None, None, None]}, False),
+}
+
+
+@pytest.mark.parametrize("name", LAST_DIVISIONS)
+def test_a_division_after_the_sum(name):
+    options, is_taken = LAST_DIVISIONS[name]
+    function = functools.partial(attend_and_divide, **options)
+    check(function, *graph(row=(4, 4)), terms=1024)
+    assert is_attention(function, *graph(row=(4, 4))) == is_taken
+
+
+@pytest.mark.parametrize("derivative", [reverse_mode, forward_mode])
+def test_a_division_after_the_sum_makes_an_empty_target_nan(derivative):
+    x, sources, targets = graph()
+    targets = np.where(targets == 2, 0, targets)
+    assert np.isnan(everything(attend_and_divide)(x, sources, targets)[2]).all()
+    check(attend_and_divide, x, sources, targets, derivative=derivative, terms=1024)
+
+
 def test_a_softmax_under_its_own_jit_is_part_of_attention():
     function = functools.partial(attend, softmax=jax.jit(softmax, static_argnums=2))
     check(function, *graph(), terms=1024)
@@ -306,7 +349,7 @@ def test_attention_transposes_in_its_values():
     assert_close(transposed(everything, jnp.asarray(x)), expected, 64)
 
 
-@pytest.mark.parametrize("function", [pool, attend])
+@pytest.mark.parametrize("function", [pool, attend, attend_and_divide])
 def test_checkify_sees_the_ids(function):
     x, sources, targets = graph()
     checked = jax.jit(checkify.checkify(everything(function), errors=checkify.index_checks))
@@ -314,7 +357,7 @@ def test_checkify_sees_the_ids(function):
     assert "out-of-bounds" in checked(x, sources + 1, targets)[0].get()
 
 
-@pytest.mark.parametrize("function", [pool, attend])
+@pytest.mark.parametrize("function", [pool, attend, attend_and_divide])
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_a_batch_of_graphs_on_a_mesh(function, kind):
     arguments = [np.stack([one, one[::-1]] * 2) for one in graph()]
@@ -325,14 +368,14 @@ def test_a_batch_of_graphs_on_a_mesh(function, kind):
     jax.tree.map(functools.partial(assert_close, terms=1024), actual, expected)
 
 
-@pytest.mark.parametrize("function", [pool, attend])
+@pytest.mark.parametrize("function", [pool, attend, attend_and_divide])
 def test_a_large_layer_builds_no_rows_for_its_edges(function):
     gradient = reverse_mode(jaxops.accelerate(function, platform="cuda"))
     text = lowered_for_cuda(gradient, *types(200_000, 3_000_000, 4, 32))
     assert not has_atomics(text) and not re.search(r"3000000x(\d+x)?(32|128)xf32", text)
 
 
-@pytest.mark.parametrize("function", [pool, attend])
+@pytest.mark.parametrize("function", [pool, attend, attend_and_divide])
 def test_layers_sort_each_array_of_ids_once(function):
     def two_layers(x, *ids):
         return function(jnp.tanh(function(x, *ids)), *ids)

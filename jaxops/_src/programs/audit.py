@@ -145,8 +145,8 @@ def site_rows(paths: Sequence[Path], decisions: Sequence[Decision]) -> dict[Site
         decision = decisions[site[-1]]
         equation = decision.site.traced
         form, reason = _outcome(decision, primitives.get(site) or of_parts[site])
-        if decision.site.name == "dot_general" and why_pinned(decision.site):
-            continue  # No rule was asked whether it is more than a matrix product.
+        if decision.site.name in ("dot_general", "div") and why_pinned(decision.site):
+            continue  # No rule was asked whether it is more than plain arithmetic.
         is_bag = decision.site.name in ("reduce_sum", "convert_element_type")
         if is_bag and form == notes.LEFT:
             continue  # Its gather has a row.

@@ -19,7 +19,7 @@ from jaxops._src.programs import calls
 _MOST_EQUATIONS = 256
 _SUMS = {
     *("scatter-add", "scatter-sub", "scatter-max", "scatter-min"),
-    *("reduce_sum", "convert_element_type", "dot_general"),
+    *("reduce_sum", "convert_element_type", "dot_general", "div"),
 }
 # These say nothing of what a call computes, or where.
 _IDLE_PARAMETERS = {"jaxpr", "name", "ctx_mesh", "keep_unused", "inline"}

@@ -73,11 +73,15 @@ def normalizers(inputs: Inputs, entries: Entries, scale: float, caller: Caller) 
     return jnp.concatenate([shifts, totals], axis=-1)
 
 
+def has_entries(target: Side, out_shape: tuple[int, ...], caller: Caller) -> Array:
+    """[*batch, targets, 1, 1]"""
+    ones = jnp.ones((*target.index[0].shape, 1, 1), np.int32)
+    return rows.sum_rows(ones, Entries(BY_POSITION, target), (*out_shape[:-2], 1, 1), caller) > 0
+
+
 def with_nan_where_masked(
     out: Array, normalizers: Array, target: Side, caller: Caller
 ) -> list[Array]:
     """From the kernel's results. A total of NaN makes the backward pass give NaN too."""
-    ones = jnp.ones((*target.index[0].shape, 1, 1), np.int32)
-    counts = rows.sum_rows(ones, Entries(BY_POSITION, target), (*out.shape[:-2], 1, 1), caller)
-    is_masked = (normalizers[..., 1:] == 0) & (counts > 0)
+    is_masked = (normalizers[..., 1:] == 0) & has_entries(target, out.shape, caller)
     return [jnp.where(is_masked, np.array(np.nan, one.dtype), one) for one in (out, normalizers)]

@@ -1,11 +1,11 @@
 """`segment_sum(softmax(logits, targets)[..., None] * value[sources], targets)`.
 
+The softmax's division may also come after the sum.
 If the logits are products of `query[targets]` and `key[sources]`, the kernel computes them too.
 """
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,21 +21,14 @@ from jaxops._src.primitives import attention
 from jaxops._src.primitives.rows import Entries, Side
 from jaxops._src.programs.rule import Gain, Match, Rewrite, Settings
 from jaxops._src.programs.sums import costs, entries, segment_costs
-from jaxops._src.programs.sums.accesses import FLOATS, Access, Shape, is_held_by
+from jaxops._src.programs.sums.accesses import Access, Shape, is_held_by
 from jaxops._src.programs.sums.ids import as_given
 from jaxops._src.programs.sums.logits import Products, find_products
-from jaxops._src.programs.sums.lookups import (
-    Gathered,
-    Lookup,
-    before_widening,
-    gather_behind,
-    leading_axes,
-    lookup_of,
-    read_lookup,
-)
-from jaxops._src.programs.sums.namings import naming_of, row_access_of
+from jaxops._src.programs.sums.lookups import Lookup, gather_behind, lookup_of, read_lookup
+from jaxops._src.programs.sums.namings import naming_of
 from jaxops._src.programs.sums.shares import Shares, shares_of
-from jaxops._src.programs.sums.softmaxes import Softmax, SoftmaxReader, both_orders, operands_of
+from jaxops._src.programs.sums.softmaxes import both_orders
+from jaxops._src.programs.sums.weighted_means import WeightedMean, find_weighted_mean
 
 # A lane of the kernel reads 16 bytes of one head.
 _LEAST_HEAD_WIDTH = 4
@@ -55,6 +48,7 @@ class Attention(NamedTuple):
     value: Lookup
     heads: int
     gives_zeros: bool  # for a target whose logits are all -inf, and else NaN
+    empty_is_nan: bool  # for a target without entries, and else 0
     has_base: bool  # that is not known to be zeros
     shares: Shares
     keys: Keys | None
@@ -72,38 +66,35 @@ class _Operands(NamedTuple):
 
 
 class AttentionRule:
-    sites = frozenset({"scatter-add"})
+    sites = frozenset({"scatter-add", "div"})
 
     def match(self, site: Equation, graph: Graph) -> Match[Attention] | None:
-        base, targets, messages = site.operands
-        target = row_access_of(site) if "scatter-max" in graph.names else None
-        if target is None or messages.aval.dtype not in FLOATS or not leading_axes(target.values):
+        if "scatter-max" not in graph.names or (mean := find_weighted_mean(site)) is None:
             return None
-        reader = SoftmaxReader(naming_of(site, target), target.values)
-        if (found := _read_messages(messages, reader)) is None:
-            return None
-        softmax, gathered = found
-        heads = softmax.logits.aval.size * target.width // messages.aval.size
-        if target.width < heads * _LEAST_HEAD_WIDTH or not _is_private(softmax.maxima, site, graph):
+        base, targets, messages = mean.scatter.operands
+        softmax, width = mean.softmax, mean.target.width
+        heads = softmax.logits.aval.size * width // messages.aval.size
+        if width < heads * _LEAST_HEAD_WIDTH or not _is_private(softmax.maxima, site, graph):
             return None
 
-        target, targets = as_given(target, targets)
-        value, of_value = lookup_of(*gathered)
+        target, targets = as_given(mean.target, targets)
+        value, of_value = lookup_of(*mean.rows)
         plan = Attention(
             target,
             site.results[0].aval,
             value,
             heads,
             softmax.gives_zeros,
+            mean.empty_is_nan,
             has_base=number_in(base) != 0,
-            shares=shares_of(target, site.results[0], targets),
+            shares=shares_of(target, mean.scatter.results[0], targets),
             keys=None,
             bias_shape=softmax.logits.aval.shape,
         )
         of_logits = [softmax.logits]
         products = find_products(softmax.logits)
         if products and _is_private(products.sums, site, graph):
-            plan, of_logits = _with_keys(plan, products, gathered, reader) or (plan, of_logits)
+            plan, of_logits = _with_keys(plan, products, mean) or (plan, of_logits)
         return Match(plan, [targets, *of_value, *[base] * plan.has_base, *of_logits])
 
     def cost(self, plan: Attention, settings: Settings) -> Gain:
@@ -141,53 +132,14 @@ def _is_private(value: Value, site: Equation, graph: Graph) -> bool:
     return True
 
 
-def _repeats_in_place(small: Shape, axes: Sequence[int], large: Shape) -> bool:
-    """Whether a broadcast only repeats each element next to itself."""
-    varying = [axis for axis, size in zip(axes, small, strict=True) if size != 1]
-    count = max(varying, default=-1) + 1
-    return varying == sorted(varying) and math.prod(large[:count]) == math.prod(small)
-
-
-def _before_repeats(value: Value) -> Value:
-    value = before_widening(value)
-    while (broadcast := value.producer) and broadcast.name == "broadcast_in_dim":
-        source = broadcast.operands[0]
-        axes = broadcast.params["broadcast_dimensions"]
-        if not _repeats_in_place(source.aval.shape, axes, value.aval.shape):
-            break
-        value = before_widening(source)
-    return value
-
-
-def _weighted_rows(messages: Value) -> Iterator[tuple[Value, Value]]:
-    """Each way to read them as weights and rows, where a weight serves neighbouring elements."""
-    product = before_widening(messages)
-    factors = operands_of(product, "mul")
-    if product.producer and (pair := operands_of(product, "dot_general")):
-        leading = tuple(range(min(factor.aval.ndim for factor in pair)))
-        if product.producer.params["dimension_numbers"] == (((), ()), (leading, leading)):
-            factors = pair
-    for weights, rows in both_orders(factors):
-        shape = weights.aval.shape
-        is_in_place = _repeats_in_place(shape, range(len(shape)), product.aval.shape)
-        if is_in_place and rows.aval.size == product.aval.size:
-            yield _before_repeats(weights), rows
-
-
-def _read_messages(messages: Value, reader: SoftmaxReader) -> tuple[Softmax, Gathered] | None:
-    for weights, rows in _weighted_rows(messages):
-        if (gathered := gather_behind(rows, reader.layout)) and (softmax := reader.read(weights)):
-            return softmax, gathered
-    return None
-
-
 def _with_keys(
-    plan: Attention, products: Products, value: Gathered, reader: SoftmaxReader
+    plan: Attention, products: Products, mean: WeightedMean
 ) -> tuple[Attention, list[Value]] | None:
     """The plan that computes the logits too, and the operands for them."""
+    reader = mean.reader
     for factors in both_orders(products.factors):
         query, key = (gather_behind(factor, reader.layout) for factor in factors)
-        if not query or not key or naming_of(*key) != naming_of(*value):
+        if not query or not key or naming_of(*key) != naming_of(*mean.rows):
             continue
         tables = [gather.operands[0] for gather, _ in (query, key)]
         would_narrow = not all(is_held_by(one.aval.dtype, plan.result.dtype) for one in tables)
@@ -223,7 +175,11 @@ def _attend(operands: _Operands, *, plan: Attention, caller: Caller) -> Array:
     edges = Entries(source, dataclasses.replace(side, clamps=False))
     edges = jax.tree.map(lambda ids: jnp.broadcast_to(ids, (*batch, target.entries)), edges)
     out = attention.attend(inputs, edges, plan.keys.scale if plan.keys else 1.0, caller)
-    out = target.table.restored(out)
+    if plan.empty_is_nan:
+        has_entries = attention.has_entries(edges.target, out.shape, caller)
+        # As a quotient its tangent is NaN too, and the kernel gets no infinite cotangent.
+        out = jnp.where(has_entries, out, 0) / has_entries.astype(dtype)
+    out = target.table.restored(out).reshape(plan.result.shape)
     return out if operands.base is None else operands.base + out
 
 

@@ -28,8 +28,13 @@ _KNOWN_PARAMETERS = {
 class Softmax(NamedTuple):
     logits: Value
     maxima: Value
-    # For a segment whose logits are all -inf. Without guards, its weights are NaN.
-    gives_zeros: bool
+    has_guard: bool  # against a maximum of -inf
+    has_floor: bool  # under the totals
+
+    @property
+    def gives_zeros(self) -> bool:
+        """For a segment whose logits are all -inf. Otherwise its weights are NaN."""
+        return self.has_guard and self.has_floor
 
 
 def operands_of(value: Value, name: str) -> list[Value]:
@@ -103,22 +108,33 @@ class SoftmaxReader(NamedTuple):
     layout: Grouped
 
     def read(self, weights: Value) -> Softmax | None:
-        for powers, totals, has_floor in self._quotients(weights):
-            if self._scattered(totals, "scatter-add", 0) is not before_widening(powers):
-                continue
-            exponent = operands_of(powers, "exp")
-            shifted = exponent and operands_of(exponent[0], "sub")
-            if not shifted or any(one.aval.size != weights.aval.size for one in shifted):
-                continue
-            logits, shifts = shifted
-            maxima, undone = self._table_of(shifts, [_before_stop, _before_guard, _before_stop])
-            compared = maxima and self._scattered(maxima, "scatter-max", -math.inf)
-            if maxima is None or compared is None:
-                continue
-            unstopped = before_widening(_before_stop(compared) or compared)
-            if before_widening(logits) in (compared, unstopped):
-                return Softmax(logits, maxima, gives_zeros=has_floor and _before_guard in undone)
-        return None
+        readings = (self._read_powers(*quotient) for quotient in self._quotients(weights))
+        return next(filter(None, readings), None)
+
+    def read_undivided(self, powers: Value, divisor: Value) -> Softmax | None:
+        """`divisor` has a number for each row and head, and divides the weighted sum."""
+        floored = _before_floor(divisor)
+        totals = before_widening(floored or divisor)
+        if totals.aval.size != divisor.aval.size:
+            return None
+        return self._read_powers(powers, totals, has_floor=floored is not None)
+
+    def _read_powers(self, powers: Value, totals: Value, has_floor: bool) -> Softmax | None:
+        if self._scattered(totals, "scatter-add", 0) is not before_widening(powers):
+            return None
+        exponent = operands_of(powers, "exp")
+        shifted = exponent and operands_of(exponent[0], "sub")
+        if not shifted or any(one.aval.size != powers.aval.size for one in shifted):
+            return None
+        logits, shifts = shifted
+        maxima, undone = self._table_of(shifts, [_before_stop, _before_guard, _before_stop])
+        compared = maxima and self._scattered(maxima, "scatter-max", -math.inf)
+        if maxima is None or compared is None:
+            return None
+        unstopped = before_widening(_before_stop(compared) or compared)
+        if before_widening(logits) not in (compared, unstopped):
+            return None
+        return Softmax(logits, maxima, _before_guard in undone, has_floor)
 
     def _quotients(self, weights: Value) -> Iterator[tuple[Value, Value, bool]]:
         """Each way to read them as `powers / totals[ids]`, and whether the totals have a floor."""
