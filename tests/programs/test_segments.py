@@ -268,6 +268,39 @@ def test_the_maximum_may_be_guarded_by_a_test_for_infinity(is_infinite):
     assert "jaxops_ties_extremum" not in text
 
 
+GUARDS = {
+    "none": lambda largest: largest,
+    "isneginf": lambda largest: jnp.where(jnp.isneginf(largest), 0, largest),
+    "isinf": lambda largest: jnp.where(jnp.isinf(largest), 0, largest),
+    "isfinite": lambda largest: jnp.where(jnp.isfinite(largest), largest, 0),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("transposes", [False, True])
+def test_weights_beside_an_infinite_logit(guard, transposes):
+    """They are 0 only if the guard covers +inf. The values' gradient shows them."""
+    logits = jnp.array([1, np.inf, 0, -np.inf, 2, 1], np.float32)
+    targets = jnp.array([0, 0, 0, 0, 1, 1], np.int32)
+
+    def layer(value):
+        scores = logits.astype(value.dtype)
+        powers = jnp.exp(scores - GUARDS[guard](segment_max(scores, targets, 2))[targets])
+        weights = powers / segment_sum(powers, targets, 2)[targets]
+        return segment_sum(weights[:, None] * value[np.arange(6)[::-1]], targets, 2)
+
+    def gradient(function, value):
+        if transposes:
+            return jax.linear_transpose(function, value)(value[:2])[0]
+        return jax.vjp(function, value)[1](value[:2])[0]
+
+    value = jnp.ones((6, 4))
+    expected = in_float64(functools.partial(gradient, layer), value)
+    assert np.isfinite(expected[-1]).all() == (guard in ("isinf", "isfinite"))
+    assert_close(gradient(everything(layer), value), expected)
+    assert is_attention(layer, value)
+
+
 LAST_DIVISIONS = {
     "by its totals": ({}, True),
     "of a sum onto ones": ({"base": 1}, False),

@@ -25,6 +25,8 @@ class Inputs:
     targets: int = dataclasses.field(metadata={"static": True})
     # For a target that has entries, all with a logit of -inf: NaN as in plain JAX, and else 0.
     masked_is_nan: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Beside a logit of +inf, whose own weight is NaN, the others have the weight 0, and else NaN.
+    infinity_takes_all: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -41,6 +43,14 @@ class Inputs:
         return query, key, self.value, self.bias
 
 
+def _largest_beside(logits: Array, target: Side, targets: int, caller: Caller) -> Array:
+    """For each entry, the largest logit of its target."""
+    by_target = Entries(BY_POSITION, target)
+    shape = (*logits.shape[:-3], targets, *logits.shape[-2:])
+    largest = rows.extremum_rows(lax.stop_gradient(logits), by_target, shape, caller, is_min=False)
+    return softmax.spread(largest, target, caller)
+
+
 def _logits(inputs: Inputs, entries: Entries, scale: float, caller: Caller) -> Array:
     """[*batch, entries, heads, 1]. They are -inf where the source is absent."""
     query, key, _, _ = inputs.with_keys()
@@ -50,10 +60,7 @@ def _logits(inputs: Inputs, entries: Entries, scale: float, caller: Caller) -> A
     logits = jnp.where(is_present[..., None], logits, -np.inf)[..., None]
     if not inputs.masked_is_nan:
         return logits
-    by_target = Entries(BY_POSITION, entries.target)
-    shape = (*logits.shape[:-3], inputs.targets, *logits.shape[-2:])
-    largest = rows.extremum_rows(lax.stop_gradient(logits), by_target, shape, caller, is_min=False)
-    is_masked = softmax.spread(largest, entries.target, caller) == -np.inf
+    is_masked = _largest_beside(logits, entries.target, inputs.targets, caller) == -np.inf
     return logits + jnp.where(is_masked, np.array(np.nan, logits.dtype), 0)
 
 
@@ -62,6 +69,9 @@ def attend(
 ) -> Array:
     logits = _logits(inputs, entries, scale, caller)
     weights = softmax.softmax(logits, entries.target, inputs.targets, caller)
+    if inputs.infinity_takes_all:
+        largest = _largest_beside(logits, entries.target, inputs.targets, caller)
+        weights = jnp.where((largest == np.inf) & (logits < np.inf), 0, weights)
     weighted = entries._replace(weights=weights[..., 0])
     return rows.sum_rows(inputs.value.astype(dtype), weighted, inputs.out_shape, caller)
 
@@ -85,3 +95,9 @@ def with_nan_where_masked(
     """From the kernel's results. A total of NaN makes the backward pass give NaN too."""
     is_masked = (normalizers[..., 1:] == 0) & has_entries(target, out.shape, caller)
     return [jnp.where(is_masked, np.array(np.nan, one.dtype), one) for one in (out, normalizers)]
+
+
+def with_finite_totals(normalizers: Array) -> Array:
+    """Under a shift of +inf, a total of 1 makes the backward kernel's other weights 0."""
+    shifts, totals = jnp.split(normalizers, 2, axis=-1)
+    return jnp.concatenate([shifts, jnp.where(shifts == np.inf, 1, totals)], axis=-1)

@@ -170,6 +170,9 @@ class _Backward(Backward[_Residuals, Inputs]):
         (inputs, entries, saved), (cotangent,) = operands
         if not (native and ffi.fits(inputs, entries) and params["dtype"] == inputs.value.dtype):
             return self.plain(operands, **params)
+        if inputs.infinity_takes_all:
+            out, normalizers = saved
+            saved = [out, composed.with_finite_totals(normalizers)]
         arrays = ffi.backward(inputs, entries, saved, cotangent, params["scale"], params["inner"])
         return only_wanted(jax.tree.unflatten(jax.tree.structure(inputs), arrays), params["wanted"])
 

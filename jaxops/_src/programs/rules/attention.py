@@ -49,6 +49,7 @@ class Attention(NamedTuple):
     heads: int
     gives_zeros: bool  # for a target whose logits are all -inf, and else NaN
     empty_is_nan: bool  # for a target without entries, and else 0
+    has_upper_guard: bool  # against a maximum of +inf
     has_base: bool  # that is not known to be zeros
     shares: Shares
     keys: Keys | None
@@ -86,6 +87,7 @@ class AttentionRule:
             heads,
             softmax.gives_zeros,
             mean.empty_is_nan,
+            softmax.has_upper_guard,
             has_base=number_in(base) != 0,
             shares=shares_of(target, mean.scatter.results[0], targets),
             keys=None,
@@ -169,7 +171,15 @@ def _attend(operands: _Operands, *, plan: Attention, caller: Caller) -> Array:
     if plan.bias_shape and operands.bias is not None:
         bias = jnp.broadcast_to(operands.bias.astype(accumulation_dtype(dtype)), plan.bias_shape)
         bias = bias.reshape(*batch, target.entries, plan.heads)
-    inputs = attention.Inputs(query, key, value, bias, target.row_sizes[0], not plan.gives_zeros)
+    inputs = attention.Inputs(
+        query,
+        key,
+        value,
+        bias,
+        target.row_sizes[0],
+        masked_is_nan=not plan.gives_zeros,
+        infinity_takes_all=plan.has_upper_guard,
+    )
 
     side = target.side(entries.shown_to_checkify(target, operands.targets))
     edges = Entries(source, dataclasses.replace(side, clamps=False))

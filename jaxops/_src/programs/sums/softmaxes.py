@@ -29,6 +29,7 @@ class Softmax(NamedTuple):
     logits: Value
     maxima: Value
     has_guard: bool  # against a maximum of -inf
+    has_upper_guard: bool  # against one of +inf too
     has_floor: bool  # under the totals
 
     @property
@@ -77,28 +78,37 @@ def _before_floor(value: Value) -> Value | None:
     return None
 
 
-def _finds_infinity(test: Value, value: Value) -> bool:
-    """Whether it is `value == -inf` or `isinf(value)`."""
-    if not (compared := operands_of(test, "eq")):
-        return False
-    if operands_of(compared[0], "abs") == [value]:
-        return number_in(compared[1]) == math.inf
-    return compared[0] is value and number_in(compared[1]) == -math.inf
+def _is_plus_or_minus_infinity(test: Value, value: Value) -> bool:
+    compared = operands_of(test, "eq")
+    is_of_magnitude = compared and operands_of(compared[0], "abs") == [value]
+    return bool(is_of_magnitude) and number_in(compared[1]) == math.inf
 
 
-def _before_guard(value: Value) -> Value | None:
-    """`where(isfinite(m), m, 0)`, or by `m == -inf` or `isinf(m)`, with any finite number."""
+def _is_finite_number(value: Value) -> bool:
+    number = number_in(value)
+    return isinstance(number, float) and math.isfinite(number)
+
+
+def _before_lower_guard(value: Value) -> Value | None:
+    """`where(m == -inf, 0, m)`, with any finite number."""
+    choice = operands_of(value, "select_n")
+    if len(choice) != 3 or not (compared := operands_of(choice[0], "eq")):
+        return None
+    _, kept, replacement = choice
+    is_guard = compared[0] is kept and number_in(compared[1]) == -math.inf
+    return kept if is_guard and _is_finite_number(replacement) else None
+
+
+def _before_full_guard(value: Value) -> Value | None:
+    """`where(isfinite(m), m, 0)`, or by `isinf(m)`, with any finite number."""
     choice = operands_of(value, "select_n")
     if len(choice) != 3:
         return None
     test, if_false, if_true = choice
-    if operands_of(test, "is_finite") == [if_true]:
-        kept, replacement = if_true, number_in(if_false)
-    elif _finds_infinity(test, if_false):
-        kept, replacement = if_false, number_in(if_true)
-    else:
-        return None
-    return kept if isinstance(replacement, float) and math.isfinite(replacement) else None
+    if operands_of(test, "is_finite") == [if_true] and _is_finite_number(if_false):
+        return if_true
+    is_guard = _is_plus_or_minus_infinity(test, if_false)
+    return if_false if is_guard and _is_finite_number(if_true) else None
 
 
 class SoftmaxReader(NamedTuple):
@@ -127,14 +137,16 @@ class SoftmaxReader(NamedTuple):
         if not shifted or any(one.aval.size != powers.aval.size for one in shifted):
             return None
         logits, shifts = shifted
-        maxima, undone = self._table_of(shifts, [_before_stop, _before_guard, _before_stop])
+        guards = _before_lower_guard, _before_full_guard
+        maxima, undone = self._table_of(shifts, [_before_stop, *guards, _before_stop])
         compared = maxima and self._scattered(maxima, "scatter-max", -math.inf)
         if maxima is None or compared is None:
             return None
         unstopped = before_widening(_before_stop(compared) or compared)
         if before_widening(logits) not in (compared, unstopped):
             return None
-        return Softmax(logits, maxima, _before_guard in undone, has_floor)
+        has_guard = not undone.isdisjoint(guards)
+        return Softmax(logits, maxima, has_guard, _before_full_guard in undone, has_floor)
 
     def _quotients(self, weights: Value) -> Iterator[tuple[Value, Value, bool]]:
         """Each way to read them as `powers / totals[ids]`, and whether the totals have a floor."""
