@@ -30,17 +30,30 @@ OperandsOf = Callable[[Equation, Graph], Sequence[Value] | None]
 
 def graph_of(jaxpr: core.Jaxpr, operands_of: OperandsOf) -> Graph:
     """As the rules see it."""
-    # An inlined equation has the very source of its outermost call.
-    helpers = {id(call.source_info): call for call in jaxpr.eqns if _is_helper(call)}
-    crossed = set[int]()
+    helpers = [call for call in jaxpr.eqns if _is_helper(call)]
+    closed = set(map(id, helpers))
     if helpers and len(jaxpr.eqns) > 1:
-        whole = _opened(jaxpr, closed=set())
-        for site in whole.equations:
-            if site.name in _SUMS and (operands := operands_of(site, whole)):
-                sources = (id(equation.traced.source_info) for equation in _between(operands, site))
-                owners = {source if source in helpers else None for source in sources}
-                crossed.update(filter(None, owners) if len(owners) > 1 else ())
-    return _opened(jaxpr, {id(call) for source, call in helpers.items() if source not in crossed})
+        closed -= _crossed(jaxpr, helpers, operands_of)
+    return _opened(jaxpr, closed)
+
+
+def _crossed(
+    jaxpr: core.Jaxpr, helpers: Sequence[core.JaxprEqn], operands_of: OperandsOf
+) -> set[int]:
+    """The ids of the helpers that hold a part of a match, but not all of it."""
+    # An inlined equation has the very source of its outermost call. JAX may share one source among
+    # equations, so each helper gets a copy.
+    copies = {id(call): call.replace(source_info=call.source_info.replace()) for call in helpers}
+    helper_by_source = {id(copy.source_info): helper for helper, copy in copies.items()}
+    marked = jaxpr.replace(eqns=[copies.get(id(equation), equation) for equation in jaxpr.eqns])
+    whole = _opened(marked, closed=set())
+    crossed = set[int]()
+    for site in whole.equations:
+        if site.name in _SUMS and (operands := operands_of(site, whole)):
+            sources = (id(equation.traced.source_info) for equation in _between(operands, site))
+            owners = set(map(helper_by_source.get, sources))
+            crossed.update(filter(None, owners) if len(owners) > 1 else ())
+    return crossed
 
 
 def _opened(jaxpr: core.Jaxpr, closed: set[int]) -> Graph:
