@@ -12,10 +12,22 @@
 
 namespace jaxops::cuda {
 
+// `value` with `function` applied to each of its 32-bit words. NVRTC does not always unroll a loop
+// over the array's range, and then moves it to local memory.
+template <typename T, typename Function>
+__device__ T MapWords(T value, Function function) {
+  constexpr int kWords = (sizeof(T) + 3) / 4;
+  uint32_t words[kWords] = {};
+  memcpy(words, &value, sizeof(T));
+  Each<kWords>([&](int i) { words[i] = function(words[i]); });
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
 // The whole warp must call it.
 template <typename T>
 __device__ T Pinned(T value) {
-  return Shuffle(value, threadIdx.x % kWarpSize);
+  return MapWords(value, [](uint32_t word) { return Shuffle(word, threadIdx.x % kWarpSize); });
 }
 
 // For a value that all lanes share. The compiler then also knows that they branch the same way.
@@ -30,14 +42,23 @@ __device__ inline int Warp() { return Uniform<int>(threadIdx.x / kWarpSize); }
 // waits for them. Otherwise it would wait at their first use, and then for all later loads as well.
 template <typename T>
 __device__ T SettledIf(bool condition, T value) {
-  uint32_t words[(sizeof(T) + 3) / 4] = {};
-  memcpy(words, &value, sizeof(T));
-#pragma unroll
-  for (uint32_t& word : words) {
+  return MapWords(value, [&](uint32_t word) {
     asm volatile("and.b32 %0, %0, %1;" : "+r"(word) : "r"(-int{condition}) : "memory");
-  }
-  memcpy(&value, words, sizeof(T));
-  return value;
+    return word;
+  });
+}
+
+// Reads all of a loaded vector, by a store that never runs, as no grid has a second row. A word
+// that nothing reads lends its register to other values, which then wait for the load to end.
+template <typename T>
+__device__ void KeepInRegisters(T vector) {
+  uint32_t any = 0;
+  MapWords(vector, [&](uint32_t word) { return any |= word; });
+  asm volatile(
+      "{ .reg .pred never; .reg .b32 rows;\n"
+      "mov.u32 rows, %%nctaid.y;\n"
+      "setp.gt.u32 never, rows, 1;\n"
+      "@never st.shared.b32 [%0], %0; }" ::"r"(any));
 }
 
 // A pinned place in dynamic shared memory. Offsets are in bytes.

@@ -121,6 +121,7 @@ def test_cells_whose_units_mix(problem, rng):
         Problem("layer norm gru", 20, 1, 256, "tf32"),
         Problem("layer norm gru", 20, 64, 250, "tf32"),
         Problem("layer norm gru", 9, 300, 512, "bfloat16", resets=True),
+        Problem("layer norm gru", 9, 33, 460, "bfloat16"),
         Problem("layer norm gru", 9, 700, 72, "float16"),
         Problem("layer norm lstm", 9, 37, 136, "float32"),
         # These are too large for a cluster.

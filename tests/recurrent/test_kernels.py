@@ -36,6 +36,9 @@ def case(path, cell, precision, hidden, batch, *, sanitize=False, **options):
         case(Path.CLUSTER, "lstm", "float16", 250, 70, directions=2, sanitize=True),
         case(Path.CLUSTER, "gru", "tf32", 111, 989),
         case(Path.CLUSTER, "tanh", "bfloat16", 19, 2500, time_major=True),
+        # Backward, an odd last sequence sends two slabs at once. Here the last block has only one.
+        *(case(Path.CLUSTER, "gru", "bfloat16", 464, 7 * n - 1) for n in (1, 3, 5, 7)),
+        case(Path.CLUSTER, "tanh", "bfloat16", 200, 89, sanitize=True),
         # A group of one block, which is launched with an idle companion.
         case(Path.CLUSTER, "lstm", "bfloat16", 16, 11, directions=2, sanitize=True),
         case(Path.CLUSTER, "gru", "float32", 7, 2500),

@@ -5,6 +5,7 @@
 // each other block a partial sum of that block's dh. The owner adds those in a fixed order.
 #pragma once
 
+#include "recurrence/cuda/cluster_slabs.cuh"
 #include "recurrence/cuda/mailboxes.cuh"
 #include "recurrence/cuda/runner.cuh"
 #include "recurrence/cuda/weights.cuh"
@@ -25,8 +26,7 @@ class ClusterBackward {
   static constexpr int kSlabs = StateBytes(kKind) / sizeof(typename Pass::T) / kWarpUnits / kWarps;
   // Slabs that are summed side by side, to hide the latency of mma.
   static constexpr int kBurst = Min(kSlabs, 2);
-  // A box has a partial sum from each block for each thread. A warp's threads have one slab of two
-  // sequences, in the order that mma yields them.
+  // A box has a partial sum from each block for each thread.
   static constexpr int kPartialsBytes = kThreads * sizeof(Real);
   using Boxes = Mailboxes<Tiles(kKind), kMaxClusterBlocks * kPartialsBytes, 1>;
 
@@ -34,31 +34,28 @@ class ClusterBackward {
   static constexpr int kSharedBytes = Boxes::kBytes + Boxes::kBoxes * kGradientsBytes;
 
   __device__ ClusterBackward(const Sweep& sweep, const Plan& plan, const Group& group)
-      : slabs_a_block_(plan.units / kWarpUnits),
+      : layout_(sweep, plan, group),
+        slabs_a_block_(plan.units / kWarpUnits),
         blocks_(cuda::Pinned(plan.blocks)),
-        has_cells_(__any_sync(cuda::kAllLanes, Sequence() < plan.sequences)),
-        pass_(sweep, plan, {group.layer, group.first_unit + UnitInBlock(), Sequence()}),
-        boxes_(kSharedBytes, plan.blocks * OwnSlabs(sweep, group) * CeilDiv(plan.sequences, 2) *
-                                 cuda::kWarpSize * sizeof(Real)),
+        has_cells_(__any_sync(cuda::kAllLanes, layout_.Sequence() < plan.sequences)),
+        packs_sends_(cuda::Pinned<int>(layout_.PacksSends())),
+        pass_(sweep, plan,
+              {group.layer, group.first_unit + layout_.UnitInBlock(), layout_.Sequence()}),
+        boxes_(kSharedBytes, plan.blocks * layout_.ReceivingThreads() * sizeof(Real)),
         partials_(threadIdx.x * sizeof(Real)),
-        own_(Boxes::kBytes + Sequence() * kPitch + UnitInBlock() * sizeof(Message)),
+        own_(Boxes::kBytes + layout_.Sequence() * kPitch + layout_.UnitInBlock() * sizeof(Message)),
         gradients_(Boxes::kBytes + Line() * kPitch + ChunkOffset(0)) {
-    const int rank = group.first_unit / plan.units, all_slabs = CeilDiv(sweep.hidden, kWarpUnits);
-    const int slabs = CeilDiv(all_slabs - cuda::Warp(), kWarps);
+    const int rank = group.first_unit / plan.units;
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      // Blocks start at different slabs, so that they do not all send to the same one at once.
-      const int slab = (cuda::Warp() + i * kWarps + (rank + 1) * slabs_a_block_) % all_slabs;
-      const int warp = Quarter() * slabs_a_block_ + slab % slabs_a_block_;
-      ranks_[i] =
-          cuda::Pinned(i < slabs && 2 * Quarter() < plan.sequences ? slab / slabs_a_block_ : -1);
-      destinations_[i] = cuda::SharedPlace(rank * kPartialsBytes +
-                                           (warp * cuda::kWarpSize + 4 * Line()) * sizeof(Real));
+      const auto route = layout_.RouteOf(i);
+      ranks_[i] = cuda::Pinned(route.owner);
+      destinations_[i] = cuda::SharedPlace(rank * kPartialsBytes + route.thread * sizeof(Real));
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const bool is_own = i < slabs && ChunkOffset(chunk) < plan.units * sizeof(Message);
+        const bool is_own = ChunkOffset(chunk) < plan.units * sizeof(Message);
         weights_[i / kBurst][chunk][i % kBurst] =
-            LoadFragment<Pass>(sweep, group.layer, is_own ? slab * kWarpUnits : sweep.hidden, 0,
+            LoadFragment<Pass>(sweep, group.layer, is_own ? route.first_unit : sweep.hidden, 0,
                                group.first_unit * sizeof(Message) + ChunkOffset(chunk));
       }
     }
@@ -66,27 +63,15 @@ class ClusterBackward {
 
   __device__ void Run(const Sweep& sweep, const Plan& plan, const Group& group) {
     const auto start = [&](int tile) {
-      return Runner<Pass>(sweep, plan, group, pass_, tile, Sequence(),
-                          group.first_unit + UnitInBlock());
+      return Runner<Pass>(sweep, plan, group, pass_, tile, layout_.Sequence(),
+                          group.first_unit + layout_.UnitInBlock());
     };
     boxes_.RunTiles(plan, group, start, [&](auto&&... arguments) { Turn(arguments...); });
     cuda::SyncCluster();
   }
 
  private:
-  // Of this thread's cell.
-  __device__ int Sequence() const {
-    return threadIdx.x / cuda::kWarpSize / slabs_a_block_ * 2 + Quarter() % 2;
-  }
-  __device__ int UnitInBlock() const {
-    return threadIdx.x / cuda::kWarpSize % slabs_a_block_ * kWarpUnits + Quarter() / 2 * 8 + Line();
-  }
-
-  __device__ int OwnSlabs(const Sweep& sweep, const Group& group) const {
-    return Min<int>(slabs_a_block_, CeilDiv(sweep.hidden - group.first_unit, kWarpUnits));
-  }
-
-  __device__ void Turn(int tile, int step, Runner<Pass>& runner) {
+  __device__ void Turn(int tile, unsigned step, Runner<Pass>& runner) {
     const int gradients = Boxes::Box(tile, step) * kGradientsBytes;
     typename Pass::Outputs outputs;
     if (has_cells_) {
@@ -114,12 +99,13 @@ class ClusterBackward {
       const Real a = one(first), b = one(first + 1), c = one(first + 2), d = one(first + 3);
       return (a + b) + (c + d);
     };
-    const Real sum = four(0) + four(4);
-    return blocks_ > 8 ? sum + (four(8) + four(12)) : sum;
+    // The branch comes first, so that all loads are under way before the first sum waits.
+    if (blocks_ > 8) return (four(0) + four(4)) + (four(8) + four(12));
+    return four(0) + four(4);
   }
 
   template <int kUsedChunks>
-  __device__ void MultiplyAndSend(int tile, int step, int gradients) const {
+  __device__ void MultiplyAndSend(int tile, unsigned step, int gradients) const {
     uint4 vectors[kUsedChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kUsedChunks; ++chunk) {
@@ -134,6 +120,10 @@ class ClusterBackward {
       }
       Real values[kBurst][4];
       sums.Finish(values);
+      if constexpr (kBurst == 2) {
+        values[0][1] = packs_sends_ ? values[1][0] : values[0][1];
+        values[0][3] = packs_sends_ ? values[1][2] : values[0][3];
+      }
 #pragma unroll
       for (int i = 0; i < kBurst; ++i) {
         const int slab = burst * kBurst + i;
@@ -143,8 +133,9 @@ class ClusterBackward {
     }
   }
 
+  SlabLayout<kSlabs> layout_;
   int slabs_a_block_, blocks_;
-  bool has_cells_;
+  bool has_cells_, packs_sends_;
   Pass pass_;
   Boxes boxes_;
   cuda::SharedPlace partials_, own_, gradients_;

@@ -22,6 +22,9 @@ class ClusterForward {
   static constexpr int kFragments = (Pass::kRows + 1) / 2;           // of a chunk: two gates each
   static constexpr int kVectorUnits = sizeof(uint4) / sizeof(T);
   static constexpr int kLineBytes = kTileSequences * sizeof(uint4);
+  // The most that a warp needs, to send its vectors to all blocks.
+  static constexpr int kSendRounds =
+      kMaxClusterBlocks * kSequences * kUnits / kVectorUnits / cuda::kWarpSize;
   static constexpr int kTiles = Tiles(kKind);
   using Boxes = Mailboxes<kTiles, kStateBytes * kTileSequences, 0>;
   using Gates = cuda::Vector<Real, 2 * kFragments>;
@@ -99,7 +102,7 @@ class ClusterForward {
     return vector * kLineBytes + (sequence ^ vector % 4) * sizeof(uint4);
   }
 
-  __device__ void Turn(int tile, int step, Runner<Pass>& runner) {
+  __device__ void Turn(int tile, unsigned step, Runner<Pass>& runner) {
     boxes_.Await(tile, step);
     typename Math::template Sums<kFragments, Chains(kKind) / kFragments> sums;
 #pragma unroll
@@ -124,14 +127,19 @@ class ClusterForward {
     runner.StoreAndMoveOn(outputs);
   }
 
-  __device__ void Send(int tile, int step, T h) const {
+  __device__ void Send(int tile, unsigned step, T h) const {
     __syncwarp();
     own_.Store(0, Pass::One::Filled(Math::Round(h)));
     __syncwarp();
     const auto vector = collected_.template Load<uint4>();
+    const auto send_to = [&](int rank) { boxes_.Send(tile, step, rank, destination_, vector); };
+    // Two rounds are quicker without a loop. With more, skipping the unused ones is slower.
+    if constexpr (kSendRounds == 2) {
+      if (first_rank_ < blocks_) send_to(first_rank_);
+      if (first_rank_ + ranks_at_once_ < blocks_) send_to(first_rank_ + ranks_at_once_);
+    } else {
 #pragma unroll 1
-    for (int rank = first_rank_; rank < blocks_; rank += ranks_at_once_) {
-      boxes_.Send(tile, step, rank, destination_, vector);
+      for (int rank = first_rank_; rank < blocks_; rank += ranks_at_once_) send_to(rank);
     }
     boxes_.Expect(tile, step);
   }

@@ -19,8 +19,8 @@ class Mailboxes {
   static constexpr int kBoxes = 2 * kTiles;
   static constexpr int kBytes = kBoxes * kBoxBytes + 128;
 
-  __device__ static int Box(int tile, int step) { return 2 * tile + (step & 1); }
-  __device__ static int Offset(int tile, int step) { return Box(tile, step) * kBoxBytes; }
+  __device__ static int Box(int tile, unsigned step) { return 2 * tile + (step & 1); }
+  __device__ static int Offset(int tile, unsigned step) { return Box(tile, step) * kBoxBytes; }
 
   // By the whole cluster. Clears `shared_bytes`, which may be more than the boxes.
   __device__ Mailboxes(int shared_bytes, int bytes_a_step)
@@ -34,17 +34,18 @@ class Mailboxes {
   }
 
   // Thread 0 must call it for each step, after awaiting the one before.
-  __device__ void Expect(int tile, int step) const {
+  __device__ void Expect(int tile, unsigned step) const {
     if (expected_ > 0) cuda::ExpectBytes(Barrier(tile, step), expected_);
   }
 
   // Returns at once for the step before the first.
-  __device__ void Await(int tile, int step) const {
+  __device__ void Await(int tile, unsigned step) const {
     cuda::AwaitPhase(Barrier(tile, step), (step - kFirstStep) >> 1 & 1);
   }
 
   // `place` is in the first box.
-  __device__ void Send(int tile, int step, int rank, cuda::SharedPlace place, uint4 data) const {
+  __device__ void Send(int tile, unsigned step, int rank, cuda::SharedPlace place,
+                       uint4 data) const {
     cuda::SendToBlock(rank, place.Address(Offset(tile, step)), data, Barrier(tile, step));
   }
 
@@ -52,16 +53,19 @@ class Mailboxes {
   // the next step. No block may exit while that is on its way to it.
   template <typename Start, typename Turn>
   __device__ void RunTiles(const Plan& plan, const Group& group, Start start, Turn turn) const {
-    const int steps = group.Steps(plan);
+    unsigned steps = group.Steps(plan);
     auto first = start(0);
     // One loop with a branch would wait for its latest loads at every step.
     if (kTiles == 1 || plan.tiles == 1) {
+      // In pairs, each step knows its box at compile time. A step past the end writes nothing.
+      steps += steps % 2;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) turn(0, step, first);
+      for (unsigned step = 0; step < steps; step += 2)
+        turn(0, step, first), turn(0, step + 1, first);
     } else {
       auto second = start(1);
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) turn(0, step, first), turn(1, step, second);
+      for (unsigned step = 0; step < steps; ++step) turn(0, step, first), turn(1, step, second);
       second.Finish();
       Await(1, steps);
     }
@@ -70,7 +74,7 @@ class Mailboxes {
   }
 
  private:
-  __device__ uint32_t Barrier(int tile, int step) const {
+  __device__ uint32_t Barrier(int tile, unsigned step) const {
     return barriers_.Address(Box(tile, step) * sizeof(uint64_t));
   }
 

@@ -40,6 +40,9 @@ class Runner {
       is_cut_ = cuda::Pinned<int>(active() && IsCut(cuts_, remaining_ - 1));
       LoadCuts(1);
     }
+    // This load must be the last, so that it is open when the loop starts, as after every step.
+    // Otherwise the assembler waits for it at the top of each step, and not in MoveOn.
+    __syncwarp();
     if (remaining_ > 1) next_ = pass.Load(sweep, at_ + stride_);
   }
 

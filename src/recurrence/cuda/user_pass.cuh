@@ -101,6 +101,8 @@ class UserPass : public PassTypes<Cell, Math, kIsAligned, kTakesCuts> {
     Real read[Reads::kValues + kResiduals + 1];
     Reads::Convert(loaded.streams, read);
     if constexpr (kIsBackward) {
+      // The slopes may be padded, and a cell need not read them all.
+      if constexpr (Cell::kSlopes > 1) cuda::KeepInRegisters(loaded.slopes);
       Real* const residuals = read + Reads::kValues;
       cuda::Each<Cell::kSlopes>([&](int i) { residuals[i] = loaded.slopes[i]; });
       cuda::Each<Cell::kLinks>([&](int i) { residuals[Cell::kSlopes + i] = loaded.links[i]; });
