@@ -66,7 +66,8 @@ class ClusterBackward {
       return Runner<Pass>(sweep, plan, group, pass_, tile, layout_.Sequence(),
                           group.first_unit + layout_.UnitInBlock());
     };
-    boxes_.RunTiles(plan, group, start, [&](auto&&... arguments) { Turn(arguments...); });
+    boxes_.template RunTiles<Math>(plan, group, start,
+                                   [&](auto&&... arguments) { Turn(arguments...); });
     cuda::SyncCluster();
   }
 

@@ -79,7 +79,8 @@ class ClusterForward {
         if (has_cells_) Send(tile, 0, T(runner.h()));
         return runner;
       };
-      boxes_.RunTiles(plan, group, start, [&](auto&&... arguments) { Turn(arguments...); });
+      boxes_.template RunTiles<Math>(plan, group, start,
+                                     [&](auto&&... arguments) { Turn(arguments...); });
     }
     cuda::SyncCluster();
   }

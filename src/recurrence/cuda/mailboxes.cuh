@@ -51,17 +51,21 @@ class Mailboxes {
 
   // The loop over time, where `start(tile)` makes a Runner and `turn(tile, step, runner)` sends for
   // the next step. No block may exit while that is on its way to it.
-  template <typename Start, typename Turn>
+  template <typename Math, typename Start, typename Turn>
   __device__ void RunTiles(const Plan& plan, const Group& group, Start start, Turn turn) const {
     unsigned steps = group.Steps(plan);
     auto first = start(0);
     // One loop with a branch would wait for its latest loads at every step.
     if (kTiles == 1 || plan.tiles == 1) {
-      // In pairs, each step knows its box at compile time. A step past the end writes nothing.
-      steps += steps % 2;
+      // In pairs, each step knows its box at compile time, and one past the end writes nothing.
+      // Without tensor cores a step is long, and pairs would only double its code.
+      constexpr bool kInPairs = Math::kTensor;
+      if (kInPairs) steps += steps % 2;
 #pragma unroll 1
-      for (unsigned step = 0; step < steps; step += 2)
-        turn(0, step, first), turn(0, step + 1, first);
+      for (unsigned step = 0; step < steps; step += kInPairs ? 2 : 1) {
+        turn(0, step, first);
+        if constexpr (kInPairs) turn(0, step + 1, first);
+      }
     } else {
       auto second = start(1);
 #pragma unroll 1
