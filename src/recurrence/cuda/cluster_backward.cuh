@@ -26,6 +26,8 @@ class ClusterBackward {
   static constexpr int kSlabs = StateBytes(kKind) / sizeof(typename Pass::T) / kWarpUnits / kWarps;
   // Slabs that are summed side by side, to hide the latency of mma.
   static constexpr int kBurst = Min(kSlabs, 2);
+  // Without tensor cores a step is long, and pairs would only double its code.
+  static constexpr bool kStepsInPairs = Math::kTensor;
   // A box has a partial sum from each block for each thread.
   static constexpr int kPartialsBytes = kThreads * sizeof(Real);
   using Boxes = Mailboxes<Tiles(kKind), kMaxClusterBlocks * kPartialsBytes, 1>;
@@ -66,8 +68,8 @@ class ClusterBackward {
       return Runner<Pass>(sweep, plan, group, pass_, tile, layout_.Sequence(),
                           group.first_unit + layout_.UnitInBlock());
     };
-    boxes_.template RunTiles<Math>(plan, group, start,
-                                   [&](auto&&... arguments) { Turn(arguments...); });
+    boxes_.template RunTiles<kStepsInPairs>(plan, group, start,
+                                            [&](auto&&... arguments) { Turn(arguments...); });
     cuda::SyncCluster();
   }
 

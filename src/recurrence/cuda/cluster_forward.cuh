@@ -26,6 +26,8 @@ class ClusterForward {
   static constexpr int kSendRounds =
       kMaxClusterBlocks * kSequences * kUnits / kVectorUnits / cuda::kWarpSize;
   static constexpr int kTiles = Tiles(kKind);
+  // In float32, pairs make some small layers a tenth slower.
+  static constexpr bool kStepsInPairs = sizeof(T) == 2;
   using Boxes = Mailboxes<kTiles, kStateBytes * kTileSequences, 0>;
   using Gates = cuda::Vector<Real, 2 * kFragments>;
   static constexpr int kTradeBytes = kThreads * sizeof(Gates);
@@ -79,8 +81,8 @@ class ClusterForward {
         if (has_cells_) Send(tile, 0, T(runner.h()));
         return runner;
       };
-      boxes_.template RunTiles<Math>(plan, group, start,
-                                     [&](auto&&... arguments) { Turn(arguments...); });
+      boxes_.template RunTiles<kStepsInPairs>(plan, group, start,
+                                              [&](auto&&... arguments) { Turn(arguments...); });
     }
     cuda::SyncCluster();
   }

@@ -50,17 +50,15 @@ class Mailboxes {
   }
 
   // The loop over time, where `start(tile)` makes a Runner and `turn(tile, step, runner)` sends for
-  // the next step. No block may exit while that is on its way to it.
-  template <typename Math, typename Start, typename Turn>
+  // the next step. No block may exit while that is on its way to it. With `kInPairs`, a lone tile
+  // takes two steps a round, so that each knows its box at compile time.
+  template <bool kInPairs, typename Start, typename Turn>
   __device__ void RunTiles(const Plan& plan, const Group& group, Start start, Turn turn) const {
     unsigned steps = group.Steps(plan);
     auto first = start(0);
     // One loop with a branch would wait for its latest loads at every step.
     if (kTiles == 1 || plan.tiles == 1) {
-      // In pairs, each step knows its box at compile time, and one past the end writes nothing.
-      // Without tensor cores a step is long, and pairs would only double its code.
-      constexpr bool kInPairs = Math::kTensor;
-      if (kInPairs) steps += steps % 2;
+      if (kInPairs) steps += steps % 2;  // A step past the end writes nothing.
 #pragma unroll 1
       for (unsigned step = 0; step < steps; step += kInPairs ? 2 : 1) {
         turn(0, step, first);
