@@ -1,5 +1,8 @@
 """A sum takes no more memory under `accelerate`. These programs are compiled, and never run."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +40,81 @@ def test_nor_does_a_bags_gradient_that_was_taken_first():
     step = jaxops.accelerate(jax.value_and_grad(padded_bags), platform="cuda")
     assert all(site.startswith("taken") for site in sites(step, *BAGS))
     assert temporary_bytes(step, *BAGS) < ALLOWANCE
+
+
+def bag(table, ids):
+    return jnp.tanh(table[ids].sum(1))
+
+
+def rows(table, ids):
+    return jnp.tanh(jnp.take(table, ids, 0))
+
+
+def dots(table, ids):
+    return jnp.tanh((table[ids] * table[ids[::-1]]).sum(-1))
+
+
+def messages(table, ids):
+    return jnp.tanh(jax.ops.segment_sum(table[ids.ravel()], ids.ravel() % 4096, 4096))
+
+
+# Of a function that looks rows up, its table, and ids for 8 calls.
+SHARED = {
+    "twice": lambda f, table, ids: f(table, ids[0]).sum() + f(table, ids[1]).sum(),
+    "tied": lambda f, table, ids: f(table, ids[0]).sum() + jnp.tanh(table @ table[0]).sum(),
+    "scan": lambda f, table, ids: jax.lax.map(lambda ids: f(table, ids).sum(), ids).sum(),
+    "checkpoints": lambda f, table, ids: jax.lax.map(
+        jax.checkpoint(lambda ids: jax.jit(f)(table, ids).sum()), ids
+    ).sum(),
+}
+LARGE_TABLE, CALLS = S((2**21, 64), np.float32), S((8, 4096, 32), np.int32)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("lookup", [bag, messages])
+@pytest.mark.parametrize("name", SHARED)
+def test_the_gradients_of_a_large_table_are_added_in_place(name, lookup):
+    loss = functools.partial(SHARED[name], lookup)
+    plain = temporary_bytes(jax.grad(loss), LARGE_TABLE, CALLS)
+    for step in (jax.grad(jaxops.accelerate(loss)), jaxops.accelerate(jax.grad(loss))):
+        assert temporary_bytes(step, LARGE_TABLE, CALLS) <= plain + ALLOWANCE
+
+
+@pytest.mark.parametrize("lookup", [bag, rows, dots, messages])
+@pytest.mark.parametrize("name", SHARED)
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_kernel_writes_the_gradient_of_a_shared_table_only_if_it_is_small(is_large, name, lookup):
+    table = S((2**21 + is_large, 64), jnp.bfloat16)
+    step = jax.grad(jaxops.accelerate(functools.partial(SHARED[name], lookup), platform="cuda"))
+    calls = re.findall(r"custom_call @jaxops_.*", lowered_for_cuda(step, table, CALLS))
+    assert any(f"{len(table)}x" in call.rpartition("->")[2] for call in calls) != is_large
+
+
+def test_a_sum_is_added_to_a_large_array_in_place():
+    def update(table, values, ids):
+        return table + jax.jit(jax.ops.segment_sum, static_argnums=2)(values, ids, len(table))
+
+    arguments = LARGE_TABLE, S((2**20, 64), np.float32), S((2**20,), np.int32)
+    (site,) = sites(jaxops.accelerate(update, platform="cuda"), *arguments)
+    assert site.startswith("left") and "adds to in place" in site
+    (site,) = sites(jaxops.accelerate(update, platform="cuda", reproducible=True), *arguments)
+    assert site.startswith("taken")
+
+
+def each_read_once(tables, ids):
+    return sum(bag(table, ids[i]).sum() for i, table in enumerate(tables))
+
+
+def beside_larger_arrays(tables, ids):
+    logits = (bag(tables[0], ids[0]) + bag(tables[0], ids[1]))[:256] @ tables[0].T
+    return jnp.tanh(logits).sum()
+
+
+@pytest.mark.parametrize("loss", [each_read_once, beside_larger_arrays])
+def test_large_tables_that_keep_the_promise_are_taken(loss):
+    step = jax.grad(jaxops.accelerate(loss, platform="cuda"))
+    found = sites(step, [S((2**22, 64), jnp.bfloat16)] * 2, CALLS)
+    assert {site.split(":")[0] for site in found} == {"taken"}
 
 
 def outer_products(x, ids, y):

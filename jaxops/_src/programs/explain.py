@@ -11,7 +11,7 @@ from jaxops._src.core.picking import as_arguments, pick
 from jaxops._src.programs import audit
 from jaxops._src.programs.arguments import is_numpy_array
 from jaxops._src.programs.report import Report
-from jaxops._src.programs.rewriting import rewrite
+from jaxops._src.programs.rewriting import for_program, rewrite
 from jaxops._src.programs.rule import Settings
 
 
@@ -37,7 +37,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         platform = taken.platform or native.default_platform()
         rows = list(taken.rows)
         # The same program, as if all of it were under `accelerate`.
-        wrapped = rewrite(traced.jaxpr, Settings(platform, skips_tagged=True))
+        settings = for_program(Settings(platform, skips_tagged=True), traced.jaxpr)
+        wrapped = rewrite(traced.jaxpr, settings)
 
     paths = audit.live_paths(traced.jaxpr)
     wrapped_paths = audit.live_paths(wrapped)

@@ -35,6 +35,7 @@ from jaxops._src.programs.placement import why_pinned
 from jaxops._src.programs.rule import Gain, LeftAloneError, Match, Rule, Settings
 from jaxops._src.programs.rules import RULES
 from jaxops._src.programs.splicing import Splice
+from jaxops._src.programs.sums import shared_tables
 
 Result = TypeVar("Result")
 Jaxpr = TypeVar("Jaxpr", bound=AnyJaxpr)
@@ -53,9 +54,15 @@ def run_rewritten(settings: Settings, function: Callable[..., Result], *tangents
         return arrays
 
     traced = jax.make_jaxpr(arrays_of_result)(*tangents)
-    program = _rewritten(traced, settings, len(tangents)) or traced
+    program = _rewritten(traced, for_program(settings, traced), len(tangents)) or traced
     results = jax.core.eval_jaxpr(program.jaxpr, program.consts, *tangents)
     return rebuilds[0](map(jnp.asarray, results))
+
+
+def for_program(settings: Settings, program: AnyJaxpr) -> Settings:
+    """With what only the whole program shows."""
+    sizes = shared_tables.shared_sizes(jaxprs.opened(program))
+    return dataclasses.replace(settings, shared_sizes=settings.shared_sizes | sizes)
 
 
 def rewrite(jaxpr: Jaxpr, settings: Settings) -> Jaxpr:

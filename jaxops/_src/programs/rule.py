@@ -58,6 +58,8 @@ class Settings:
     on_tangents: bool = False
     # For `explain`, which asks what would become of the sites that no `accelerate` has seen.
     skips_tagged: bool = False
+    # The sizes of the tables that XLA would add to in place: see sums/shared_tables.py.
+    shared_sizes: frozenset[int] = frozenset()
     # XLA's own sums repeat bit for bit, so ours must too.
     xla_is_deterministic: bool = dataclasses.field(default_factory=_is_xla_deterministic)
 

@@ -105,6 +105,7 @@ class AttentionRule:
         times = segment_costs.attention_times(work, plan.heads, has_keys=plan.keys is not None)
         reason = segment_costs.why_better(work, times, settings)
         lookups = [plan.value, plan.keys.key] if plan.keys else [plan.value]
+        costs.check_unshared(settings, *(lookup.table.size for lookup in lookups))
         added = sum(lookup.copied_bytes(dtype) for lookup in lookups)
         return costs.within_memory(Gain(f"as gather_attention: {reason}", added), settings)
 

@@ -53,6 +53,7 @@ class BagRule:
         gradient = plan.gradient
         if chain.access.width < _LEAST_WIDTH and gradient.values_bytes <= fusion.MOST_ADDED_BYTES:
             raise LeftAloneError("for rows this short, only its gather is taken")
+        costs.check_unshared(settings, chain.table.size)
         reason = f"as embedding_bag, for its gradient: {costs.gain_of(gradient, settings).reason}"
         added = costs.copied_bytes(chain, plan.result.dtype)
         return costs.within_memory(Gain(reason, added), settings)

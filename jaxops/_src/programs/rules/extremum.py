@@ -78,6 +78,8 @@ class ExtremumRule:
         return Match(plan, [base, ids, *sources] if plan.has_base else [ids, *sources])
 
     def cost(self, plan: Extremum, settings: Settings) -> Gain:
+        if plan.lookup and not plan.is_shift:
+            costs.check_unshared(settings, plan.lookup.table.size)
         is_for_gradient = not (plan.is_shift or _gains_without_gradient(plan, settings))
         times = segment_costs.extremum_times(plan.work, with_gradient=is_for_gradient)
         reason = segment_costs.why_better(plan.work, times, settings, has_sums=not plan.is_shift)

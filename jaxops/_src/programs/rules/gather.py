@@ -65,6 +65,8 @@ class GatherRule:
         return Match(plan, [*site.operands, given])
 
     def cost(self, plan: Gather, settings: Settings) -> Gain:
+        table = plan.gradient.target.table
+        costs.check_unshared(settings, table.size(table.order))
         gain = costs.gain_of(plan.gradient, settings)
         reason = f"for its gradient: {gain.reason}"
         otherwise = "only its gradient would gain, and none is taken through accelerate"

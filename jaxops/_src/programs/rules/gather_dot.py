@@ -62,6 +62,7 @@ class GatherDotRule:
             )
         if first.access.width < _LEAST_WIDTH:
             raise LeftAloneError("for rows this short, only its gathers are taken")
+        costs.check_unshared(settings, *(side.table.size for side in plan.sides if side.has_ids))
         gradient = plan.gradient_in(first, second)
         reason = f"as gather_dot, for its gradient: {costs.gain_of(gradient, settings).reason}"
         added = sum(_copied_bytes(side, plan.dtype) for side in plan.sides)

@@ -69,6 +69,10 @@ class ScatterAddRule:
         return Match(plan, [base, ids, *sources] if has_base else [ids, *sources])
 
     def cost(self, plan: ScatterAdd, settings: Settings) -> Gain:
+        if not plan.has_base:
+            costs.check_unshared(settings, plan.result.size)
+        if plan.work.chain:
+            costs.check_unshared(settings, plan.work.chain.table.size)
         gain = costs.gain_of(plan.work, settings)
         added = gain.added_bytes
         if plan.subtracts and (chain := plan.work.chain):  # The kernel reads a negated table.

@@ -228,6 +228,15 @@ def gain_of(work: Work, settings: Settings) -> Gain:
     return within_memory(Gain(reason, added + work.wide_parts_bytes), settings)
 
 
+def check_unshared(settings: Settings, *sizes: int) -> None:
+    """Of the tables that a kernel would write: a sum's result, or a looked-up table's gradient."""
+    if not (settings.reproducible or settings.shared_sizes.isdisjoint(sizes)):
+        raise LeftAloneError(
+            "the kernel would need a second copy of a large table or of its gradient, which XLA "
+            "adds to in place; reproducible=True takes it all the same"
+        )
+
+
 def within_memory(gain: Gain, settings: Settings) -> Gain:
     if gain.added_bytes > fusion.MOST_ADDED_BYTES and not settings.reproducible:
         raise LeftAloneError(

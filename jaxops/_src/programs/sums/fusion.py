@@ -26,6 +26,10 @@ def _is_scatter(equation: Equation) -> bool:
     return equation.name.startswith("scatter")
 
 
+def writes_out_results(equation: Equation) -> bool:
+    return _is_unfused(equation) or _is_scatter(equation)
+
+
 def _is_as_large(value: Value, reference: Value) -> bool:
     size = getattr(value.aval, "size", 0)  # A token has none.
     return isinstance(size, int) and size >= reference.aval.size
@@ -58,7 +62,7 @@ def comes_from_temporary(value: Value) -> bool:
     while pending:
         if (producer := pending.pop().producer) is None:
             continue
-        if _is_unfused(producer) or _is_scatter(producer):
+        if writes_out_results(producer):
             return True
         sources = {operand for operand in producer.operands if _is_as_large(operand, value)} - seen
         seen |= sources
