@@ -84,10 +84,20 @@ def test_the_gradients_of_a_large_table_are_added_in_place(name, lookup):
 @pytest.mark.parametrize("name", SHARED)
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_kernel_writes_the_gradient_of_a_shared_table_only_if_it_is_small(is_large, name, lookup):
-    table = S((2**21 + is_large, 64), jnp.bfloat16)
+    table = S((2**21 + 1 if is_large else 2**19, 64), jnp.bfloat16)
     step = jax.grad(jaxops.accelerate(functools.partial(SHARED[name], lookup), platform="cuda"))
     calls = re.findall(r"custom_call @jaxops_.*", lowered_for_cuda(step, table, CALLS))
     assert any(f"{len(table)}x" in call.rpartition("->")[2] for call in calls) != is_large
+
+
+@pytest.mark.parametrize(("count", "form"), [(3, "taken"), (4, "left")])
+def test_the_gradients_of_several_lookups_count_together(count, form):
+    def loss(table, ids):
+        return sum(bag(table * 2, ids[i]).sum() for i in range(count))
+
+    step = jax.grad(jaxops.accelerate(loss, platform="cuda"))
+    found = sites(step, S((2**20, 64), jnp.bfloat16), CALLS)
+    assert {site.split(":")[0] for site in found} == {form}
 
 
 def test_a_sum_is_added_to_a_large_array_in_place():
